@@ -1,0 +1,1 @@
+"""Stages, profiles and the other files that lowres reads."""

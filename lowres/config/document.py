@@ -1,0 +1,92 @@
+"""YAML values that remember where each was written, through `extends` and `--set`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lowres.errors import LowresError
+
+Key = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    where: str
+    folder: Path  # relative paths in the value start here
+
+
+@dataclass
+class Document:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, Origin] = field(default_factory=dict)
+
+    def origin(self, key: Key) -> Origin:
+        """Where the key was written or, if it was not, the nearest section that holds it."""
+        while key not in self.origins:
+            key = key[:-1]
+        return self.origins[key]
+
+    def get(self, key: Key) -> Any:
+        value: Any = self.values
+        for name in key:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def put(self, key: Key, value: Any) -> None:
+        section: Any = self.values
+        for name in key[:-1]:
+            if not isinstance(section.get(name), dict):
+                section[name] = {}
+            section = section[name]
+        section[key[-1]] = value
+
+    def overlaid(self, top: "Document", outdates: Mapping[str, str]) -> "Document":
+        """Sections merge; lists and single values are replaced. Setting a key of `outdates` unsets its partner."""
+        stale = {outdates[name] for name in top.values if name in outdates}
+        kept = {name: value for name, value in self.values.items() if name not in stale}
+        replaced = {key for key in top.origins if key and not isinstance(top.get(key), dict)}
+        origins = {key: origin for key, origin in self.origins.items() if key[:-1] not in replaced}
+        return Document(_merged(kept, top.values), origins | top.origins)
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Give errors that name a key the file and line of that key."""
+        try:
+            yield
+        except LowresError as error:
+            if error.key and not error.where:
+                error.where = self.origin(tuple(error.key.split("."))).where
+            raise
+
+
+def with_parents(
+    path: Path,
+    read: Callable[[Path], Document],
+    find: Callable[[str, Path], Path],
+    outdates: Mapping[str, str],
+    children: tuple[Path, ...] = (),
+) -> Document:
+    """The file laid over the chain of files that it extends. `find` gets the name and the file that gives it."""
+    document = read(path)
+    name = document.values.pop("extends", None)
+    if name is None:
+        return document
+    with document.locating_errors():
+        if not isinstance(name, str):
+            raise LowresError("`extends` takes one name or path", key="extends", fix="write `extends: base.yaml`")
+        parent = find(name, path)
+        chain = (*children, path)
+        if parent in chain:
+            circle = " -> ".join(file.name for file in (*chain, parent))
+            raise LowresError(f"`extends` goes in a circle: {circle}", key="extends", fix="remove one of these links")
+    return with_parents(parent, read, find, outdates, chain).overlaid(document, outdates)
+
+
+def _merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for name, value in top.items():
+        below = result.get(name)
+        result[name] = _merged(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return result

@@ -1,0 +1,121 @@
+"""From the names on the command line to checked stages and a checked profile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowres.config import locations
+from lowres.config.document import Document, with_parents
+from lowres.config.locations import absolute, shown
+from lowres.config.overrides import overrides_for
+from lowres.config.profile import Profile
+from lowres.config.schema import validate
+from lowres.config.stage import Stage
+from lowres.config.yaml_files import read_yaml
+from lowres.errors import LowresError, did_you_mean, suggest
+
+_YAML_SUFFIXES = (".yaml", ".yml")
+# An inherited value must not defeat the one that the user has just set.
+_STAGE_OUTDATES = {"epochs": "max_steps", "max_steps": "epochs"}
+_PROFILE_OUTDATES = {"gpu": "memory"}
+_DATA_KEYS = (("data", "train"), ("data", "eval"))
+_MODEL_KEYS = (("model", "encoder"), ("model", "llm"))
+
+
+@dataclass(frozen=True)
+class ProfileFile:
+    name: str
+    profile: Profile
+
+
+@dataclass(frozen=True)
+class StageFile:
+    path: Path
+    stage: Stage
+    document: Document
+
+
+def load_profile(name: str, assignments: Sequence[str] = ()) -> ProfileFile:
+    path = _find_profile(name, None)
+    document = with_parents(path, read_yaml, _find_profile, _PROFILE_OUTDATES)
+    document = document.overlaid(overrides_for(Profile, assignments, profile=True), _PROFILE_OUTDATES)
+    misplaced = {key: f"`{key}` belongs in the stage, which says what is learnt" for key in Stage.model_fields}
+    profile = validate(Profile, document, misplaced)
+    with document.locating_errors():
+        profile.choices()
+    return ProfileFile(path.stem, profile)
+
+
+def load_stage(path: Path, assignments: Sequence[str] = ()) -> StageFile:
+    path = _existing_file(absolute(path), "the stage file")
+    document = with_parents(path, read_yaml, _find_parent_stage, _STAGE_OUTDATES)
+    document = document.overlaid(overrides_for(Stage, assignments, profile=False), _STAGE_OUTDATES)
+    misplaced = {
+        key: f"`{key}` belongs in the profile; to try a value, pass `--set profile.{key}=VALUE`"
+        for key in Profile.model_fields
+    }
+    validate(Stage, document, misplaced)
+    with document.locating_errors():
+        _resolve_paths(document)
+    return StageFile(path, Stage.model_validate(document.values), document)
+
+
+def known_profiles() -> dict[str, Path]:
+    """By lower-case name. A user's profile hides a shipped one of the same name."""
+    return {path.stem.lower(): path for path in _profile_files()}
+
+
+def _profile_files() -> list[Path]:
+    folders = (locations.shipped("profiles"), locations.user_profiles())
+    return [path.resolve() for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _YAML_SUFFIXES]
+
+
+def _find_profile(name: str, child: Path | None) -> Path:
+    path = absolute(name, child.parent if child else None)
+    if path.suffix in _YAML_SUFFIXES or "/" in name:
+        return _existing_file(path, "the profile", key="extends")
+    # Leaving the child out lets a user's `4x24g` extend the shipped one.
+    named = [file for file in _profile_files() if file.stem.lower() == name.lower() and file != child]
+    if named:
+        return named[-1]
+    beside = [file for file in (path.parent / f"{path.name}{end}" for end in (*_YAML_SUFFIXES, "")) if file.is_file()]
+    if beside:
+        return beside[0]
+    raise LowresError(f"there is no profile `{name}`", key="extends", fix=suggest(name, known_profiles()))
+
+
+def _find_parent_stage(name: str, child: Path) -> Path:
+    return _existing_file(absolute(name, child.parent), "the stage file", key="extends")
+
+
+def _resolve_paths(document: Document) -> None:
+    for key in (*_DATA_KEYS, *_MODEL_KEYS, ("init_from",), ("output_dir",)):
+        written = document.get(key)
+        if written is None:
+            continue
+        name = ".".join(key)
+        if "\0" in written:
+            raise LowresError(f"`{name}` holds a zero byte", key=name, fix="put paths in single quotes")
+        path = absolute(written, document.origin(key).folder)
+        if key in _DATA_KEYS:
+            _existing_file(path, "the data file", key=name)
+        elif key in _MODEL_KEYS and not path.is_dir():
+            if not (written.startswith((".", "/", "~")) or written.count("/") > 1 or path.exists()):
+                continue  # a name on the Hugging Face Hub
+            raise LowresError(f"there is no model folder {shown(path)}", key=name, fix=_advice_for_path(path))
+        document.put(key, str(path))
+
+
+def _existing_file(path: Path, what: str, key: str | None = None) -> Path:
+    if path.is_dir():
+        raise LowresError(f"{what} {shown(path)} is a folder", key=key, fix="name a file in it")
+    if not path.exists():
+        raise LowresError(f"{what} {shown(path)} does not exist", key=key, fix=_advice_for_path(path))
+    return path
+
+
+def _advice_for_path(path: Path) -> str:
+    neighbours = [other.name for other in path.parent.glob("*") if other != path]
+    return did_you_mean(path.name, neighbours) or (
+        "check the path: in YAML it starts from the file that holds it, on the command line from the current folder"
+    )

@@ -1,0 +1,34 @@
+"""Folders that lowres finds by itself."""
+
+import os
+from pathlib import Path
+
+
+def shipped(name: str) -> Path:
+    """`profiles` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def user_profiles() -> Path:
+    return _user_folder("XDG_CONFIG_HOME", ".config") / "profiles"
+
+
+def cache() -> Path:
+    return _user_folder("XDG_CACHE_HOME", ".cache")
+
+
+def absolute(path: str | Path, base: Path | None = None) -> Path:
+    # expanduser() raises on an unknown `~name`, which is a legal file name.
+    expanded = os.path.expanduser(path)  # noqa: PTH111
+    return ((base or Path.cwd()) / expanded).resolve()
+
+
+def shown(path: Path) -> str:
+    """A path as messages give it: relative if it is under the current folder."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def _user_folder(variable: str, default: str) -> Path:
+    return absolute(os.environ.get(variable) or Path.home() / default) / "lowres"

@@ -1,0 +1,112 @@
+"""A hardware profile: the devices, and the ways in which a stage may be made to fit them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args
+
+import psutil
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from lowres.config.gpus import Gpu, find_gpu
+from lowres.config.schema import OneOrMore, Schema
+from lowres.config.settings import (
+    Device,
+    Dtype,
+    Offload,
+    Optimizer,
+    Quantization,
+    Settings,
+    Tuning,
+    ZeroStage,
+    conflict,
+)
+from lowres.config.sizes import parse_bytes
+from lowres.errors import LowresError
+
+HOST_MEMORY_SHARE = 0.8
+# Examples per micro-batch for `auto`. Below this much memory, a 7B model leaves room for only one.
+_ROOMY_BYTES = 20 * 2**30
+_ROOMY_MICRO_BATCH = 4
+
+
+def _not_a_boolean(value: Any) -> Any:
+    # To Python, True is 1.
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+class Profile(Schema):
+    format_version: Literal[1] = 1
+    description: str = ""
+    device: Device = "cuda"
+    devices: PositiveInt = 1
+    nodes: PositiveInt = 1
+    gpu: str | None = None
+    memory: Annotated[int, BeforeValidator(parse_bytes)] | None = None
+    dtype: OneOrMore[Dtype] | None = None
+    tuning: Tuning = "lora"
+    quantization: OneOrMore[Quantization] = Field(default=["none"])
+    gradient_checkpointing: OneOrMore[bool] = Field(default=[True, False])
+    zero_stage: OneOrMore[Annotated[ZeroStage, BeforeValidator(_not_a_boolean)]] = Field(default=[0])
+    offload: OneOrMore[Offload] = Field(default=["none"])
+    micro_batch_size: OneOrMore[PositiveInt] | None = None
+    optimizer: OneOrMore[Optimizer] = Field(default=["adamw"])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
+        meanings = {
+            "memory": None,
+            "dtype": None,
+            "micro_batch_size": None,
+            "quantization": list(get_args(Quantization)),
+            "gradient_checkpointing": [True, False],
+            "zero_stage": list(get_args(ZeroStage)),
+            "offload": list(get_args(Offload)),
+            "optimizer": ["adamw", "adamw_8bit", "paged_adamw_8bit"],
+        }
+        return {name: meanings.get(name, value) if value == "auto" else value for name, value in values.items()}
+
+    @property
+    def card(self) -> Gpu | None:
+        if self.device == "cpu":
+            return None
+        if self.gpu is None:
+            raise LowresError(
+                "`gpu` is missing", key="device", fix="name the card (`gpu: rtx3090`), or set `device: cpu`"
+            )
+        return find_gpu(self.gpu)
+
+    @property
+    def memory_bytes(self) -> int:
+        """Per device."""
+        if self.memory:
+            return self.memory
+        if self.card:
+            return self.card.memory_bytes
+        return int(psutil.virtual_memory().total * HOST_MEMORY_SHARE / self.devices)
+
+    def choices(self) -> list[Settings]:
+        """The combinations of the listed values that can work, in the order of the lists. There is at least one."""
+        if self.nodes > 1:
+            raise LowresError("this version of lowres trains on one node only", key="nodes", fix="set `nodes: 1`")
+        card = self.card
+        verdicts = [(settings, conflict(settings, card)) for settings in self._combinations()]
+        conflicts = [error for _, error in verdicts if error]
+        if len(conflicts) == len(verdicts):
+            raise conflicts[0]
+        return [settings for settings, error in verdicts if not error]
+
+    def _combinations(self) -> Iterator[Settings]:
+        allowed: dict[str, list[Any]] = {
+            "dtype": self.dtype or (["fp32"] if self.device == "cpu" else ["bf16", "fp16"]),
+            "quantization": self.quantization,
+            "offload": self.offload,
+            "zero_stage": self.zero_stage,
+            "optimizer": self.optimizer,
+            "gradient_checkpointing": [float(on) for on in self.gradient_checkpointing],
+            "micro_batch_size": self.micro_batch_size
+            or [_ROOMY_MICRO_BATCH if self.memory_bytes >= _ROOMY_BYTES else 1],
+        }
+        for values in itertools.product(*allowed.values()):
+            chosen = dict(zip(allowed, values, strict=True))
+            yield Settings(device=self.device, world_size=self.devices * self.nodes, tuning=self.tuning, **chosen)

@@ -1,0 +1,105 @@
+"""The files of a stage's `output_dir`, and the record that lies beside its trained weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from lowres.config.locations import shown
+from lowres.config.schema import Schema
+from lowres.config.settings import Dtype, Quantization
+from lowres.config.stage import LoraSpec, ModelSpec
+from lowres.errors import LowresError
+
+FORMAT_VERSION = 1
+PLAN_FILE = "plan.json"
+ACCELERATE_FILE = "accelerate.yaml"
+DEEPSPEED_FILE = "deepspeed.json"
+WEIGHTS_FILE = "weights.safetensors"
+RECORD_FILE = "model.json"
+
+Shapes = dict[str, tuple[int, ...]]
+M = TypeVar("M", bound=BaseModel)
+
+
+class ModelRecord(Schema):
+    """What it takes to rebuild the model round the trained tensors."""
+
+    format_version: Literal[1] = 1
+    model: ModelSpec
+    lora: LoraSpec | None
+    dtype: Dtype
+    quantization: Quantization
+    prompt: str | None
+    max_tokens: int
+    # All that decides what the stage learns, by dotted key. Tells a finished stage from a changed one.
+    learnt: dict[str, Any]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.learnt, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of_finished(cls, path: Path) -> "RunFolder":
+        """Also takes the run's `final` folder, which people naturally point at."""
+        return cls(path.parent if path.name == "final" and (path / WEIGHTS_FILE).exists() else path)
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def final(self) -> Path:
+        return self.path / "final"
+
+    @property
+    def weights(self) -> Path:
+        return self.final / WEIGHTS_FILE
+
+    @property
+    def finished(self) -> bool:
+        return self.final.exists()
+
+    def read_record(self) -> ModelRecord:
+        return read_stored(ModelRecord, self.final / RECORD_FILE)
+
+    def read_shapes(self) -> Shapes:
+        try:
+            with safe_open(self.weights, framework="numpy") as file:
+                return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise _damaged(self.weights, str(error)) from error
+
+
+def read_stored(schema: type[M], path: Path) -> M:
+    """Read a JSON file that lowres wrote."""
+    try:
+        values = json.loads(path.read_bytes())
+        version = values.get("format_version") if isinstance(values, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise LowresError(
+                f"it has format version {version}, and this lowres reads up to {FORMAT_VERSION}",
+                where=shown(path),
+                fix="upgrade lowres",
+            )
+        return schema.model_validate(values)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise _damaged(path, f"`{'.'.join(map(str, detail['loc']))}`: {detail['msg']}") from error
+    except (OSError, ValueError) as error:
+        raise _damaged(path, str(error)) from error
+
+
+def _damaged(path: Path, reason: str) -> LowresError:
+    return LowresError(
+        f"missing or damaged ({reason})", where=shown(path), fix="restore it from a copy, or train that stage again"
+    )

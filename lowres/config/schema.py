@@ -1,0 +1,144 @@
+"""What stage and profile schemas share, and how their mistakes are worded."""
+
+from collections.abc import Iterator, Mapping
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from lowres.config.document import Document, Key
+from lowres.errors import LowresError, did_you_mean, suggest
+
+T = TypeVar("T")
+S = TypeVar("S", bound="Schema")
+
+
+class Schema(BaseModel):
+    # Strict, so that `batch_size: true` is a mistake and not 1.
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+# What other trainers call our keys.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
+    "num_epochs": "epochs",
+    "num_train_epochs": "epochs",
+    "lr_scheduler_type": "schedule",
+    "cutoff_len": "data.max_tokens",
+    "precision": "dtype",
+    "mixed_precision": "dtype",
+    "gpus": "devices",
+    "num_gpus": "devices",
+}
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true, false or auto",
+    "string_type": "text",
+    "model_type": "a section of `key: value` lines",
+}
+
+
+def validate(schema: type[S], document: Document, misplaced: Mapping[str, str]) -> S:
+    """`misplaced` has advice for keys that belong in the other kind of file."""
+    try:
+        return schema.model_validate(document.values)
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing: report the cause first.
+        details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        mistakes = [_explain(schema, document, detail, misplaced) for detail in details]
+        raise (mistakes[0] if len(mistakes) == 1 else LowresError("\n".join(map(str, mistakes)))) from None
+
+
+def annotation_at(schema: type[Schema], key: Key) -> Any:
+    """The type of a key, or None if the schema has no such key."""
+    annotation: Any = schema
+    for name in key:
+        if isinstance(name, str):
+            field = getattr(annotation, "model_fields", {}).get(name)
+            annotation = field.annotation if field else None
+    return annotation
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, without their constraints."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return [plain for member in get_args(annotation) for plain in alternatives(member)]
+    return [annotation]
+
+
+def dotted_keys(schema: Any, prefix: str = "") -> Iterator[str]:
+    for name, field in getattr(schema, "model_fields", {}).items():
+        yield prefix + name
+        yield from dotted_keys(field.annotation, f"{prefix}{name}.")
+
+
+def _explain(
+    schema: type[Schema], document: Document, detail: ErrorDetails, misplaced: Mapping[str, str]
+) -> LowresError:
+    key, kind, value = detail["loc"], detail["type"], detail["input"]
+    name = ".".join(part for part in key if isinstance(part, str))
+    given = "nothing" if value is None else f"`{str(value).lower() if isinstance(value, bool) else value}`"
+    fix: str | None = None
+    if kind == "extra_forbidden":
+        problem, fix = f"unknown key `{name}`", _advice_for_key(schema, key, misplaced)
+    elif kind == "missing":
+        problem, fix = f"`{name}` is missing", "add it; it has no default"
+    elif key == ("format_version",):
+        problem, fix = f"this lowres reads format version 1, not {given}", "upgrade lowres"
+    elif kind == "literal_error":
+        problem, fix = f"`{name}` cannot be {given}", suggest(value, _literals(annotation_at(schema, key)))
+    elif kind in _EXPECTED:
+        problem, fix = f"`{name}` must be {_EXPECTED[kind]}, but is {given}", _advice_for_type(schema, detail)
+    elif kind in ("too_short", "string_too_short"):
+        problem, fix = f"`{name}` is empty", "give it a value"
+    else:
+        rule = detail["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        problem = f"`{name}` cannot be {given}: {rule}"
+    return LowresError(problem, where=document.origin(key).where, fix=fix)
+
+
+def _advice_for_key(schema: type[Schema], key: Key, misplaced: Mapping[str, str]) -> str:
+    word = str(key[-1])
+    everywhere = list(dotted_keys(schema))
+    siblings = list(annotation_at(schema, key[:-1]).model_fields) + ([] if key[:-1] else ["extends"])
+    meant = _OTHER_NAMES.get(word, word)
+    exact = [name for name in everywhere if meant in (name, name.rpartition(".")[2], name.replace(".", "_"))]
+    if exact:
+        return f"did you mean `{exact[0]}`?"
+    if meant in misplaced:
+        return misplaced[meant]
+    return did_you_mean(word, siblings) or did_you_mean(word, everywhere) or f"the keys here are {', '.join(siblings)}"
+
+
+def _advice_for_type(schema: type[Schema], detail: ErrorDetails) -> str | None:
+    kind, value = detail["type"], detail["input"]
+    if kind == "model_type":
+        return f"its keys are {', '.join(annotation_at(schema, detail['loc']).model_fields)}"
+    if value is None:
+        return "give it a value, or remove the line"
+    if kind == "string_type":
+        return "give one value, in quotes"
+    if kind == "bool_type":
+        spelt_otherwise = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+        return did_you_mean(spelt_otherwise.get(str(value).lower(), value), ["true", "false", "auto"])
+    return "write it in digits, with no quotes, commas or unit"
+
+
+def _literals(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [str(value) for value in get_args(annotation)]
+    return [value for member in get_args(annotation) for value in _literals(member)]

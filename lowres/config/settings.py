@@ -1,0 +1,70 @@
+"""One definite way to run a stage, and the combinations that cannot work."""
+
+from typing import Literal
+
+from lowres.config.gpus import BF16_CAPABILITY, Gpu
+from lowres.config.schema import Schema
+from lowres.errors import LowresError
+
+Device = Literal["cuda", "cpu"]
+Dtype = Literal["fp32", "bf16", "fp16"]
+Tuning = Literal["lora", "full"]
+Quantization = Literal["none", "int8", "nf4"]
+ZeroStage = Literal[0, 1, 2, 3]
+Offload = Literal["none", "optimizer", "parameters"]
+Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "sgd"]
+
+
+class Settings(Schema):
+    device: Device
+    world_size: int = 1
+    dtype: Dtype = "fp32"
+    tuning: Tuning = "lora"
+    quantization: Quantization = "none"
+    zero_stage: ZeroStage = 0
+    offload: Offload = "none"
+    gradient_checkpointing: float = 0.0  # share of the layers
+    micro_batch_size: int = 1
+    optimizer: Optimizer = "adamw"
+
+    @property
+    def engine(self) -> str:
+        if self.zero_stage:
+            return f"ZeRO-{self.zero_stage}"
+        return "DDP" if self.world_size > 1 else "one process"
+
+
+def conflict(settings: Settings, gpu: Gpu | None) -> LowresError | None:
+    """Why these settings cannot work, or None if they can."""
+    if settings.dtype == "bf16" and gpu and not gpu.has_bf16:
+        return LowresError(
+            f"bf16 needs compute capability {BF16_CAPABILITY}, and the {gpu.name} has {gpu.compute_capability}",
+            key="dtype",
+            fix="use `dtype: fp16`, which trains with loss scaling",
+        )
+    if settings.quantization != "none" and settings.tuning == "full":
+        return LowresError(
+            f"{settings.quantization} quantization cannot go with `tuning: full`: quantized weights cannot be trained",
+            key="quantization",
+            fix="use `tuning: lora`, or `quantization: none` with ZeRO or offload to save memory",
+        )
+    if settings.quantization == "int8" and settings.zero_stage == 3:
+        return LowresError(
+            "int8 cannot go with ZeRO-3: every rank keeps the whole int8 matrix, so nothing is saved, "
+            "and the loss can come out wrong",
+            key="quantization",
+            fix="use `quantization: nf4` or `none` with ZeRO-3, or `zero_stage: 2` with int8",
+        )
+    if settings.offload == "optimizer" and settings.zero_stage == 0:
+        return LowresError(
+            "offload is part of ZeRO, and `zero_stage` is 0",
+            key="offload",
+            fix="use `zero_stage: 2`, which also works on one device, or `offload: none`",
+        )
+    if settings.offload == "parameters" and settings.zero_stage != 3:
+        return LowresError(
+            f"only ZeRO-3 can offload parameters, and `zero_stage` is {settings.zero_stage}",
+            key="offload",
+            fix="use `zero_stage: 3`, which also works on one device, or `offload: none`",
+        )
+    return None

@@ -1,0 +1,15 @@
+# Holds a 7B LLM in bf16 (13 GiB) with LoRA. A 13B one needs quantization.
+description: One 24 GB card (RTX 3090, 4090, A5000, A10G, L4)
+device: cuda
+devices: 1
+nodes: 1
+gpu: rtx3090
+memory: 22GiB                            # what the smallest of these cards offers
+dtype: bf16                              # needs compute capability 8.0
+tuning: lora                             # full tuning takes 16 bytes a parameter
+quantization: [none, int8, nf4]          # of the frozen LLM; lossy, so it comes last
+gradient_checkpointing: auto
+zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
+offload: [none, optimizer]               # to host memory; needs ZeRO
+micro_batch_size: auto
+optimizer: adamw

@@ -1,0 +1,16 @@
+# Holds a 7B LLM in fp16 with LoRA.
+# A V100 needs the cu126 build of torch: the builds for newer CUDA leave it out.
+description: One 32 GB V100
+device: cuda
+devices: 1
+nodes: 1
+gpu: v100-32g
+memory: 31.5GiB
+dtype: fp16                              # a V100 has no bf16; fp16 trains with loss scaling
+tuning: lora                             # full tuning takes 16 bytes a parameter
+quantization: [none, nf4]                # int8 is slow below compute capability 7.5
+gradient_checkpointing: auto
+zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
+offload: [none, optimizer]               # to host memory; needs ZeRO
+micro_batch_size: auto
+optimizer: adamw

@@ -1,0 +1,16 @@
+# Each card holds a 7B LLM in fp16 with LoRA; ZeRO-3 makes room for a 13B one.
+# A V100 needs the cu126 build of torch: the builds for newer CUDA leave it out.
+description: Two 32 GB V100s
+device: cuda
+devices: 2
+nodes: 1
+gpu: v100-32g
+memory: 31.5GiB                          # per card
+dtype: fp16                              # a V100 has no bf16; fp16 trains with loss scaling
+tuning: lora                             # full tuning takes 16 bytes a parameter
+quantization: [none, nf4]                # int8 is slow below compute capability 7.5
+gradient_checkpointing: auto
+zero_stage: [0, 2, 3]                    # 0 is DDP, the fastest; 3 also shards the frozen weights
+offload: [none, optimizer]               # to host memory; needs ZeRO
+micro_batch_size: auto
+optimizer: adamw

@@ -1,0 +1,16 @@
+# A 7B LLM in fp16 (13 GiB) nearly fills one of these cards, so ZeRO-3 spreads it over the four.
+# A V100 needs the cu126 build of torch: the builds for newer CUDA leave it out.
+description: Four 16 GB V100s
+device: cuda
+devices: 4
+nodes: 1
+gpu: v100-16g
+memory: 15.5GiB                          # per card
+dtype: fp16                              # a V100 has no bf16; fp16 trains with loss scaling
+tuning: lora                             # full tuning takes 16 bytes a parameter
+quantization: [none, nf4]                # int8 is slow below compute capability 7.5
+gradient_checkpointing: auto
+zero_stage: [3, 2, 0]                    # for an LLM under 4B, 0 (DDP) is faster
+offload: [none, optimizer]               # to host memory; needs ZeRO
+micro_batch_size: auto
+optimizer: adamw

@@ -1,0 +1,16 @@
+# Four cards are not one of 96 GB: under DDP each holds the whole model.
+# A 7B LLM in bf16 fits that way; a 13B one needs ZeRO-3 or quantization.
+description: Four 24 GB cards (RTX 3090, 4090, A5000, A10G, L4)
+device: cuda
+devices: 4
+nodes: 1
+gpu: rtx3090
+memory: 22GiB                            # per card: what the smallest of these offers
+dtype: bf16                              # needs compute capability 8.0
+tuning: lora                             # full tuning takes 16 bytes a parameter
+quantization: [none, int8, nf4]          # of the frozen LLM; lossy, so it comes last
+gradient_checkpointing: auto
+zero_stage: [0, 2, 3]                    # 0 is DDP, the fastest; 3 also shards the frozen weights
+offload: [none, optimizer]               # to host memory; needs ZeRO
+micro_batch_size: auto
+optimizer: adamw

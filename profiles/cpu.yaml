@@ -1,0 +1,15 @@
+# For small models, and for trying a stage before it goes to a GPU.
+description: The CPU, one process
+device: cpu
+devices: 1                               # processes; they share the cores
+nodes: 1
+gpu: null
+memory: auto                             # 80% of the host's, shared among the processes
+dtype: fp32                              # half precision is many times slower on most CPUs
+tuning: lora
+quantization: none                       # int8 and nf4 work, a little slower
+gradient_checkpointing: false            # time is scarcer here than memory
+zero_stage: 0
+offload: none                            # everything is in host memory already
+micro_batch_size: 8                      # larger ones are no faster on a CPU
+optimizer: adamw
