@@ -1,0 +1,1 @@
+"""Manifests, audio, the index and the batches."""

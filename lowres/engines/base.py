@@ -1,0 +1,100 @@
+"""What the loop needs from a way of spreading a step over processes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
+from torch import Tensor, nn
+
+from lowres.config.settings import Settings
+from lowres.errors import ExitCode, LowresError
+
+# A module with this attribute set is gathered whole by ZeRO-3. It is for modules that read their children's
+# weights directly, or that call them a number of times which differs from rank to rank.
+GATHER_WHOLE = "gather_whole"
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an optimizer step did."""
+
+    grad_norm: float  # before clipping
+    skipped: bool  # the gradient was not finite, so the weights are as they were
+
+
+class Engine(ABC):
+    """Creating one joins the process group. Do so before the model loads: ZeRO-3 shards it on the way in."""
+
+    # Whether every rank must run the same number of micro-batches.
+    lockstep: bool
+    # The model as it is to be called, once started.
+    model: nn.Module
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        if settings.device == "cpu":
+            # This starts gloo with the true rank and size. Accelerator(cpu=True) would switch DeepSpeed off,
+            # and Accelerator() alone would leave each process believing that it is the only one.
+            PartialState(cpu=True)
+        self.accelerator = Accelerator()
+        self.device: torch.device = self.accelerator.device
+        self.rank: int = self.accelerator.process_index
+        self.expect("device", settings.device, self.device.type)
+        self.expect("number of processes", settings.world_size, self.accelerator.num_processes)
+        self.expect("process group size", settings.world_size, dist.get_world_size() if dist.is_initialized() else 1)
+        uses_deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED
+        self.expect("use of DeepSpeed", settings.zero_stage > 0, uses_deepspeed)
+
+    def expect(self, what: str, planned: object, found: object) -> None:
+        """accelerate falls back without a word, and the weights alone would not show it."""
+        if planned != found:
+            raise LowresError(
+                f"the plan is for {self.settings.engine}, with {what} {planned}, but this worker got {found}",
+                fix="start it with `lowres launch`, or with the exact command that `--dry-run` prints, "
+                "and unset any ACCELERATE_* variables",
+                exit_code=ExitCode.RUN_FAILED,
+            )
+
+    def facts(self) -> dict[str, object]:
+        """What really runs, for the log."""
+        return {
+            "engine": self.settings.engine,
+            "world_size": self.accelerator.num_processes,
+            "backend": self.accelerator.state.backend,
+        }
+
+    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.settings.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def close(self) -> None:
+        self.accelerator.wait_for_everyone()
+        self.accelerator.end_training()
+
+    @abstractmethod
+    def start(
+        self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], weight_decay: float, max_grad_norm: float
+    ) -> None:
+        """Take charge of the model, with the `initial` values in place of those that it was built with."""
+
+    @abstractmethod
+    def precision(self) -> AbstractContextManager[object]:
+        """The context for a forward pass."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        """Add to the step's gradient, which is the sum over all calls on all ranks."""
+
+    @abstractmethod
+    def step(self, learning_rate: float) -> Update:
+        """Every rank calls it, even one that had no examples."""
+
+    @abstractmethod
+    def full_value(self, parameter: nn.Parameter) -> Tensor:
+        """A trainable parameter, whole and in fp32. Every rank calls it, in the same order."""

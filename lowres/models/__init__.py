@@ -1,0 +1,1 @@
+"""Encoders, projectors, language models, LoRA and quantization."""

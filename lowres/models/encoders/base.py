@@ -1,0 +1,44 @@
+"""What the composed model needs from a family of encoders."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from lowres.config.stage import ModelSpec
+from lowres.models.pretrained import Pretrained
+
+
+class EncoderFamily(ABC):
+    """Everything but `build` works without weights.
+
+    The module that `build` returns maps (features, samples) to (batch, frames, width). A clip's frames must not
+    depend on the other clips of its batch, or the micro-batch size would change what is learnt.
+    """
+
+    model_types: ClassVar[tuple[str, ...]]
+    width: int
+    max_samples: int | None = None
+
+    def __init__(self, source: Pretrained, config: PreTrainedConfig, spec: ModelSpec) -> None:
+        self.source = source
+        self.config = config
+
+    @abstractmethod
+    def frames(self, samples: int) -> int:
+        """The encoder frames that cover a clip."""
+
+    @abstractmethod
+    def features(self, waves: Sequence[np.ndarray]) -> Tensor:
+        """The module's input, padded."""
+
+    @abstractmethod
+    def blank_features(self, count: int, samples: int) -> Tensor:
+        """Zeros shaped as `features` would be. Needs only config.json."""
+
+    @abstractmethod
+    def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module: ...

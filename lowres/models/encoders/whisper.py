@@ -1,0 +1,89 @@
+"""Whisper's encoder, on its 30 s window or on each clip's own length."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+from transformers import PreTrainedConfig, WhisperConfig, WhisperFeatureExtractor
+from transformers.masking_utils import create_bidirectional_mask
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+from lowres.config.stage import ModelSpec
+from lowres.models.encoders.base import EncoderFamily
+from lowres.models.pretrained import Pretrained
+
+MELS_PER_FRAME = 2
+SAMPLES_PER_FRAME = 320
+
+
+def _frames(samples: int) -> int:
+    return max(1, math.ceil(samples / SAMPLES_PER_FRAME))
+
+
+class WhisperFrames(nn.Module):
+    def __init__(self, stock: WhisperEncoder, trim: bool) -> None:
+        super().__init__()
+        self.stock = stock
+        self.trim = trim
+
+    def forward(self, features: Tensor, samples: Sequence[int]) -> Tensor:
+        features = features.to(self.stock.dtype)
+        if not self.trim:
+            return self.stock(features).last_hidden_state[:, : _frames(max(samples))]
+        return self._trimmed(features, [_frames(count) for count in samples])
+
+    def _trimmed(self, features: Tensor, frames: list[int]) -> Tensor:
+        """The stock layers, which the stock forward() only runs on the whole window and with no mask."""
+        stock = self.stock
+        # A clip has an even number of mels, so the strided convolution never reads past its end.
+        hidden = gelu(stock.conv2(gelu(stock.conv1(features)))).transpose(1, 2)
+        positions = torch.arange(hidden.shape[1], device=hidden.device)
+        hidden = hidden + stock.embed_positions(positions)
+        present = positions < torch.tensor(frames, device=hidden.device)[:, None]
+        mask = create_bidirectional_mask(stock.config, hidden, present)
+        for layer in stock.layers:
+            hidden = layer(hidden, mask)
+        return stock.layer_norm(hidden)
+
+
+class Whisper(EncoderFamily):
+    model_types = ("whisper",)
+    config: WhisperConfig
+    max_samples: int
+
+    def __init__(self, source: Pretrained, config: PreTrainedConfig, spec: ModelSpec) -> None:
+        super().__init__(source, config, spec)
+        self.width = config.d_model
+        self.max_samples = config.max_source_positions * SAMPLES_PER_FRAME
+        self._trim = spec.encoder_window == "trim"
+        # Whisper's front end differs between models only in its number of mel bins.
+        self._extractor = WhisperFeatureExtractor(feature_size=config.num_mel_bins)
+
+    def frames(self, samples: int) -> int:
+        return _frames(samples)
+
+    def features(self, waves: Sequence[np.ndarray]) -> Tensor:
+        extract = partial(self._extractor, sampling_rate=self._extractor.sampling_rate, return_tensors="pt")
+        batch = self.blank_features(len(waves), max(map(len, waves)))
+        for row, wave in zip(batch, waves, strict=True):
+            mels = extract(wave, max_length=self._window(len(wave))).input_features[0]
+            row[:, : mels.shape[1]] = mels
+        return batch
+
+    def blank_features(self, count: int, samples: int) -> Tensor:
+        return torch.zeros(count, self.config.num_mel_bins, _frames(self._window(samples)) * MELS_PER_FRAME)
+
+    def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
+        if weights:
+            # Taking the encoder's keys alone leaves the decoder on disk.
+            stock = self.source.model(WhisperEncoder, self.config, dtype, key_mapping={r"^(model\.)?encoder\.": ""})
+        else:
+            stock = WhisperEncoder(self.config).to(dtype)
+        return WhisperFrames(stock, self._trim)
+
+    def _window(self, samples: int) -> int:
+        return _frames(samples) * SAMPLES_PER_FRAME if self._trim else self.max_samples

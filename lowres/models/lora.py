@@ -1,0 +1,48 @@
+"""LoRA adapters, by peft."""
+
+from typing import Any
+
+from peft import LoraConfig, inject_adapter_in_model
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from lowres.config.stage import LoraSpec
+from lowres.errors import LowresError, suggest
+
+
+def with_targets(spec: LoraSpec, model_type: str) -> LoraSpec:
+    """Fill in the usual targets for the architecture, where the stage names none."""
+    usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, ["q_proj", "v_proj"])
+    return spec.model_copy(update={"targets": sorted(set(spec.targets or usual))})
+
+
+def add_lora(llm: Any, spec: LoraSpec) -> list[nn.Parameter]:
+    """Returns the adapters' parameters."""
+    head = llm.get_output_embeddings()
+    linear = {
+        name: module
+        for name, module in llm.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not head
+    }
+    chosen: set[str] = set()
+    for target in spec.targets or ():
+        # peft itself complains only if none of the targets matches.
+        matches = {name for name in linear if f".{name}".endswith(f".{target}")}
+        if not matches:
+            raise LowresError(
+                f"the LoRA target `{target}` matches no linear layer inside the LLM",
+                key="lora.targets",
+                fix=suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in linear)),
+            )
+        chosen |= matches
+    config = LoraConfig(
+        r=spec.rank,
+        lora_alpha=spec.alpha,  # type: ignore[arg-type]
+        lora_dropout=spec.dropout,
+        target_modules=sorted(chosen),
+        fan_in_fan_out=all(isinstance(linear[name], Conv1D) for name in chosen),
+    )
+    before = set(llm.parameters())
+    inject_adapter_in_model(config, llm)
+    return [parameter for parameter in llm.parameters() if parameter not in before]

@@ -1,0 +1,1 @@
+"""Projectors from encoder frames to LLM tokens; one file for each kind."""

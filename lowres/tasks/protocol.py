@@ -1,0 +1,50 @@
+"""All that the planner, the batcher, the loop and the engines know about what is trained."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lowres.config.settings import Settings
+from lowres.data.batching import Sizes
+from lowres.data.index import CheckedData, Example
+
+
+class Batch(Protocol):
+    def to(self, device: torch.device) -> Self: ...
+
+
+B = TypeVar("B", bound=Batch)
+
+
+class Tally(NamedTuple):
+    """A metric's parts, which add up over batches and ranks. The metric is total / count."""
+
+    total: float
+    count: float  # type: ignore[assignment]
+
+
+class Task(Protocol[B]):
+    def read(self, source: Path) -> CheckedData:
+        """Check a data file and list its examples."""
+
+    def build(self, settings: Settings, device: torch.device) -> nn.Module:
+        """The model, the same on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
+
+    def sizes(self, example: Example) -> Sizes: ...
+
+    def count_targets(self, example: Example) -> int:
+        """How many terms the example adds to the loss."""
+
+    def collate(self, examples: Sequence[Example]) -> B: ...
+
+    def dummy_batch(self, sizes: Sizes, count: int) -> B:
+        """A batch that runs every module, as `count` examples of these sizes would. Reads no data."""
+
+    def loss(self, model: nn.Module, batch: B) -> Tensor:
+        """Summed over the batch's targets. Call `model`, not its parts: an engine may have wrapped it."""
+
+    def metrics(self, model: nn.Module, batch: B) -> dict[str, Tally]:
+        """The same names for every batch."""
