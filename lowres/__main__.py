@@ -1,0 +1,3 @@
+from lowres.cli.app import main
+
+main()

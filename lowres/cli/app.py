@@ -1,0 +1,38 @@
+"""The `lowres` command. Commands import torch only once their input has been checked."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from lowres import __version__
+from lowres.cli.generate import generate
+from lowres.cli.init import init
+from lowres.cli.launch import launch
+from lowres.cli.output import say
+from lowres.errors import LowresError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (launch, generate, init):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"lowres {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def lowres(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Fine-tune audio-LLMs on small GPUs."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="lowres")
+    except LowresError as error:
+        say(f"error: {error}")
+        sys.exit(int(error.exit_code))

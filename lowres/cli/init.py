@@ -1,0 +1,38 @@
+"""`lowres init`"""
+
+import shlex
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowres.cli.output import say
+from lowres.config import locations
+from lowres.errors import LowresError, first_few, suggest
+
+
+def init(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe, such as digits.")],
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="By default, ./RECIPE.")] = None,
+) -> None:
+    """Copy a shipped recipe to start from."""
+    recipes = {path.name: path for path in sorted(locations.shipped("recipes").iterdir()) if path.is_dir()}
+    source = recipes.get(recipe.lower())
+    if source is None:
+        raise LowresError(f"there is no recipe `{recipe}`", fix=suggest(recipe, recipes))
+    folder = folder or Path(source.name)
+    # Not the runs or data that a launch from a checkout leaves beside them.
+    files = [path for path in sorted(source.iterdir()) if path.suffix in (".yaml", ".py", ".md")]
+    if taken := [str(folder / file.name) for file in files if (folder / file.name).exists()]:
+        raise LowresError(f"these files exist already:{first_few(taken)}", fix="name another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            print(shutil.copyfile(file, folder / file.name))
+    except OSError as error:
+        raise LowresError(
+            f"cannot write there: {error.strerror}", where=str(folder), fix="name another folder"
+        ) from error
+    stages = [str(folder / file.name) for file in files if file.match("stage*.yaml")]
+    say(f"Get the data as {folder / 'README.md'} says, then:\n  lowres launch --profile cpu {shlex.join(stages)}")

@@ -1,0 +1,105 @@
+"""`lowres launch`"""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lowres.cli.output import note, say
+from lowres.config import locations
+from lowres.config.loading import load_profile, load_stage
+from lowres.config.locations import absolute, shown
+from lowres.config.run_folder import PLAN_FILE, RunFolder
+from lowres.errors import LowresError
+from lowres.launch.configs import prepare_launch
+from lowres.launch.sequence import check_sequence
+from lowres.launch.workers import run_workers
+from lowres.plan.explain import describe
+
+if TYPE_CHECKING:
+    from lowres.launch.stages import PlannedStage
+
+
+def launch(
+    stages: Annotated[list[Path], typer.Argument(metavar="STAGE.yaml...", help="Stage files, in order.")],
+    profile: Annotated[str, typer.Option(help="A shipped profile (4x24g, cpu, ...), one of your own, or a path.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, configs and command, and stop.")] = False,
+    dump: Annotated[Path | None, typer.Option(metavar="DIR", help="With --dry-run: write the configs here.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print only each plan, as JSON.")] = False,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Rehearse a GPU profile on the CPU, in fp32.")] = False,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a stage key, or profile.KEY. Repeatable."),
+    ] = None,
+) -> None:
+    """Train each stage in turn, skipping those that have finished."""
+    for flag, given in {"--dump": dump, "--json": as_json}.items():
+        if given and not dry_run:
+            raise LowresError(f"{flag} is for a dry run", fix="add --dry-run")
+    source = load_profile(profile, assignments or ())
+    files = [load_stage(path, assignments or ()) for path in stages]
+    check_sequence(files, source, dry_run=dry_run)
+
+    from lowres.launch.preflight import require_machine
+
+    if not (dry_run or cpu):
+        require_machine(source)
+
+    from lowres.launch.stages import plan_stages
+
+    planned = plan_stages(files, source, rehearse=cpu, dry_run=dry_run)
+    for stage in planned:
+        if dry_run:
+            _show(stage, _dump_folder(stage, planned, dump), as_json)
+        else:
+            _train(stage)
+
+
+def _train(stage: "PlannedStage") -> None:
+    run, name = stage.plan.run, shown(stage.file.path)
+    if run.finished:
+        say(f"{name} has finished already, in {shown(run.path)}: skipped")
+        return
+    say(_summary(stage))
+    for text in stage.notes:
+        note(text)
+    prepared = prepare_launch(stage.plan, run.path)
+    prepared.write()
+    run_workers(prepared)
+    say(f"{name} finished: {shown(run.weights)}")
+
+
+def _show(stage: "PlannedStage", folder: Path, as_json: bool) -> None:
+    if RunFolder(folder).metrics.exists():
+        raise LowresError(f"{shown(folder)} holds a run, whose configs would be lost", fix="give --dump another folder")
+    prepared = prepare_launch(stage.plan, folder)
+    prepared.write()
+    if as_json:
+        print(stage.plan.model_dump_json(), flush=True)
+    else:
+        configs = [f"# {shown(folder / name)}\n{text}" for name, text in prepared.files.items() if name != PLAN_FILE]
+        print(
+            _summary(stage) + "\n",
+            *configs,
+            f"# environment and command\n{prepared.shell_line}\n",
+            sep="\n",
+            flush=True,
+        )
+    for text in stage.notes:
+        note(text)
+
+
+def _summary(stage: "PlannedStage") -> str:
+    return f"{shown(stage.file.path)} on {stage.plan.profile}\n{describe(stage.plan)}"
+
+
+def _dump_folder(stage: "PlannedStage", planned: list["PlannedStage"], dump: Path | None) -> Path:
+    if dump is None:
+        # The printed command needs its files somewhere, and a dry run leaves `output_dir` alone.
+        return locations.cache() / "plans" / hashlib.sha256(stage.plan.model_dump_json().encode()).hexdigest()[:12]
+    if len(planned) == 1:
+        return absolute(dump)
+    stems = [other.file.path.stem for other in planned]
+    stem = stage.file.path.stem
+    return absolute(dump) / (stem if len(set(stems)) == len(stems) else f"{planned.index(stage) + 1}-{stem}")

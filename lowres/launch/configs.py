@@ -1,0 +1,113 @@
+"""The files, environment and command that start a plan's workers."""
+
+import io
+import json
+import os
+import shlex
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from ruamel.yaml import YAML
+
+from lowres.config.locations import shown
+from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE
+from lowres.engines.zero_config import deepspeed_config
+from lowres.errors import LowresError
+from lowres.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class Launch:
+    folder: Path
+    files: dict[str, str]
+    environment: dict[str, str]
+    command: list[str]
+
+    @property
+    def shell_line(self) -> str:
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        return " ".join([*settings, shlex.join(self.command)])
+
+    def write(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / DEEPSPEED_FILE).unlink(missing_ok=True)
+            for name, text in self.files.items():
+                (self.folder / name).write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise LowresError(
+                f"cannot write there: {error.strerror}", where=shown(self.folder), fix="choose a writable folder"
+            ) from error
+
+
+def prepare_launch(plan: Plan, folder: Path) -> Launch:
+    """Only paths depend on `folder`, so a dump and a run folder hold the same configs."""
+    files = {
+        PLAN_FILE: plan.model_dump_json(indent=2) + "\n",
+        ACCELERATE_FILE: _as_yaml(_accelerate_config(plan, folder)),
+    }
+    if plan.zero_stage:
+        config = deepspeed_config(plan, plan.parameters.trainable, plan.parameters.total, plan.stage.max_grad_norm)
+        files[DEEPSPEED_FILE] = json.dumps(config, indent=2) + "\n"
+    arguments = ["--config_file", str(folder / ACCELERATE_FILE), "--quiet", "-m", "lowres.train.worker"]
+    return Launch(folder, files, _environment(plan), [*_accelerate_launch(), *arguments, str(folder / PLAN_FILE)])
+
+
+def _accelerate_config(plan: Plan, folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        # MULTI_GPU on the CPU too: without MPI, MULTI_CPU starts a single process.
+        "distributed_type": "DEEPSPEED" if plan.zero_stage else "MULTI_GPU" if plan.world_size > 1 else "NO",
+        "num_machines": 1,
+        "num_processes": plan.world_size,
+        "main_process_port": 0,  # any free one
+        "use_cpu": plan.device == "cpu" and plan.world_size == 1 and not plan.zero_stage,
+    }
+    if plan.zero_stage:
+        # Beside a config file, accelerate refuses even `mixed_precision: "no"`.
+        file = str(folder / DEEPSPEED_FILE)
+        config["deepspeed_config"] = {"deepspeed_config_file": file, "zero3_init_flag": plan.zero_stage == 3}
+    else:
+        config["mixed_precision"] = "no" if plan.dtype == "fp32" else plan.dtype
+    return config
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    threads = max(1, _usable_cores() // plan.world_size)
+    defaults = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
+    required = {}
+    if plan.device == "cuda":
+        # Clips differ in length, which fragments fixed segments.
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    else:
+        required["CUDA_VISIBLE_DEVICES"] = ""
+        if plan.zero_stage:
+            required["DS_ACCELERATOR"] = "cpu"
+        if sys.platform == "linux" and (plan.world_size > 1 or plan.zero_stage):
+            defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    return {name: os.environ.get(name) or value for name, value in defaults.items()} | required
+
+
+def _usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _accelerate_launch() -> list[str]:
+    """The accelerate of this Python, whatever is on the PATH."""
+    script = Path(sysconfig.get_path("scripts")) / "accelerate"
+    return [str(script), "launch"] if script.exists() else [sys.executable, "-m", "accelerate.commands.launch"]
+
+
+def _as_yaml(values: dict[str, Any]) -> str:
+    yaml = YAML()
+    yaml.version = (1, 1)  # accelerate reads 1.1, where a bare `no` is false
+    yaml.width = sys.maxsize
+    text = io.StringIO()
+    yaml.dump(values, text)
+    return text.getvalue().removeprefix("%YAML 1.1\n---\n")
