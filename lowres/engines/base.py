@@ -14,7 +14,8 @@ from lowres.config.settings import Settings
 from lowres.errors import ExitCode, LowresError
 
 # A module with this attribute set is gathered whole by ZeRO-3. It is for modules that read their children's
-# weights directly, or that call them a number of times which differs from rank to rank.
+# weights directly, or that call them a number of times which differs from rank to rank. The module must be frozen,
+# or its input must need a gradient: otherwise DeepSpeed reduces its gradients before they exist.
 GATHER_WHOLE = "gather_whole"
 
 

@@ -1,8 +1,12 @@
-"""The one place that relies on what DeepSpeed does not document. tests/test_engines.py covers each use."""
+"""The one place that relies on undocumented parts of DeepSpeed and its glue. tests/test_engines.py covers them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from accelerate.state import AcceleratorState
 from torch import nn
+from transformers.integrations import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
 
 def adapt_to_cpu() -> None:
@@ -20,6 +24,19 @@ def adapt_to_cpu() -> None:
             return True
 
     set_accelerator(PlainCpu())
+
+
+@contextmanager
+def loading_whole() -> Iterator[None]:
+    """Under ZeRO-3, keep from_pretrained() from sharding what it loads. The engine shards it when it starts."""
+    sharding = is_deepspeed_zero3_enabled()
+    if sharding:
+        unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if sharding:
+            AcceleratorState().deepspeed_plugin.set_deepspeed_weakref()
 
 
 def shard_length(parameter: nn.Parameter) -> int | None:

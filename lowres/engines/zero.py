@@ -37,6 +37,8 @@ class ZeroEngine(Engine):
         optimizer = make_optimizer(self.settings.optimizer, model, weight_decay)
         self._engine, _ = self.accelerator.prepare(model, optimizer)
         self.model = self._engine
+        if self.settings.zero_stage == 3:
+            _share_attention_weights(model)
         # DeepSpeed copied its fp32 weights from the rounded ones.
         for parameter, value in exact.items():
             safe_set_full_fp32_param(parameter, value.to(self.device, torch.float32))
@@ -91,3 +93,11 @@ class ZeroEngine(Engine):
 
     def full_value(self, parameter: nn.Parameter) -> Tensor:
         return safe_get_full_fp32_param(parameter)
+
+
+def _share_attention_weights(model: nn.Module) -> None:
+    """torch's attention reads its output layer's weights without calling that layer, so ZeRO-3 must be told."""
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            for parameter in module.out_proj.parameters():
+                deepspeed.zero.register_external_parameter(module, parameter)

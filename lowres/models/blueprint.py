@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec, Part
+from lowres.engines.deepspeed_internals import loading_whole
 from lowres.engines.precision import TORCH_DTYPES
 from lowres.models.chat import ChatFormat, Turn
 from lowres.models.composed import AudioTextBatch, ComposedModel
@@ -42,7 +43,9 @@ class Blueprint:
         # New weights are drawn on the CPU, each part from its own seed, so that no hardware changes them.
         with torch.device("cpu" if weights else "meta"):
             torch.manual_seed(seed)
-            encoder = self.encoder.build(dtype, weights=weights)
+            # Encoders are small, and Whisper's initialisation fails on sharded weights.
+            with loading_whole():
+                encoder = self.encoder.build(dtype, weights=weights)
             if weights:
                 llm = self.llm.load(llm_dtype, settings.quantization, None if settings.zero_stage == 3 else device)
             else:

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lowres.engines.base import GATHER_WHOLE
 from lowres.models.projectors.stacked import in_groups
 
 QUERIES = 3
@@ -28,8 +27,6 @@ class QFormerProjector(nn.Module):
             for _ in range(LAYERS)
         )
         self.output = nn.Linear(encoder_width, llm_width)
-        # torch's attention reads its output layer's weights without calling that layer.
-        setattr(self, GATHER_WHOLE, True)
 
     def forward(self, frames: Tensor) -> Tensor:
         windows = in_groups(frames, self.window).flatten(0, 1) + self.positions

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.project import Project
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    """No test touches the network, or the user's cache and profiles."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update(XDG_CACHE_HOME=str(home / "cache"), XDG_CONFIG_HOME=str(home / "config"), HF_HUB_OFFLINE="1")
+    # Threads gain nothing on tiny models, and spin when the machine is busy.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("assets")
+    tiny.save_models(folder)
+    tiny.save_data(folder)
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path, assets):
+    return Project(tmp_path, assets)

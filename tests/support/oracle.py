@@ -1,0 +1,153 @@
+"""The reference: a plain fp32 loop over stock transformers and peft, one unpadded example at a time.
+
+It takes nothing from lowres but a stage's values and the weights to start from.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import peft
+import soundfile
+import torch
+import transformers as hf
+from torch.nn import functional
+
+
+@dataclass
+class Result:
+    weights: dict
+    losses: list
+    norms: list
+    eval_loss: float | None
+
+
+def stock_frames(name, wave, window):
+    config = hf.AutoConfig.from_pretrained(name)
+    model = hf.AutoModel.from_pretrained(name).eval()
+    if config.model_type != "whisper":
+        values = hf.AutoFeatureExtractor.from_pretrained(name)(wave, sampling_rate=16_000, return_tensors="pt")
+        return model(values.input_values).last_hidden_state[0]
+    count = math.ceil(len(wave) / 320)
+    if window == "trim":
+        # A stock Whisper whose window happens to be this clip's length.
+        state = model.state_dict()
+        state["encoder.embed_positions.weight"] = state["encoder.embed_positions.weight"][:count]
+        config.max_source_positions = count
+        model = hf.WhisperModel(config).eval()
+        model.load_state_dict(state)
+    length = config.max_source_positions * 320
+    mels = hf.WhisperFeatureExtractor()(wave, sampling_rate=16_000, max_length=length, return_tensors="pt")
+    return model.encoder(mels.input_features).last_hidden_state[0, :count]
+
+
+class Projector(torch.nn.Module):
+    def __init__(self, spec, width, llm_width):
+        super().__init__()
+        self.spec = spec
+        if spec.type == "qformer":
+            self.queries = torch.nn.Parameter(torch.empty(3, width))
+            self.positions = torch.nn.Parameter(torch.empty(3 * spec.stack, width))
+            layer = torch.nn.TransformerDecoderLayer(width, 1, 4 * width, dropout=0.0, activation="gelu")
+            self.layers = torch.nn.TransformerDecoder(layer, 2).layers
+        elif spec.type == "mlp":
+            self.hidden = torch.nn.Linear(width * spec.stack, llm_width)
+        inputs = {"linear": width * spec.stack, "mlp": llm_width, "qformer": width}[spec.type]
+        self.output = torch.nn.Linear(inputs, llm_width)
+
+    def forward(self, frames):
+        size = self.spec.stack * (3 if self.spec.type == "qformer" else 1)
+        tokens = []
+        for group in frames.split(size):
+            group = torch.cat([group, torch.zeros(size - len(group), group.shape[1])])
+            if self.spec.type == "qformer":
+                hidden = self.queries
+                for layer in self.layers:
+                    hidden = layer(hidden, group + self.positions)
+            else:
+                hidden = group.reshape(1, -1)
+                hidden = functional.gelu(self.hidden(hidden)) if self.spec.type == "mlp" else hidden
+            tokens.append(self.output(hidden))
+        return torch.cat(tokens)[: math.ceil(len(frames) / self.spec.stack)]
+
+
+def token_ids(tokenizer, row):
+    """The ids before the audio, those after it, and the targets."""
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": "@" + row["prompt"]}]
+        before, after = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True).split("@")
+    else:
+        before, after = "", row["prompt"] + "\n"
+    pieces = [tokenizer(text).input_ids for text in (before, after, row["response"])]
+    pieces[2].append(tokenizer.eos_token_id)
+    return [torch.tensor(piece, dtype=torch.long) for piece in pieces]
+
+
+def read_examples(stage, manifest):
+    tokenizer = hf.AutoTokenizer.from_pretrained(stage.model.llm)
+    examples = []
+    for line in Path(manifest).read_text().splitlines():
+        row = json.loads(line)
+        wave, _ = soundfile.read(Path(manifest).parent / row["audio"], dtype="float32")
+        with torch.no_grad():
+            frames = stock_frames(stage.model.encoder, wave, stage.model.encoder_window)
+        examples.append((frames, *token_ids(tokenizer, row)))
+    return examples
+
+
+def mean_loss(llm, projector, examples):
+    embed = llm.get_input_embeddings()
+    total = 0
+    for frames, before, after, targets in examples:
+        inputs = torch.cat([embed(before), projector(frames), embed(after), embed(targets)])
+        labels = torch.cat([torch.full((len(inputs) - len(targets),), -100), targets])
+        total = total + llm(inputs_embeds=inputs[None], labels=labels[None]).loss * len(targets)
+    return total / sum(len(example[-1]) for example in examples)
+
+
+def stock_model(stage, start, width, tuning="lora", quantization=None):
+    """The LLM, the projector, and their parameters by the names of a weights file."""
+    llm = hf.AutoModelForCausalLM.from_pretrained(stage.model.llm, quantization_config=quantization)
+    projector = Projector(stage.model.projector, width, llm.config.hidden_size)
+    if any("lora_" in name for name in start):
+        targets = {name.split(".")[-3] for name in start if "lora_" in name}
+        config = peft.LoraConfig(r=stage.lora.rank, lora_alpha=stage.lora.alpha, target_modules=targets)
+        llm = peft.get_peft_model(llm, config)
+    named = {f"projector.{name}": value for name, value in projector.named_parameters()}
+    for name, value in llm.named_parameters():
+        named["llm." + name.removeprefix("base_model.model.").replace(".default", "").replace(".base_layer", "")] = (
+            value
+        )
+    for name, value in start.items():
+        named[name].data.copy_(value)
+    for name, value in named.items():
+        part = name.split(".")[0]
+        value.requires_grad_(part in stage.train and (part == "projector" or tuning == "full" or "lora_" in name))
+    return llm, projector, named
+
+
+def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
+    examples = read_examples(stage, stage.data.train)
+    llm, projector, named = stock_model(stage, start, examples[0][0].shape[1], tuning, quantization)
+    trainable = [value for value in named.values() if value.requires_grad]
+    kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer]
+    stepper = kind(trainable, lr=stage.learning_rate, weight_decay=stage.weight_decay)
+    scheduler = hf.get_scheduler(stage.schedule, stepper, 0, stage.max_steps)
+    steps = []
+    for epoch in range(stage.max_steps):
+        order = np.random.RandomState([stage.seed, epoch]).permutation(len(examples))
+        steps += np.split(order, range(stage.batch_size, len(examples), stage.batch_size))
+    losses, norms = [], []
+    for positions in steps[: stage.max_steps]:
+        loss = mean_loss(llm, projector, [examples[position] for position in positions])
+        loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(trainable, stage.max_grad_norm or math.inf).item())
+        losses.append(loss.item())
+        stepper.step()
+        scheduler.step()
+        stepper.zero_grad()
+    eval_loss = mean_loss(llm, projector, read_examples(stage, stage.data.eval)).item() if stage.data.eval else None
+    weights = {name: value.detach() for name, value in named.items() if value.requires_grad or name in start}
+    return Result(weights, losses, norms, eval_loss)

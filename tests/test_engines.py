@@ -1,0 +1,205 @@
+"""Every engine, in real processes, against the plain loop."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import pytest
+import torch
+from transformers import BitsAndBytesConfig
+
+from lowres.models.tensor_names import by_stored_name
+from lowres.tasks.audio_llm import AudioLlmTask
+from tests.support import oracle
+from tests.support.many_plans import launch_together
+from tests.support.project import Project, final_weights, log_lines
+
+ENGINES = {
+    "one": {"devices": 1, "zero_stage": 0},
+    "ddp": {"devices": 2, "zero_stage": 0},
+    "zero1": {"devices": 2, "zero_stage": 1},
+    "zero2": {"devices": 2, "zero_stage": 2},
+    "zero3": {"devices": 2, "zero_stage": 3},
+    "zero2-alone": {"devices": 1, "zero_stage": 2},
+    "zero3-alone": {"devices": 1, "zero_stage": 3},
+}
+MAIN = ("one", "ddp", "zero1", "zero2", "zero3")
+STAGES = {
+    "lora": {},
+    "clipped": {"max_grad_norm": 0.5, "weight_decay": 0.1, "schedule": "cosine", "seed": 7},
+    "gentle": {"learning_rate": 1e-3, "max_grad_norm": 1.0, "weight_decay": 0.1},
+    "trim-linear": {"train": ["projector"], "model": {"encoder_window": "trim", "projector": {"type": "linear"}}},
+    "wav2vec2-qformer-gpt2": {"encoder": "wav2vec2", "llm": "gpt2", "model": {"projector": {"type": "qformer"}}},
+    "wavlm-gpt2": {"encoder": "wavlm", "llm": "gpt2"},
+    "llm-only": {"train": ["llm"]},
+}
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+@dataclass
+class Case:
+    engine: str
+    stage: str = "lora"
+    settings: dict = field(default_factory=dict)
+    after: "Case | None" = None
+
+    def __str__(self):
+        settings = [f"{key}={value}" for key, value in self.settings.items()]
+        return "-".join([self.engine, self.stage, *settings, *([f"after-{self.after}"] if self.after else [])])
+
+
+def cases(engines, stage="lora", **settings):
+    return [Case(engine, stage, settings) for engine in engines]
+
+
+def chain(engine, *links):
+    made = []
+    for stage, settings in links:
+        made.append(Case(engine, stage, {"micro_batch_size": 3, **settings}, made[-1] if made else None))
+    return made
+
+
+EXACT = [
+    *(
+        case
+        for size in (1, 2, 8)
+        for on in (False, True)
+        for case in cases(MAIN, micro_batch_size=size, gradient_checkpointing=on)
+    ),
+    *cases(MAIN, "clipped"),
+    *cases(MAIN, "gentle", optimizer="adamw"),
+    *cases(MAIN, tuning="full"),
+    *cases(["one", "zero3"], "wavlm-gpt2", tuning="full", gradient_checkpointing=True),
+    *cases(["one", "ddp", "zero2", "zero3"], "trim-linear"),
+    *cases(["one", "ddp", "zero2", "zero3"], "wav2vec2-qformer-gpt2"),
+    *cases(["one", "zero3"], "llm-only", gradient_checkpointing=True),
+    *cases(["zero1", "zero2", "zero3", "zero2-alone"], "clipped", offload="optimizer"),
+    *cases(["zero2"], "gentle", offload="optimizer", optimizer="adamw"),
+    *cases(["zero3", "zero3-alone"], offload="parameters"),
+    *cases(["one", "ddp", "zero2", "zero3"], quantization="nf4", gradient_checkpointing=True),
+    *cases(["zero3"], quantization="nf4", offload="parameters"),
+    # Carried tensors that go on learning, that stay frozen, and that LoRA comes to wrap.
+    *(
+        case
+        for engine in ("one", "zero2", "zero3")
+        for case in chain(engine, ("lora", {"tuning": "full"}), ("llm-only", {}), ("clipped", {}))
+    ),
+]
+# With the share of the plain loop's movement by which each may miss it.
+LOSSY = [
+    *((case, 0.15) for case in cases(["one", "ddp", "zero2"], quantization="int8", gradient_checkpointing=True)),
+    *((case, 0.10) for case in cases(MAIN, "clipped", dtype="bf16", gradient_checkpointing=True)),
+    *((case, 0.02) for case in cases(MAIN, "clipped", dtype="fp16", gradient_checkpointing=True)),
+    *((case, 0.10) for case in cases(["one", "zero2", "zero3"], "clipped", dtype="bf16", tuning="full")),
+    *((case, 0.02) for case in cases(["zero2", "zero3"], "clipped", dtype="fp16", offload="optimizer")),
+    *((case, 0.10) for case in cases(["zero1"], "clipped", dtype="bf16", offload="optimizer")),
+    *((case, 0.10) for case in cases(["zero3"], "clipped", dtype="bf16", offload="parameters")),
+    *((case, 0.10) for case in cases(["one", "zero3"], "clipped", dtype="bf16", quantization="nf4")),
+    *((case, 0.15) for case in cases(["one", "zero2"], "clipped", dtype="fp16", quantization="int8")),
+    *((case, 0.10) for case in cases(["one", "zero3"], "wav2vec2-qformer-gpt2", dtype="bf16")),
+    *((case, 0.02) for case in cases(["one", "zero3"], "trim-linear", dtype="fp16")),
+    *((case, 0.10) for case in cases(["one", "ddp", "zero2", "zero3"], "gentle", optimizer="adamw_8bit")),
+    *((case, 0.10) for case in cases(["one", "zero2"], "gentle", optimizer="paged_adamw_8bit")),
+    *((case, 0.10) for case in cases(["zero2"], "gentle", optimizer="adamw_8bit", offload="optimizer")),
+]
+ALL = {str(case): case for case in [*EXACT, *(case for case, _ in LOSSY)]}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, assets, request):
+    """Gives a case's plan once it has run. The selected cases that can share a launch run together."""
+    project = Project(tmp_path_factory.mktemp("engines"), assets)
+    selected = {str(item.callspec.params["case"]) for item in request.session.items if "trained" in item.fixturenames}
+    for name, case in reversed(ALL.items()):
+        if name in selected and case.after:
+            selected.add(str(case.after))
+
+    def kind(case):
+        return ENGINES[case.engine]["devices"], ENGINES[case.engine]["zero_stage"] > 0
+
+    def depth(case):
+        return 1 + depth(case.after) if case.after else 0
+
+    @cache
+    def plan(name):
+        case = ALL[name]
+        changes = {"data": {"eval": str(assets / "eval.jsonl")}, **STAGES[case.stage]}
+        if case.after:
+            changes["init_from"] = str(finished(case.after).run.path)
+        settings = {"optimizer": "sgd", "micro_batch_size": 2, **ENGINES[case.engine], **case.settings}
+        return project.plan(project.stage(name, **changes), **settings)
+
+    @cache
+    def launch(group):
+        names = [name for name, case in ALL.items() if (kind(case), depth(case)) == group]
+        return launch_together([plan(name) for name in names if name in selected])
+
+    def finished(case):
+        output = launch((kind(case), depth(case)))
+        assert plan(str(case)).run.finished, output
+        return plan(str(case))
+
+    return finished
+
+
+def plain_loop(plan):
+    """The weights at the start, and the oracle's result from there."""
+    plain = plan.model_copy(update={"zero_stage": 0, "dtype": "fp32", "quantization": "none"})
+    model = AudioLlmTask(plan.stage, plan.record.lora).build(plain, torch.device("cpu"))
+    start = {
+        name: value.detach()
+        for name, value in by_stored_name(model).items()
+        if value.requires_grad or name.startswith("projector.")
+    }
+    start |= final_weights(plan.parent.path) if plan.parent else {}
+    quantization = {"none": None, "int8": {"load_in_8bit": True}, "nf4": NF4}[plan.quantization]
+    return start, oracle.train(
+        plan.stage,
+        start,
+        tuning=plan.tuning,
+        optimizer="sgd" if plan.optimizer == "sgd" else "adamw",
+        quantization=quantization and BitsAndBytesConfig(**quantization),
+    )
+
+
+def distance(these, those):
+    return torch.cat([(value - those[name]).flatten() for name, value in these.items()]).norm().item()
+
+
+@pytest.mark.parametrize("case", EXACT, ids=str)
+def test_gives_the_weights_of_the_plain_loop(trained, case):
+    plan = trained(case)
+    start, expected = plain_loop(plan)
+    weights = final_weights(plan.run.path)
+
+    stored = {name for name in start if name.split(".")[0] in plan.stage.train or case.after}
+    assert weights.keys() == stored
+    for name, value in weights.items():
+        torch.testing.assert_close(
+            value, expected.weights[name], rtol=0, atol=1e-5, msg=lambda text, n=name: f"{n}: {text}"
+        )
+    for part in plan.stage.train:
+        moved = max((value - start[name]).abs().max() for name, value in weights.items() if name.startswith(part))
+        assert moved > 1e-3, f"the {part} hardly moved, so agreeing within 1e-5 shows nothing"
+
+    steps = log_lines(plan.run.path)
+    assert [line["examples"] for line in steps] == [5, 5, 1, 5]
+    assert [line["loss"] for line in steps] == pytest.approx(expected.losses, rel=1e-5)
+    assert [line["grad_norm"] for line in steps] == pytest.approx(expected.norms, rel=1e-4)
+    assert log_lines(plan.run.path, "eval")[0]["metrics"]["loss"] == pytest.approx(expected.eval_loss, rel=1e-5)
+    assert log_lines(plan.run.path, "start")[0]["world_size"] == ENGINES[case.engine]["devices"]
+    if plan.stage.max_grad_norm:
+        assert min(expected.norms) > plan.stage.max_grad_norm, "clipping was never at work"
+
+
+@pytest.mark.parametrize(("case", "tolerance"), LOSSY, ids=str)
+def test_lossy_settings_follow_the_plain_loop(trained, case, tolerance):
+    plan = trained(case)
+    start, expected = plain_loop(plan)
+    weights = final_weights(plan.run.path)
+
+    assert {value.dtype for value in weights.values()} == {torch.float32}
+    miss = distance(weights, expected.weights) / distance(expected.weights, start)
+    assert miss < tolerance
+    assert miss > 1e-4, "as exact as fp32, so the setting was not applied"
+    assert [line["loss"] for line in log_lines(plan.run.path)] == pytest.approx(expected.losses, rel=0.02)
+    assert not log_lines(plan.run.path, "overflow")
