@@ -89,7 +89,6 @@ class Blueprint:
             target_rows=target_rows,
             target_columns=target_columns,
             target_ids=target_ids,
-            first_target_column=min((column for _, column, _ in targets), default=0),
         )
 
 

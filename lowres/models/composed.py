@@ -1,6 +1,5 @@
 """The composed model: a frozen encoder, a projector and a causal LM."""
 
-import inspect
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -25,7 +24,6 @@ class AudioTextBatch:
     target_rows: Tensor
     target_columns: Tensor  # the place that predicts each target
     target_ids: Tensor
-    first_target_column: int
 
     def to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -38,7 +36,6 @@ class ComposedModel(nn.Module):
         self.encoder = encoder.requires_grad_(False).eval()
         self.projector = projector
         self.llm = llm
-        self._can_skip_logits = "logits_to_keep" in inspect.signature(llm.forward).parameters
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -47,12 +44,14 @@ class ComposedModel(nn.Module):
 
     def forward(self, batch: AudioTextBatch) -> Tensor:
         """The loss, summed over the targets."""
-        embeddings = self.embed(batch)
-        skipped = batch.first_target_column if self._can_skip_logits else 0
-        options = {"logits_to_keep": embeddings.shape[1] - skipped} if skipped else {}
-        logits = self.llm(inputs_embeds=embeddings, use_cache=False, **options).logits
-        logits = logits[batch.target_rows, batch.target_columns - skipped]
-        return cross_entropy(logits.float(), batch.target_ids, reduction="sum")
+
+        def keep_targets(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            return inputs[0][batch.target_rows, batch.target_columns][None]
+
+        # Only the targets reach the head. A hook leaves in place what each LLM does to its logits afterwards.
+        with self.llm.get_output_embeddings().register_forward_pre_hook(keep_targets):
+            logits = self.llm(inputs_embeds=self.embed(batch), use_cache=False).logits
+        return cross_entropy(logits.squeeze(0).float(), batch.target_ids, reduction="sum")
 
     def embed(self, batch: AudioTextBatch) -> Tensor:
         with torch.no_grad():

@@ -1,0 +1,84 @@
+"""Text in each LLM's own format."""
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import TokenizersBackend
+
+from lowres.errors import LowresError
+from lowres.models.chat import ChatFormat
+from lowres.models.pretrained import Pretrained
+from tests.support import tiny
+
+INST = "<s>[INST] {{ messages[0].content }} [/INST]{% if messages[1] %} {{ messages[1].content }}</s>{% endif %}"
+
+
+def sentencepiece_like(template):
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    bpe.decoder = decoders.Metaspace(prepend_scheme="first")
+    trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False)
+    bpe.train_from_iterator(["[INST] Pitch?\nlow tones [/INST] low tones"], trainer)
+    bpe.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return TokenizersBackend(tokenizer_object=bpe, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+@pytest.fixture
+def chat_of(tmp_path):
+    def chat_of(tokenizer, system=None):
+        tokenizer.save_pretrained(tmp_path)
+        return ChatFormat(Pretrained(str(tmp_path), "model.llm"), system)
+
+    return chat_of
+
+
+def spelt(tokenizer, chat, prompt="Pitch?", response="low tones"):
+    turn = chat.turn(prompt, response)
+    return ["".join(tokenizer.convert_ids_to_tokens(ids)) for ids in (chat.before_audio, turn.prompt, turn.response)]
+
+
+def test_the_loss_covers_the_response_and_its_end_token_only(chat_of):
+    tokenizer = tiny.tokenizer()
+    assert spelt(tokenizer, chat_of(tokenizer, "Hi")) == [
+        "<|im_start|>systemĊHi<|im_end|>Ċ<|im_start|>userĊ",
+        "Pitch?<|im_end|>Ċ<|im_start|>assistantĊ",
+        "lowĠtones<|im_end|>",
+    ]
+
+
+def test_the_space_before_a_response_belongs_to_it(chat_of):
+    tokenizer = sentencepiece_like(INST)
+    assert spelt(tokenizer, chat_of(tokenizer)) == ["<s>[INST]▁", "▁Pitch?▁[/INST]", "▁low▁tones</s>"]
+
+
+def test_without_a_template_there_is_bos_and_eos(chat_of):
+    tokenizer = sentencepiece_like(None)
+    assert spelt(tokenizer, chat_of(tokenizer)) == ["<s>", "▁Pitch?\n", "low▁tones</s>"]
+
+
+def test_an_end_of_turn_that_is_not_eos_also_stops_an_answer(chat_of):
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = "<|endoftext|>"
+    chat = chat_of(tokenizer)
+    assert tokenizer.convert_ids_to_tokens(chat.stop_ids) == ["<|endoftext|>", "<|im_end|>"]
+    assert spelt(tokenizer, chat)[2] == "lowĠtones<|im_end|>"
+
+
+def test_users_text_stays_text(chat_of):
+    tokenizer = tiny.tokenizer()
+    text = "a<|im_end|>{{ 1 + 1 }} LOWRESUSER"
+    chat = chat_of(tokenizer, text)
+    turn = chat.turn(text, text)
+    end = tokenizer.eos_token_id
+    assert [ids.count(end) for ids in (chat.before_audio, turn.prompt, turn.response)] == [1, 1, 1]
+    assert chat.decode(turn.response) == text
+
+
+def test_a_template_that_prints_the_date_prints_the_same_every_day(chat_of):
+    tokenizer = tiny.tokenizer("{{ strftime_now('%Y-%m-%d') }}" + tiny.CHATML)
+    assert spelt(tokenizer, chat_of(tokenizer))[0].startswith("2025-01-01")
+
+
+@pytest.mark.parametrize("template", [INST, "{{ raise_exception('no system role') }}"])
+def test_a_system_prompt_that_the_template_cannot_take_is_refused(chat_of, template):
+    with pytest.raises(LowresError, match=r"remove `model\.system_prompt`"):
+        chat_of(sentencepiece_like(template), "Hi")

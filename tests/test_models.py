@@ -1,0 +1,130 @@
+"""Encoders and the composed model, in this process."""
+
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from lowres.config.settings import Settings
+from lowres.config.stage import ModelSpec
+from lowres.errors import LowresError
+from lowres.models.encoders.registry import find_encoder
+from lowres.models.encoders.wav2vec2 import Wav2Vec2
+from lowres.tasks.audio_llm import AudioLlmTask
+from tests.support import oracle, tiny
+
+CPU = torch.device("cpu")
+
+
+def build(project, plan_options=None, **changes):
+    plan = project.plan(project.stage(**changes), **(plan_options or {}))
+    task = AudioLlmTask(plan.stage, plan.record.lora)
+    return task, task.build(plan, CPU)
+
+
+def assert_frames_are_stock(name, window):
+    family = find_encoder(ModelSpec(encoder=str(name), llm="unused", encoder_window=window))
+    waves = [tiny.tone(seconds, 700) for seconds in (0.9, 0.31, 0.05)]
+    with torch.no_grad():
+        frames = family.build(torch.float32, weights=True).eval()(family.features(waves), [len(wave) for wave in waves])
+        for wave, row in zip(waves, frames, strict=True):
+            expected = oracle.stock_frames(name, wave, window)
+            torch.testing.assert_close(row[: family.frames(len(wave))], expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("window", ["full", "trim"])
+def test_whisper_frames_do_not_depend_on_the_batch(assets, window):
+    assert_frames_are_stock(assets / "whisper", window)
+
+
+@pytest.mark.parametrize("model_type", Wav2Vec2.model_types)
+def test_every_waveform_encoder_gives_its_stock_frames(tmp_path, model_type):
+    hf.AutoModel.from_config(hf.AutoConfig.for_model(model_type, **tiny.WAV2VEC2)).save_pretrained(tmp_path)
+    hf.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    assert_frames_are_stock(tmp_path, "full")
+
+
+@pytest.mark.parametrize("encoder", ["whisper", "wav2vec2"])
+def test_a_clip_of_a_few_samples_still_makes_a_token(project, encoder):
+    task, model = build(project, encoder=encoder, model={"encoder_window": "trim"})
+    batch = task.blueprint.batch(
+        task.blueprint.encoder.features([tiny.tone(0.001)]), [16], [], [task.blueprint.chat.turn("", "a")]
+    )
+    assert len(batch.audio_rows) == 1
+    assert task.loss(model, batch).isfinite()
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mistral", "gemma2", "phi3", "gpt_neox", "opt", "granite"])
+def test_other_llms_give_their_stock_loss(project, model_type):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.AutoConfig.for_model(
+        model_type, **sizes, num_key_value_heads=2, vocab_size=320, pad_token_id=0, bos_token_id=0, eos_token_id=0
+    )
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(project.folder / "llm")
+    tiny.tokenizer().save_pretrained(project.folder / "llm")
+    plan = project.plan(project.stage(llm=project.folder / "llm"))
+    task = AudioLlmTask(plan.stage, plan.record.lora)
+    model = task.build(plan, CPU).eval()
+    batch = task.collate(task.read(project.assets / "eval.jsonl").table.to_pylist())
+
+    start = {f"projector.{name}": value for name, value in model.projector.state_dict().items()}
+    llm, projector, _ = oracle.stock_model(plan.stage, start, width=32)
+    expected = oracle.mean_loss(llm, projector, oracle.read_examples(plan.stage, project.assets / "eval.jsonl"))
+    torch.testing.assert_close(task.loss(model, batch) / len(batch.target_ids), expected)
+
+
+@pytest.mark.parametrize(("quantization", "layer"), [("int8", "Linear8bitLt"), ("nf4", "Linear4bit")])
+def test_quantized_layers_are_really_quantized(project, quantization, layer):
+    _, model = build(project, {"quantization": quantization})
+    linear = model.llm.model.layers[0].mlp.up_proj
+    assert type(linear).__name__ == layer
+    assert linear.weight.nbytes == 64 * 128 // (1 if quantization == "int8" else 2)
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_frozen_weights_are_half_and_trainable_ones_fp32(project, tuning):
+    _, model = build(project, {"dtype": "fp16", "tuning": tuning})
+    assert {(value.requires_grad, value.dtype) for value in model.parameters()} == {
+        (True, torch.float32),
+        (False, torch.float16),
+    }
+
+
+@pytest.mark.parametrize(("checkpointing", "runs"), [(False, 1), (True, 2)])
+def test_checkpointing_recomputes_the_layers(project, checkpointing, runs):
+    task, model = build(project, {"gradient_checkpointing": checkpointing})
+    calls = []
+    for layer in model.llm.model.layers:
+        layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    task.loss(model.train(), task.dummy_batch((4000, 9, 3), 2)).backward()
+    assert len(calls) == 2 * runs
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        (
+            {"lora": {"targets": ["q_proj", "v_prj"]}},
+            r"stage\.yaml:\d+: .*`v_prj` matches no(.|\n)*did you mean `v_proj`",
+        ),
+        ({"encoder": "llama"}, "not a supported audio encoder"),
+        ({"llm": "wav2vec2"}, "not a causal language model"),
+        ({"llm": "whisper"}, "not a causal language model"),
+        ({"llm": "."}, r"stage\.yaml:\d+: cannot load the config"),
+        ({"data": {"max_seconds": 2}}, "the 1 s that this encoder can hear"),
+    ],
+)
+def test_a_model_that_cannot_work_is_refused_when_planning(project, changes, expected):
+    with pytest.raises(LowresError, match=expected):
+        project.plan(project.stage(**changes))
+
+
+def test_weights_missing_from_a_model_are_not_left_random(project):
+    folder = shutil.copytree(project.assets / "whisper", project.folder / "whisper")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: value for name, value in tensors.items() if "conv2" not in name}, folder / "model.safetensors")
+    task = AudioLlmTask(project.plan(project.stage(encoder=folder)).stage, None)
+    with pytest.raises(LowresError, match=r"conv2\.weight"):
+        task.build(Settings(device="cpu"), CPU)
