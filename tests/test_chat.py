@@ -17,7 +17,7 @@ def sentencepiece_like(template):
     bpe.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     bpe.decoder = decoders.Metaspace(prepend_scheme="first")
     trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False)
-    bpe.train_from_iterator(["[INST] Pitch?\nlow tones [/INST] low tones"], trainer)
+    bpe.train_from_iterator(["[INST] Pitch? [/INST] low tones", "\n"], trainer)
     bpe.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return TokenizersBackend(tokenizer_object=bpe, bos_token="<s>", eos_token="</s>", chat_template=template)
 
@@ -53,6 +53,13 @@ def test_the_space_before_a_response_belongs_to_it(chat_of):
 def test_without_a_template_there_is_bos_and_eos(chat_of):
     tokenizer = sentencepiece_like(None)
     assert spelt(tokenizer, chat_of(tokenizer)) == ["<s>", "▁Pitch?\n", "low▁tones</s>"]
+
+
+def test_a_token_across_the_border_leaves_the_prompt_as_generation_sees_it(chat_of):
+    tokenizer = sentencepiece_like("{{ messages[0].content }} Pit{{ messages[1].content }}")
+    chat = chat_of(tokenizer)
+    assert chat.turn("low", "ch?").prompt == chat.prompt("low")
+    assert spelt(tokenizer, chat, "low", "ch?")[1:] == ["▁low▁Pit", "▁ch?</s>"]
 
 
 def test_an_end_of_turn_that_is_not_eos_also_stops_an_answer(chat_of):

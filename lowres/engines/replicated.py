@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from lowres.engines.base import Engine, Update
+from lowres.engines.loss_scale import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
 from lowres.engines.optimizers import make_optimizer
-from lowres.engines.precision import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS, autocast
+from lowres.engines.precision import autocast
 
 
 class ReplicatedEngine(Engine):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lowres.config.settings import Settings
-from lowres.engines.precision import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
+from lowres.engines.loss_scale import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
 
 # In elements. DeepSpeed's own default, 5e8, takes gigabytes even for a few megabytes of LoRA.
 MAX_BUCKET = 50_000_000

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,7 +13,10 @@ from lowres.models.pretrained import Pretrained
 # Stand-ins for the user's text, so that the template is rendered once and never sees it.
 _SYSTEM, _USER, _ASSISTANT = "LOWRESSYSTEM", "LOWRESUSER", "LOWRESASSISTANT"
 # Some templates print today's date, which would make the training text depend on the day.
-_FIXED_DATE = date(2025, 1, 1)
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
+    " | replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
+)
 
 
 class _Plain(str):
@@ -72,7 +74,7 @@ class ChatFormat:
             text = self._tokenizer.apply_chat_template(
                 [{"role": role, "content": content} for role, content in turns],
                 tokenize=False,
-                strftime_now=_FIXED_DATE.strftime,
+                chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(),
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise LowresError(f"the LLM's chat template failed: {error}", key=key, fix=fix) from error

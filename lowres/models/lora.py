@@ -10,10 +10,12 @@ from transformers.pytorch_utils import Conv1D
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError, suggest
 
+_USUAL_TARGETS = {"phi3": ["qkv_proj"]} | TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
 
 def with_targets(spec: LoraSpec, model_type: str) -> LoraSpec:
     """Fill in the usual targets for the architecture, where the stage names none."""
-    usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, ["q_proj", "v_proj"])
+    usual = _USUAL_TARGETS.get(model_type, ["q_proj", "v_proj"])
     return spec.model_copy(update={"targets": sorted(set(spec.targets or usual))})
 
 

@@ -1,0 +1,77 @@
+"""What earlier releases stored must still open. Never edit a fixture: add a folder for a new format version."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from lowres.config.loading import load_profile, load_stage
+from lowres.config.run_folder import RunFolder, read_stored
+from lowres.config.settings import Settings
+from lowres.errors import LowresError
+from lowres.models.blueprint import Blueprint
+from lowres.plan.plan import Plan
+from lowres.tasks.answering import Answerer
+from tests.support.project import REPOSITORY, Project
+
+V1 = Path(__file__).parent / "fixtures" / "v1"
+
+
+@pytest.fixture
+def stored(tmp_path, assets):
+    """The fixture as a user's folder. It lists the tensors' names and shapes, so that no weights are kept."""
+    folder = shutil.copytree(V1, tmp_path / "v1")
+    for path in folder.rglob("*.*"):
+        path.write_text(path.read_text().replace("/ASSETS", str(assets)).replace("/PROJECT", str(folder)))
+    shapes = json.loads((folder / "tensors.json").read_text())
+    save_file({name: torch.zeros(shape) for name, shape in shapes.items()}, RunFolder(folder / "run").weights)
+    return Project(folder, assets)
+
+
+def test_a_finished_run_is_still_known_as_finished(stored):
+    profile = str(stored.folder / "profile.yaml")
+    assert stored.plan(stored.folder / "stage.yaml", profile=profile, dry_run=False).run.finished
+
+
+def test_a_finished_run_still_starts_a_stage_and_answers(stored):
+    assert stored.plan(stored.stage(init_from="run")).record.lora.alpha == 8
+    run = RunFolder(stored.folder / "run")
+    record = run.read_record()
+    answerer = Answerer(Blueprint(record.model, record.lora), Settings(device="cpu"), run)
+    assert answerer.answer(stored.assets / "0.wav", record.prompt, 3).text
+
+
+def test_a_plan_still_opens(stored):
+    plan = read_stored(Plan, stored.folder / "run" / "plan.json")
+    assert (plan.zero_stage, plan.stage) == (2, load_stage(stored.folder / "stage.yaml").stage)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "problem"),
+    [
+        ("model.json", '{"format_version": 99}', "upgrade lowres"),
+        ("model.json", '{"format_version": 1, "mo', "damaged"),
+        ("model.json", "[]", "damaged"),
+        ("weights.safetensors", "cut short", "damaged"),
+    ],
+)
+def test_a_newer_or_damaged_run_is_named(stored, file, text, problem):
+    (stored.folder / "run" / "final" / file).write_text(text)
+    with pytest.raises(LowresError, match=f"{file}(.|\n)*{problem}"):
+        stored.plan(stored.stage(init_from="run"))
+
+
+def test_the_yaml_in_the_manual_and_the_recipes_loads(tmp_path):
+    (tmp_path / "train.jsonl").touch()
+    stages = re.findall("```yaml\n(.*?)```", (REPOSITORY / "docs" / "stages.md").read_text(), re.DOTALL)
+    for number, text in enumerate(stages, start=1):
+        (tmp_path / f"stage{number}.yaml").write_text(text)
+    files = [*tmp_path.glob("*.yaml"), *REPOSITORY.glob("recipes/*/stage*.yaml")]
+    assert len([load_stage(file, [f"data.train={tmp_path / 'train.jsonl'}"]) for file in files]) >= 6
+    (profile,) = re.findall("```yaml\n(.*?)```", (REPOSITORY / "docs" / "profiles.md").read_text(), re.DOTALL)
+    (tmp_path / "profile.yml").write_text(profile)
+    assert load_profile(str(tmp_path / "profile.yml")).profile.devices == 2
