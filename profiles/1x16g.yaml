@@ -1,5 +1,4 @@
 # A 7B LLM in half precision leaves no room here for an encoder and activations, so it is quantized.
-# For an LLM under 4B, pass `--set profile.quantization=none`.
 description: One 16 GB card (T4, RTX 4060 Ti 16 GB, A4000)
 device: cuda
 devices: 1
@@ -8,7 +7,7 @@ gpu: t4
 memory: 14.5GiB                          # a T4 offers less than its 16 GB
 dtype: fp16                              # a T4 has no bf16; on a newer card, set `gpu` and use bf16
 tuning: lora                             # the only way to adapt a quantized LLM
-quantization: [int8, nf4, none]          # 8-bit weights: about 7 GiB for 7B
+quantization: [none, int8, nf4]          # 7B takes about 7 GiB in int8, and 4 GiB in nf4
 gradient_checkpointing: auto
 zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
 offload: [none, optimizer]               # to host memory; needs ZeRO

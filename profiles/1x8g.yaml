@@ -1,5 +1,4 @@
 # A 7B LLM is 13 GiB in half precision, so on this card it has to be quantized.
-# For an LLM under 2B, pass `--set profile.quantization=none`.
 description: One 8 GB card (RTX 3070, 3060 Ti, 4060)
 device: cuda
 devices: 1
@@ -8,7 +7,7 @@ gpu: rtx3070
 memory: 7.5GiB                           # lower it if the card also drives a display
 dtype: bf16                              # on an RTX 20 series card, use fp16
 tuning: lora                             # the only way to adapt a quantized LLM
-quantization: [nf4, int8, none]          # 4-bit weights: about 4 GiB for 7B
+quantization: [none, int8, nf4]          # 7B takes about 4 GiB in nf4
 gradient_checkpointing: auto
 zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
 offload: [none, optimizer]               # to host memory; needs ZeRO

@@ -8,8 +8,8 @@ memory: auto                             # 80% of the host's, shared among the p
 dtype: fp32                              # half precision is many times slower on most CPUs
 tuning: lora
 quantization: none                       # int8 and nf4 work, a little slower
-gradient_checkpointing: false            # time is scarcer here than memory
+gradient_checkpointing: auto
 zero_stage: 0
 offload: none                            # everything is in host memory already
-micro_batch_size: 8                      # larger ones are no faster on a CPU
+micro_batch_size: auto
 optimizer: adamw

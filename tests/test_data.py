@@ -78,7 +78,7 @@ def test_truncation_cuts_to_the_limits_and_adds_no_end_token(plan_rows):
     plan = plan_rows({"audio": "long.wav", "response": "low " * 40}, max_tokens=30, too_long="truncate")
     task = AudioLlmTask(plan.stage, None)
     (example,) = examples(plan)
-    assert task.sizes(example)[:2] == (16_000, 30)
+    assert task.against_limits(task.sizes(example)) == {"data.max_seconds": 1, "data.max_tokens": 30}
     assert task.collate([example]).samples == [16_000]
     assert example["response_ids"][-1] not in task.blueprint.chat.stop_ids
     assert any("1 row is too long and will be truncated" in note for note in plan.notes)

@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from lowres import __version__
+from lowres.cli import profile
+from lowres.cli.compare import compare
+from lowres.cli.estimate import estimate
 from lowres.cli.generate import generate
 from lowres.cli.init import init
 from lowres.cli.launch import launch
@@ -13,8 +16,9 @@ from lowres.cli.output import say
 from lowres.errors import LowresError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (launch, generate, init):
+for command in (launch, compare, estimate, generate, init):
     app.command()(command)
+app.add_typer(profile.app, name="profile")
 
 
 def _print_version(asked: bool) -> None:

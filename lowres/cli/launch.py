@@ -2,23 +2,24 @@
 
 import hashlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from lowres.cli.options import Assignments, NoData
 from lowres.cli.output import note, say
 from lowres.config import locations
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.locations import absolute, shown
 from lowres.config.run_folder import PLAN_FILE, RunFolder
+from lowres.config.sizes import memory_cap
 from lowres.errors import LowresError
 from lowres.launch.configs import prepare_launch
+from lowres.launch.preflight import host_shortfall, require_machine
 from lowres.launch.sequence import check_sequence
+from lowres.launch.stages import PlannedStage, plan_stages
 from lowres.launch.workers import run_workers
-from lowres.plan.explain import describe
-
-if TYPE_CHECKING:
-    from lowres.launch.stages import PlannedStage
+from lowres.plan.explain import describe, refusal
 
 
 def launch(
@@ -28,35 +29,34 @@ def launch(
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="With --dry-run: write the configs here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print only each plan, as JSON.")] = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Rehearse a GPU profile on the CPU, in fp32.")] = False,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a stage key, or profile.KEY. Repeatable."),
-    ] = None,
+    no_data: NoData = False,
+    assignments: Assignments = None,
 ) -> None:
     """Train each stage in turn, skipping those that have finished."""
-    for flag, given in {"--dump": dump, "--json": as_json}.items():
+    for flag, given in {"--dump": dump, "--json": as_json, "--no-data": no_data}.items():
         if given and not dry_run:
             raise LowresError(f"{flag} is for a dry run", fix="add --dry-run")
     source = load_profile(profile, assignments or ())
-    files = [load_stage(path, assignments or ()) for path in stages]
+    files = [load_stage(path, assignments or (), need_data=not no_data) for path in stages]
     check_sequence(files, source, dry_run=dry_run)
-
-    from lowres.launch.preflight import require_machine
-
+    memory_cap()  # a mistake in it is reported now, not by each worker
     if not (dry_run or cpu):
         require_machine(source)
-
-    from lowres.launch.stages import plan_stages
-
-    planned = plan_stages(files, source, rehearse=cpu, dry_run=dry_run)
-    for stage in planned:
-        if dry_run:
+    planned = plan_stages(files, source, rehearse=cpu, dry_run=dry_run, no_data=no_data)
+    if dry_run:
+        for stage in planned:
             _show(stage, _dump_folder(stage, planned, dump), as_json)
-        else:
+    for stage in planned:
+        if stage.plan.fits is False and (dry_run or not stage.plan.run.finished):
+            if not dry_run:
+                say(_summary(stage))
+            raise refusal(stage.plan, shown(stage.file.path))
+    if not dry_run:
+        for stage in planned:
             _train(stage)
 
 
-def _train(stage: "PlannedStage") -> None:
+def _train(stage: PlannedStage) -> None:
     run, name = stage.plan.run, shown(stage.file.path)
     if run.finished:
         say(f"{name} has finished already, in {shown(run.path)}: skipped")
@@ -64,19 +64,23 @@ def _train(stage: "PlannedStage") -> None:
     say(_summary(stage))
     for text in stage.notes:
         note(text)
+    if shortfall := host_shortfall(stage.plan):
+        note(shortfall)
     prepared = prepare_launch(stage.plan, run.path)
     prepared.write()
     run_workers(prepared)
     say(f"{name} finished: {shown(run.weights)}")
 
 
-def _show(stage: "PlannedStage", folder: Path, as_json: bool) -> None:
+def _show(stage: PlannedStage, folder: Path, as_json: bool) -> None:
     if RunFolder(folder).metrics.exists():
         raise LowresError(f"{shown(folder)} holds a run, whose configs would be lost", fix="give --dump another folder")
     prepared = prepare_launch(stage.plan, folder)
     prepared.write()
     if as_json:
         print(stage.plan.model_dump_json(), flush=True)
+    elif stage.plan.fits is False:
+        print(_summary(stage), flush=True)
     else:
         configs = [f"# {shown(folder / name)}\n{text}" for name, text in prepared.files.items() if name != PLAN_FILE]
         print(
@@ -90,11 +94,11 @@ def _show(stage: "PlannedStage", folder: Path, as_json: bool) -> None:
         note(text)
 
 
-def _summary(stage: "PlannedStage") -> str:
+def _summary(stage: PlannedStage) -> str:
     return f"{shown(stage.file.path)} on {stage.plan.profile}\n{describe(stage.plan)}"
 
 
-def _dump_folder(stage: "PlannedStage", planned: list["PlannedStage"], dump: Path | None) -> Path:
+def _dump_folder(stage: PlannedStage, planned: list[PlannedStage], dump: Path | None) -> Path:
     if dump is None:
         # The printed command needs its files somewhere, and a dry run leaves `output_dir` alone.
         return locations.cache() / "plans" / hashlib.sha256(stage.plan.model_dump_json().encode()).hexdigest()[:12]

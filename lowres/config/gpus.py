@@ -18,6 +18,9 @@ class Gpu:
     name: str
     memory_bytes: int
     compute_capability: float
+    # Only the catalogue knows these: dense half-precision FLOPs, and bytes of its own memory, a second.
+    flops: float = 0.0
+    bandwidth: float = 0.0
 
     @property
     def has_bf16(self) -> bool:
@@ -28,7 +31,13 @@ class Gpu:
 def catalogue() -> dict[str, Gpu]:
     with Path(__file__).with_name("gpus.csv").open(encoding="utf-8", newline="") as file:
         return {
-            row["id"]: Gpu(row["name"], int(float(row["memory_gib"]) * GIB), float(row["compute_capability"]))
+            row["id"]: Gpu(
+                row["name"],
+                int(float(row["memory_gib"]) * GIB),
+                float(row["compute_capability"]),
+                float(row["tflops"]) * 1e12,
+                float(row["bandwidth_gb_s"]) * 1e9,
+            )
             for row in csv.DictReader(file)
         }
 

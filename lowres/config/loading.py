@@ -14,7 +14,7 @@ from lowres.config.stage import Stage
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
 
-_YAML_SUFFIXES = (".yaml", ".yml")
+YAML_SUFFIXES = (".yaml", ".yml")
 # An inherited value must not defeat the one that the user has just set.
 _STAGE_OUTDATES = {"epochs": "max_steps", "max_steps": "epochs"}
 _PROFILE_OUTDATES = {"gpu": "memory"}
@@ -46,7 +46,7 @@ def load_profile(name: str, assignments: Sequence[str] = ()) -> ProfileFile:
     return ProfileFile(path.stem, profile)
 
 
-def load_stage(path: Path, assignments: Sequence[str] = ()) -> StageFile:
+def load_stage(path: Path, assignments: Sequence[str] = (), *, need_data: bool = True) -> StageFile:
     path = _existing_file(absolute(path), "the stage file")
     document = with_parents(path, read_yaml, _find_parent_stage, _STAGE_OUTDATES)
     document = document.overlaid(overrides_for(Stage, assignments, profile=False), _STAGE_OUTDATES)
@@ -56,7 +56,7 @@ def load_stage(path: Path, assignments: Sequence[str] = ()) -> StageFile:
     }
     validate(Stage, document, misplaced)
     with document.locating_errors():
-        _resolve_paths(document)
+        _resolve_paths(document, need_data)
     return StageFile(path, Stage.model_validate(document.values), document)
 
 
@@ -67,18 +67,18 @@ def known_profiles() -> dict[str, Path]:
 
 def _profile_files() -> list[Path]:
     folders = (locations.shipped("profiles"), locations.user_profiles())
-    return [path.resolve() for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _YAML_SUFFIXES]
+    return [path.resolve() for folder in folders for path in sorted(folder.glob("*")) if path.suffix in YAML_SUFFIXES]
 
 
 def _find_profile(name: str, child: Path | None) -> Path:
     path = absolute(name, child.parent if child else None)
-    if path.suffix in _YAML_SUFFIXES or "/" in name:
+    if path.suffix in YAML_SUFFIXES or "/" in name:
         return _existing_file(path, "the profile", key="extends")
     # Leaving the child out lets a user's `4x24g` extend the shipped one.
     named = [file for file in _profile_files() if file.stem.lower() == name.lower() and file != child]
     if named:
         return named[-1]
-    beside = [file for file in (path.parent / f"{path.name}{end}" for end in (*_YAML_SUFFIXES, "")) if file.is_file()]
+    beside = [file for file in (path.parent / f"{path.name}{end}" for end in (*YAML_SUFFIXES, "")) if file.is_file()]
     if beside:
         return beside[0]
     raise LowresError(f"there is no profile `{name}`", key="extends", fix=suggest(name, known_profiles()))
@@ -88,7 +88,7 @@ def _find_parent_stage(name: str, child: Path) -> Path:
     return _existing_file(absolute(name, child.parent), "the stage file", key="extends")
 
 
-def _resolve_paths(document: Document) -> None:
+def _resolve_paths(document: Document, need_data: bool) -> None:
     for key in (*_DATA_KEYS, *_MODEL_KEYS, ("init_from",), ("output_dir",)):
         written = document.get(key)
         if written is None:
@@ -96,14 +96,22 @@ def _resolve_paths(document: Document) -> None:
         name = ".".join(key)
         if "\0" in written:
             raise LowresError(f"`{name}` holds a zero byte", key=name, fix="put paths in single quotes")
-        path = absolute(written, document.origin(key).folder)
-        if key in _DATA_KEYS:
-            _existing_file(path, "the data file", key=name)
-        elif key in _MODEL_KEYS and not path.is_dir():
-            if not (written.startswith((".", "/", "~")) or written.count("/") > 1 or path.exists()):
-                continue  # a name on the Hugging Face Hub
-            raise LowresError(f"there is no model folder {shown(path)}", key=name, fix=_advice_for_path(path))
-        document.put(key, str(path))
+        folder = document.origin(key).folder
+        if key in _DATA_KEYS and need_data:
+            _existing_file(absolute(written, folder), "the data file", key=name)
+        document.put(
+            key, model_name_or_folder(written, folder, name) if key in _MODEL_KEYS else str(absolute(written, folder))
+        )
+
+
+def model_name_or_folder(written: str, base: Path, key: str | None = None) -> str:
+    """An absolute path, or a name on the Hugging Face Hub."""
+    path = absolute(written, base)
+    if path.is_dir():
+        return str(path)
+    if written.startswith((".", "/", "~")) or written.count("/") > 1 or path.exists():
+        raise LowresError(f"there is no model folder {shown(path)}", key=key, fix=_advice_for_path(path))
+    return written
 
 
 def _existing_file(path: Path, what: str, key: str | None = None) -> Path:

@@ -24,9 +24,6 @@ from lowres.config.sizes import parse_bytes
 from lowres.errors import LowresError
 
 HOST_MEMORY_SHARE = 0.8
-# Examples per micro-batch for `auto`. Below this much memory, a 7B model leaves room for only one.
-_ROOMY_BYTES = 20 * 2**30
-_ROOMY_MICRO_BATCH = 4
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -66,6 +63,12 @@ class Profile(Schema):
         }
         return {name: meanings.get(name, value) if value == "auto" else value for name, value in values.items()}
 
+    def changed(self, **values: Any) -> "Profile":
+        """`values` are as a file would give them."""
+        return Profile.model_validate(
+            self.model_dump() | {"memory": self.memory and f"{self.memory / 2**10}KiB"} | values
+        )
+
     @property
     def card(self) -> Gpu | None:
         if self.device == "cpu":
@@ -86,7 +89,7 @@ class Profile(Schema):
         return int(psutil.virtual_memory().total * HOST_MEMORY_SHARE / self.devices)
 
     def choices(self) -> list[Settings]:
-        """The combinations of the listed values that can work, in the order of the lists. There is at least one."""
+        """The listed combinations that can work; at least one. Checkpointing and micro-batch are left open."""
         if self.nodes > 1:
             raise LowresError("this version of lowres trains on one node only", key="nodes", fix="set `nodes: 1`")
         card = self.card
@@ -103,9 +106,6 @@ class Profile(Schema):
             "offload": self.offload,
             "zero_stage": self.zero_stage,
             "optimizer": self.optimizer,
-            "gradient_checkpointing": [float(on) for on in self.gradient_checkpointing],
-            "micro_batch_size": self.micro_batch_size
-            or [_ROOMY_MICRO_BATCH if self.memory_bytes >= _ROOMY_BYTES else 1],
         }
         for values in itertools.product(*allowed.values()):
             chosen = dict(zip(allowed, values, strict=True))

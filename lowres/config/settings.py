@@ -1,6 +1,6 @@
 """One definite way to run a stage, and the combinations that cannot work."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from lowres.config.gpus import BF16_CAPABILITY, Gpu
 from lowres.config.schema import Schema
@@ -24,8 +24,28 @@ class Settings(Schema):
     zero_stage: ZeroStage = 0
     offload: Offload = "none"
     gradient_checkpointing: float = 0.0  # share of the layers
-    micro_batch_size: int = 1
+    micro_batch_size: int = 1  # at most
     optimizer: Optimizer = "adamw"
+
+    def changed(self, **values: Any) -> "Settings":
+        return self.model_copy(update=values)
+
+    @property
+    def summary(self) -> str:
+        share = self.gradient_checkpointing
+        words = [
+            self.engine,
+            self.dtype,
+            self.quantization if self.quantization != "none" else None,
+            f"{self.offload} offloaded" if self.offload != "none" else None,
+            self.optimizer if self.optimizer != "adamw" else None,
+            f"{share:.0%} checkpointed" if share else "no checkpointing",
+        ]
+        return ", ".join(word for word in words if word)
+
+    @property
+    def dtype_bytes(self) -> int:
+        return 4 if self.dtype == "fp32" else 2
 
     @property
     def engine(self) -> str:

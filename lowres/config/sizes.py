@@ -1,6 +1,9 @@
 """Amounts of memory as people write and read them."""
 
+import os
 import re
+
+from lowres.errors import LowresError
 
 GIB = 2**30
 _UNITS = {"kib": 2**10, "mib": 2**20, "gib": GIB, "tib": 2**40, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
@@ -14,4 +17,14 @@ def parse_bytes(text: object) -> int:
 
 
 def format_bytes(count: float) -> str:
-    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.0f} MiB"
+    if count >= GIB:
+        return f"{count / GIB:.1f} GiB"
+    return f"{count / 2**20:.{0 if count >= 10 * 2**20 else 1}f} MiB"
+
+
+def memory_cap() -> int | None:
+    text = os.environ.get("LOWRES_MEMORY_CAP")
+    try:
+        return parse_bytes(text) if text else None
+    except ValueError as error:
+        raise LowresError(f"LOWRES_MEMORY_CAP cannot be `{text}`", fix=str(error)) from None

@@ -1,5 +1,7 @@
 """A manifest's rows, each with its audio found and measured."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -51,6 +53,13 @@ def read_clips(manifest: Path, spec: DataSpec) -> tuple[list[Clip], list[Problem
         if samples <= limit or spec.too_long == "truncate":
             clips.append(Clip(row, path, min(samples, limit)))
     return clips, problems
+
+
+def audio_paths(manifest: Path) -> Iterator[Path]:
+    """Each file that the manifest names, once, without opening it."""
+    for written in dict.fromkeys(row.audio for row in read_rows(manifest) if isinstance(row, Row)):
+        with suppress(OSError, ValueError, RuntimeError):
+            yield _find(written, manifest.parent)
 
 
 def _find(written: str, folder: Path) -> Path:

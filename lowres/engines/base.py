@@ -17,6 +17,9 @@ from lowres.errors import ExitCode, LowresError
 # weights directly, or that call them a number of times which differs from rank to rank. The module must be frozen,
 # or its input must need a gradient: otherwise DeepSpeed reduces its gradients before they exist.
 GATHER_WHOLE = "gather_whole"
+# For the planner: a module that ZeRO-3 shards only once it has loaded, and a layer whose weight quantization shrinks.
+LOADED_WHOLE = "loaded_whole"
+QUANTIZABLE = "quantizable"
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,12 @@ class Engine(ABC):
         if self.settings.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def least_of_ranks(self, value: int) -> int:
+        tensor = torch.tensor(value, device=self.device)
+        if self.settings.world_size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return int(tensor)
 
     def close(self) -> None:
         self.accelerator.wait_for_everyone()

@@ -1,8 +1,12 @@
 """All that lowres asks of CUDA directly. Tests replace `visible_gpus`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from lowres.config.gpus import Gpu
+from lowres.engines.reading import Reading
 
 
 def visible_gpus() -> list[Gpu]:
@@ -10,3 +14,27 @@ def visible_gpus() -> list[Gpu]:
         return []
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return [Gpu(card.name, card.total_memory, card.major + card.minor / 10) for card in cards]
+
+
+class CudaMeter:
+    def __init__(self, device: torch.device, cap: int | None) -> None:
+        self._device = device
+        self._cap = cap
+        if cap:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), device)
+
+    def capacity(self) -> int:
+        """What torch can hold, beside the CUDA context and other programs."""
+        free, _ = torch.cuda.mem_get_info(self._device)
+        reachable = free + torch.cuda.memory_reserved(self._device)
+        return min(reachable, self._cap or reachable)
+
+    @contextmanager
+    def watching(self) -> Iterator[Reading]:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        reading = Reading(before=torch.cuda.memory_allocated(self._device))
+        yield reading
+        reading.peak = torch.cuda.max_memory_allocated(self._device)
+        reading.reserved = torch.cuda.max_memory_reserved(self._device)

@@ -8,12 +8,12 @@ from lowres.config.settings import Optimizer
 
 def make_optimizer(name: Optimizer, model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
     """The engine sets the learning rate at each step."""
-    kind: type[torch.optim.Optimizer]
-    if name in ("adamw", "sgd"):
-        kind = torch.optim.AdamW if name == "adamw" else torch.optim.SGD
-    else:
-        from bitsandbytes import optim
-
-        kind = optim.AdamW8bit if name == "adamw_8bit" else optim.PagedAdamW8bit
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return kind(trainable, lr=0.0, weight_decay=weight_decay)
+    if name in ("adamw", "sgd"):
+        # Unfused, CUDA's default makes a temporary the size of all the trainable weights.
+        kind = torch.optim.AdamW if name == "adamw" else torch.optim.SGD
+        return kind(trainable, lr=0.0, weight_decay=weight_decay, fused=True)
+    from bitsandbytes import optim
+
+    lossy = optim.AdamW8bit if name == "adamw_8bit" else optim.PagedAdamW8bit
+    return lossy(trainable, lr=0.0, weight_decay=weight_decay)

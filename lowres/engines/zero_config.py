@@ -1,5 +1,6 @@
 """deepspeed.json. Writing it does not import DeepSpeed."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from lowres.config.settings import Settings
@@ -11,6 +12,19 @@ MAX_BUCKET = 50_000_000
 PERSISTENT_ELEMENTS = 10_000
 
 
+@dataclass(frozen=True)
+class Buckets:
+    """In elements."""
+
+    reduce: int
+    prefetch: int
+    persistent: int
+
+    @classmethod
+    def of(cls, trainable: int, total: int) -> "Buckets":
+        return cls(min(trainable, MAX_BUCKET), min(total // 20, MAX_BUCKET), min(total // 1000, PERSISTENT_ELEMENTS))
+
+
 def deepspeed_config(settings: Settings, trainable: int, total: int, max_grad_norm: float) -> dict[str, Any]:
     config: dict[str, Any] = {
         # The loop splits each step itself and marks its end, so DeepSpeed's batch arithmetic must do nothing.
@@ -20,7 +34,7 @@ def deepspeed_config(settings: Settings, trainable: int, total: int, max_grad_no
         "gradient_clipping": max_grad_norm,
         "bf16": {"enabled": settings.dtype == "bf16"},
         "fp16": {"enabled": settings.dtype == "fp16"},
-        "zero_optimization": _zero_section(settings, trainable, total),
+        "zero_optimization": _zero_section(settings, Buckets.of(trainable, total)),
         "zero_allow_untested_optimizer": True,
         # Otherwise offload swaps the chosen optimizer for DeepSpeed's Adam, and needs a compiler.
         "zero_force_ds_cpu_optimizer": False,
@@ -37,18 +51,18 @@ def deepspeed_config(settings: Settings, trainable: int, total: int, max_grad_no
     return config
 
 
-def _zero_section(settings: Settings, trainable: int, total: int) -> dict[str, Any]:
-    section: dict[str, Any] = {"stage": settings.zero_stage, "reduce_bucket_size": min(trainable, MAX_BUCKET)}
+def _zero_section(settings: Settings, buckets: Buckets) -> dict[str, Any]:
+    section: dict[str, Any] = {"stage": settings.zero_stage, "reduce_bucket_size": buckets.reduce}
     if settings.zero_stage == 3:
-        gathered = min(total // 10, MAX_BUCKET)
         section |= {
-            "stage3_prefetch_bucket_size": gathered,
-            "stage3_max_live_parameters": 2 * gathered,
-            "stage3_max_reuse_distance": 2 * gathered,
-            "stage3_param_persistence_threshold": min(PERSISTENT_ELEMENTS, total // 1000),
+            "stage3_prefetch_bucket_size": buckets.prefetch,
+            "stage3_max_live_parameters": 2 * buckets.prefetch,
+            # A weight is dropped once used. Keeping the last layers for the backward pass would add to the peak.
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": buckets.persistent,
         }
     else:
-        section["allgather_bucket_size"] = min(trainable, MAX_BUCKET)
+        section["allgather_bucket_size"] = buckets.reduce
     host = {"device": "cpu", "pin_memory": settings.device == "cuda"}
     if settings.offload != "none":
         section["offload_optimizer"] = host

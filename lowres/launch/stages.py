@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lowres.config.loading import ProfileFile, StageFile
 from lowres.config.locations import shown
 from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError, first_few
-from lowres.models.pretrained import Pretrained, quieten_transformers
+from lowres.launch.plan_cache import CachedPlan
 from lowres.plan.lineage import Outcome, differences
 from lowres.plan.plan import Plan
-from lowres.plan.planner import make_plan
+
+if TYPE_CHECKING:
+    from lowres.plan.planner import Planner
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,40 @@ class PlannedStage:
 
 
 def plan_stages(
-    files: Sequence[StageFile], source: ProfileFile, *, rehearse: bool, dry_run: bool
+    files: Sequence[StageFile], source: ProfileFile, *, rehearse: bool, dry_run: bool, no_data: bool = False
 ) -> list[PlannedStage]:
-    quieten_transformers()
     outcomes: dict[Path, Outcome] = {}
     planned = []
     for file in files:
         with file.document.locating_errors():
             parent = _parent(file, outcomes)
-            plan, outcome = make_plan(file.stage, source, parent, rehearse=rehearse)
+            cache = CachedPlan(file.stage, source, parent, rehearse=rehearse, no_data=no_data) if dry_run else None
+            cached = cache.read() if cache else None
+            plan, outcome = cached or _planner(file, source, parent, no_data).plan(source, rehearse=rehearse)
+            if cache and not cached:
+                cache.write(plan, outcome)
             if not dry_run:
                 _require_launchable(plan)
             outcomes[plan.run.path] = Outcome.of(plan.run) if plan.run.finished and not _changes(plan) else outcome
             planned.append(PlannedStage(file, plan, [*plan.notes, *_state_on_disk(plan, parent)]))
     return planned
+
+
+def plan_on_profiles(file: StageFile, sources: Sequence[ProfileFile], *, no_data: bool) -> list[Plan]:
+    with file.document.locating_errors():
+        parent = _parent(file, {})
+        by_tuning = {source.profile.tuning: source for source in sources}
+        planners = {tuning: _planner(file, source, parent, no_data) for tuning, source in by_tuning.items()}
+        return [planners[source.profile.tuning].plan(source, with_advice=False)[0] for source in sources]
+
+
+def _planner(file: StageFile, source: ProfileFile, parent: Outcome | None, no_data: bool) -> "Planner":
+    # These take seconds to import, which a repeated dry run is spared.
+    from lowres.models.pretrained import quieten_transformers
+    from lowres.plan.planner import Planner
+
+    quieten_transformers()
+    return Planner(file.stage, source.profile.tuning, parent, no_data=no_data)
 
 
 def _parent(file: StageFile, outcomes: dict[Path, Outcome]) -> Outcome | None:
@@ -50,10 +73,12 @@ def _changes(plan: Plan) -> list[str]:
 
 
 def _require_launchable(plan: Plan) -> None:
-    if not plan.run.finished:
+    from lowres.models.pretrained import Pretrained
+
+    if not plan.run.finished and plan.fits is not False:
         Pretrained(plan.stage.model.encoder, "model.encoder").require_weights()
         Pretrained(plan.stage.model.llm, "model.llm").require_weights()
-    elif changes := _changes(plan):
+    elif plan.run.finished and (changes := _changes(plan)):
         raise LowresError(
             f"{shown(plan.run.path)} holds a finished run of a different stage:{first_few(changes)}",
             key="output_dir",
@@ -62,6 +87,8 @@ def _require_launchable(plan: Plan) -> None:
 
 
 def _state_on_disk(plan: Plan, parent: Outcome | None) -> Iterator[str]:
+    if plan.train_data is None:
+        yield "the command needs a plan made with the data, so leave out --no-data before you paste it"
     if plan.parent and parent is None:
         yield (
             f"there is no finished run in {shown(plan.parent.path)} yet, so its tensors are not checked; "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec, Part
+from lowres.engines.base import LOADED_WHOLE
 from lowres.engines.deepspeed_internals import loading_whole
 from lowres.engines.precision import TORCH_DTYPES
 from lowres.models.chat import ChatFormat, Turn
@@ -46,6 +47,7 @@ class Blueprint:
             # Encoders are small, and Whisper's initialisation fails on sharded weights.
             with loading_whole():
                 encoder = self.encoder.build(dtype, weights=weights)
+            setattr(encoder, LOADED_WHOLE, True)
             if weights:
                 llm = self.llm.load(llm_dtype, settings.quantization, None if settings.zero_stage == 3 else device)
             else:

@@ -63,6 +63,11 @@ class ComposedModel(nn.Module):
         audio = self.projector(frames)[batch.audio_rows, batch.audio_tokens]
         return text.index_put((batch.audio_rows, batch.audio_columns), audio.to(text.dtype))
 
+    def fill_cache(self, batch: AudioTextBatch) -> Any:
+        """One pass that leaves the keys and values which generating the batch's rows would."""
+        with self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:]):
+            return self.llm(inputs_embeds=self.embed(batch), use_cache=True)
+
     @torch.no_grad()
     def continue_row(self, batch: AudioTextBatch, stop_ids: list[int], max_new_tokens: int) -> list[int]:
         """Greedy tokens after a batch of one row."""

@@ -3,9 +3,13 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from lowres.config.settings import Quantization
+from lowres.engines.base import QUANTIZABLE
 from lowres.errors import LowresError
 from lowres.models.pretrained import Pretrained
 
@@ -33,7 +37,9 @@ class LanguageModel:
         return limit if limit and limit > 0 else None
 
     def skeleton(self, dtype: torch.dtype) -> Any:
-        return AutoModelForCausalLM.from_config(self.config, dtype=dtype)
+        llm = AutoModelForCausalLM.from_config(self.config, dtype=dtype)
+        mark_quantizable(llm)
+        return llm
 
     def load(self, dtype: torch.dtype, quantization: Quantization, device: torch.device | None) -> Any:
         """With no `device`, the engine places the weights."""
@@ -52,16 +58,26 @@ class LanguageModel:
         return self.source.model(AutoModelForCausalLM, self.config, dtype, **options)
 
 
+def inner_linear_layers(model: Any) -> dict[str, nn.Module]:
+    """All but the output head: the layers that bitsandbytes replaces, and that LoRA can adapt."""
+    head = model.get_output_embeddings()
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D) and module is not head}
+
+
+def mark_quantizable(model: Any) -> None:
+    for layer in inner_linear_layers(model).values():
+        setattr(layer, QUANTIZABLE, True)
+
+
 def checkpoint_layers(llm: Any, share: float) -> None:
-    """Recompute this share of the layers in the backward pass."""
-    if not share:
+    """Recompute this share of the layers in the backward pass. The planner notes a model that cannot."""
+    if not share or not llm.supports_gradient_checkpointing:
         return
-    if not llm.supports_gradient_checkpointing:
-        raise LowresError(
-            f"{type(llm).__name__} cannot use gradient checkpointing",
-            key="model.llm",
-            fix="pass `--set profile.gradient_checkpointing=false`",
-        )
     # The reentrant kind gives LoRA no gradient when the layer's input needs none.
     llm.activation_checkpointing_enable({"use_reentrant": False})
     llm.disable_input_require_grads()
+    layers = [module for module in llm.modules() if isinstance(module, GradientCheckpointingLayer)]
+    # The first ones: by the time that they are recomputed, the later layers' activations have been freed.
+    for layer in layers[round(share * len(layers)) :]:
+        layer.gradient_checkpointing = False

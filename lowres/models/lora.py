@@ -1,5 +1,6 @@
 """LoRA adapters, by peft."""
 
+import re
 from typing import Any
 
 from peft import LoraConfig, inject_adapter_in_model
@@ -9,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError, suggest
+from lowres.models.llm import inner_linear_layers
 
 _USUAL_TARGETS = {"phi3": ["qkv_proj"]} | TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
@@ -21,12 +23,7 @@ def with_targets(spec: LoraSpec, model_type: str) -> LoraSpec:
 
 def add_lora(llm: Any, spec: LoraSpec) -> list[nn.Parameter]:
     """Returns the adapters' parameters."""
-    head = llm.get_output_embeddings()
-    linear = {
-        name: module
-        for name, module in llm.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
-    }
+    linear = inner_linear_layers(llm)
     chosen: set[str] = set()
     for target in spec.targets or ():
         # peft itself complains only if none of the targets matches.
@@ -42,7 +39,7 @@ def add_lora(llm: Any, spec: LoraSpec) -> list[nn.Parameter]:
         r=spec.rank,
         lora_alpha=spec.alpha,  # type: ignore[arg-type]
         lora_dropout=spec.dropout,
-        target_modules=sorted(chosen),
+        target_modules="|".join(map(re.escape, sorted(chosen))),
         fan_in_fan_out=all(isinstance(linear[name], Conv1D) for name in chosen),
     )
     before = set(llm.parameters())

@@ -4,8 +4,11 @@ from pathlib import Path
 
 from lowres.config.locations import shown
 from lowres.config.sizes import format_bytes
-from lowres.errors import counted
-from lowres.plan.plan import Plan
+from lowres.errors import ExitCode, LowresError, counted
+from lowres.plan.plan import Memory, Plan
+
+_BAR_WIDTH = 50
+_INDENT = 11
 
 
 def describe(plan: Plan) -> str:
@@ -14,13 +17,64 @@ def describe(plan: Plan) -> str:
     parts = " and ".join(f"llm ({how})" if part == "llm" else part for part in stage.train)
     start = f", from {shown(Path(stage.init_from))}" if stage.init_from else ""
     rows = {
-        "model": f"{stage.model.encoder} + {stage.model.projector.type} projector + {stage.model.llm}",
-        "trains": f"{parts}: {counts.trainable:,} of {counts.total:,} parameters{start}",
-        "data": f"{counted(plan.train_data.examples, 'example')}; {counted(plan.steps, 'step')} of {stage.batch_size}",
-        "engine": f"{plan.engine} on {plan.world_size} x {plan.device}, {plan.dtype}, {plan.optimizer}",
-        "settings": f"micro-batch {plan.micro_batch_size}, quantization {plan.quantization}, offload {plan.offload}, "
-        f"gradient checkpointing {'on' if plan.gradient_checkpointing else 'off'}",
-        "memory": f"{format_bytes(plan.memory.available_bytes)} a device; the need is not predicted",
-        "output": shown(plan.run.path),
+        "model": [f"{stage.model.encoder} + {stage.model.projector.type} projector + {stage.model.llm}"],
+        "trains": [f"{parts}: {counts.trainable:,} of {counts.total:,} parameters{start}"],
+        "data": [_data(plan)],
+        "runs as": [f"{plan.summary}; {plan.world_size} x {plan.device}, micro-batches of {micro_batches(plan)}"],
+        "memory": _memory(plan),
+        "rejected": plan.rejected,
+        "output": [shown(plan.run.path)],
     }
-    return "\n".join(f"  {name:<9}{text}" for name, text in rows.items())
+    separator = "\n" + " " * _INDENT
+    return "\n".join(f"  {name}".ljust(_INDENT) + separator.join(lines) for name, lines in rows.items() if lines)
+
+
+def micro_batches(plan: Plan) -> str:
+    """The number of examples in one, from the largest sizes to the smallest."""
+    if not plan.budget:
+        return str(plan.micro_batch_size)
+    corners = [tuple(points[end] for points in plan.budget.grid) for end in (-1, 0)]
+    counts = dict.fromkeys(min(plan.budget.examples_that_fit(sizes), plan.micro_batch_size) for sizes in corners)
+    return " to ".join(map(str, counts))
+
+
+def refusal(plan: Plan, name: str) -> LowresError:
+    required, available = plan.memory.required_bytes or 0, plan.memory.available_bytes
+    ways = "".join(f"\n    {line}" for line in plan.advice)
+    return LowresError(
+        f"it does not fit `{plan.profile}`: at its leanest it needs {format_bytes(required)} a device, "
+        f"which is {format_bytes(required - available)} more than the {format_bytes(available)} there is",
+        where=name,
+        fix=f"each of these would fit:{ways}" if ways else "use a smaller model, shorter examples, or more memory",
+        exit_code=ExitCode.WRONG_MACHINE,
+    )
+
+
+def _data(plan: Plan) -> str:
+    stage = plan.stage
+    if plan.train_data is None or plan.steps is None:
+        limits = f"{stage.data.max_seconds:g} s and {stage.data.max_tokens} tokens"
+        return f"not read: planned for {limits}, in steps of {stage.batch_size}"
+    return f"{counted(plan.train_data.examples, 'example')}; {counted(plan.steps, 'step')} of {stage.batch_size}"
+
+
+def _memory(plan: Plan) -> list[str]:
+    memory = plan.memory
+    available = format_bytes(memory.available_bytes)
+    if memory.required_bytes is None:
+        return [f"{available} a device; the need is not predicted"]
+    verdict = "fits" if plan.fits else "DOES NOT FIT"
+    host = f"; about {format_bytes(memory.host_bytes or 0)} on the host" if plan.device == "cuda" else ""
+    return [f"{verdict}: {format_bytes(memory.required_bytes)} of {available} a device{host}", *_bars(memory)]
+
+
+def _bars(memory: Memory) -> list[str]:
+    """One bar for each part, each starting where the last one ended."""
+    scale = _BAR_WIDTH / max(memory.available_bytes, sum(memory.parts.values()))
+    lines, used = [], 0
+    for name, size in memory.parts.items():
+        if size:
+            start, end = round(used * scale), round((used + size) * scale)
+            lines.append(f"{name:<12}{format_bytes(size):>9} |{' ' * start + '#' * (end - start):<{_BAR_WIDTH}}|")
+            used += size
+    return lines

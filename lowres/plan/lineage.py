@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lowres.config.profile import Profile
 from lowres.config.run_folder import ModelRecord, RunFolder, Shapes
 from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import LoraSpec, Stage
@@ -40,16 +41,21 @@ def lora_in_use(stage: Stage, tuning: Tuning, parent: Outcome | None) -> LoraSpe
     return lora
 
 
-def changes_from_parent(stage: Stage, settings: Settings, parent: Outcome) -> Iterator[str]:
-    """Notes on what changes the inherited tensors' meaning though not their shapes."""
-    if settings.quantization != "none" and any(
-        name.startswith("llm.") and ".lora_" not in name for name in parent.shapes
-    ):
+def without_quantization(profile: Profile, parent: Outcome | None) -> Profile:
+    """If the parent tuned the LLM's own weights, they cannot be loaded into quantized layers."""
+    if not parent or not any(name.startswith("llm.") and ".lora_" not in name for name in parent.shapes):
+        return profile
+    if "none" not in profile.quantization:
         raise LowresError(
-            f"`init_from` holds a fully tuned LLM, which cannot be loaded into {settings.quantization} layers",
+            "`init_from` holds a fully tuned LLM, which cannot be loaded into quantized layers",
             key="init_from",
             fix="pass `--set profile.quantization=none`",
         )
+    return profile.changed(quantization="none")
+
+
+def changes_from_parent(stage: Stage, settings: Settings, parent: Outcome) -> Iterator[str]:
+    """Notes on what changes the inherited tensors' meaning though not their shapes."""
     before = _flattened(parent.record.model.model_dump(), "model.") | {"quantization": parent.record.quantization}
     now = _flattened(stage.model.model_dump(), "model.") | {"quantization": settings.quantization}
     for change in differences(before, now):
@@ -78,7 +84,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [
         fingerprints.get(key) or f"`{key}` is {now[key]} (it was {old})"
         for key, old in before.items()
-        if now.get(key, old) != old
+        if now.get(key, old) != old and (key, now[key]) != ("data.train", None)  # None: the data was not read
     ]
 
 

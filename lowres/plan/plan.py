@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from lowres.config.run_folder import ModelRecord, RunFolder
 from lowres.config.schema import Schema
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
+from lowres.data.batching import MemoryBudget
 
 
 class ParameterCounts(Schema):
@@ -15,11 +18,21 @@ class ParameterCounts(Schema):
 
 
 class Memory(Schema):
-    """Per device. None where it is not predicted."""
+    """Per device, but for `host_bytes`. None or empty where the step could not be traced."""
 
-    peak_bytes: int | None = None
-    required_bytes: int | None = None
+    peak_bytes: int | None = None  # tensors
+    required_bytes: int | None = None  # with fragmentation, and the CUDA context and NCCL
     available_bytes: int
+    host_bytes: int | None = None  # for all the workers
+    parts: dict[str, int] = Field(default={})  # of `required_bytes`, in a training pass
+    phases: dict[str, int] = Field(default={})  # the peak of tensors in each
+
+
+class ProbeBatch(Schema):
+    phase: Literal["training", "evaluation"]
+    sizes: list[int]
+    examples: int
+    predicted_bytes: int
 
 
 class PlannedData(Schema):
@@ -33,8 +46,13 @@ class Plan(Settings):
     fits: bool | None = None
     parameters: ParameterCounts
     memory: Memory
-    steps: int
-    train_data: PlannedData
+    # With None, micro-batches hold `micro_batch_size` examples whatever their sizes.
+    budget: MemoryBudget | None = None
+    probes: list[ProbeBatch] = Field(default=[])
+    rejected: list[str] = Field(default=[])  # faster ways, and why they were not taken
+    advice: list[str] = Field(default=[])  # if it does not fit, changes with which it would
+    steps: int | None  # None if planned with no data
+    train_data: PlannedData | None
     eval_data: PlannedData | None
     notes: list[str]
     stage: Stage

@@ -1,89 +1,135 @@
 """From a stage and a profile to a plan, with no GPU and no weights."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from lowres.config.loading import ProfileFile
+from lowres.config.profile import Profile
 from lowres.config.run_folder import ModelRecord
-from lowres.config.settings import Settings
+from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import Stage
 from lowres.data import index
 from lowres.data.batching import count_steps
 from lowres.data.index import CheckedData
 from lowres.models.tensor_names import by_stored_name, require_match
-from lowres.plan.lineage import Outcome, changes_from_parent, lora_in_use, what_is_learnt
-from lowres.plan.plan import Memory, ParameterCounts, Plan, PlannedData
+from lowres.plan.fitting import fit
+from lowres.plan.forecast import Forecaster
+from lowres.plan.lineage import Outcome, changes_from_parent, lora_in_use, what_is_learnt, without_quantization
+from lowres.plan.plan import ParameterCounts, Plan, PlannedData
+from lowres.plan.workload import Workload
 from lowres.tasks.audio_llm import AudioLlmTask
 
 
-def make_plan(stage: Stage, source: ProfileFile, parent: Outcome | None, *, rehearse: bool) -> tuple[Plan, Outcome]:
-    settings = source.profile.choices()[0]
-    notes = []
-    if rehearse and settings.device != "cpu":
-        notes.append(
-            f"this is a rehearsal of `{source.name}` on the CPU, in fp32 where the profile has {settings.dtype}"
-        )
-        settings = settings.model_copy(update={"device": "cpu", "dtype": "fp32"})
+class Planner:
+    """Plans one stage on any profile with this `tuning`. The profiles share its data check and its traces."""
 
-    task = AudioLlmTask(stage, lora_in_use(stage, settings.tuning, parent))
-    model = task.build(settings, torch.device("meta"))
-    parameters = by_stored_name(model)
-    shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}
-    if parent:
-        require_match(parent.shapes, model, "`init_from`")
-        notes += changes_from_parent(stage, settings, parent)
-        shapes |= parent.shapes
-
-    train_data = task.read(Path(stage.data.train))
-    eval_data = task.read(Path(stage.data.eval)) if stage.data.eval else None
-    steps = count_steps(stage, train_data.table.num_rows)
-    notes += train_data.notes + (eval_data.notes if eval_data else [])
-    notes += _surprises(stage, settings, steps)
-
-    lora = task.blueprint.lora
-    record = ModelRecord(
-        model=stage.model,
-        lora=lora,
-        dtype=settings.dtype,
-        quantization=settings.quantization,
-        prompt=stage.data.prompt,
-        max_tokens=stage.data.max_tokens,
-        learnt=what_is_learnt(stage, settings.tuning, lora, train_data.fingerprint, parent),
-    )
-    plan = Plan(
-        **settings.model_dump(),
-        profile=source.name,
-        parameters=ParameterCounts(
-            trainable=sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad),
+    def __init__(self, stage: Stage, tuning: Tuning, parent: Outcome | None, *, no_data: bool) -> None:
+        self._stage = stage
+        self._parent = parent
+        self._task = AudioLlmTask(stage, lora_in_use(stage, tuning, parent))
+        self._forecaster = Forecaster(self._task)
+        model = self._task.build(Settings(device="cpu", tuning=tuning), torch.device("meta"))
+        parameters = by_stored_name(model)
+        trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        self._counts = ParameterCounts(
+            trainable=sum(parameter.numel() for parameter in trained.values()),
             total=sum(parameter.numel() for parameter in parameters.values()),
-        ),
-        memory=Memory(available_bytes=source.profile.memory_bytes),
-        steps=steps,
-        train_data=_stored(train_data),
-        eval_data=_stored(eval_data) if eval_data else None,
-        notes=notes,
-        stage=stage,
-        record=record,
-    )
-    return plan, Outcome(record, shapes)
+        )
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in trained.items()}
+        if parent:
+            require_match(parent.shapes, model, "`init_from`")
+            self._shapes |= parent.shapes
+        self._train_data = None if no_data else self._task.read(Path(stage.data.train))
+        self._eval_data = self._task.read(Path(stage.data.eval)) if stage.data.eval and not no_data else None
+
+    def plan(self, source: ProfileFile, *, rehearse: bool = False, with_advice: bool = True) -> tuple[Plan, Outcome]:
+        stage, parent, train_data = self._stage, self._parent, self._train_data
+        profile = without_quantization(source.profile, parent)
+        fitted = fit(self._forecaster, profile, self._workload, with_advice=with_advice)
+        notes = []
+        if rehearse and profile.device != "cpu" and fitted.fits is not False:
+            dtype = fitted.settings.dtype
+            notes.append(f"this is a rehearsal of `{source.name}` on the CPU, in fp32 where the profile has {dtype}")
+            fitted = fit(self._forecaster, _rehearsal(profile, fitted.settings), self._workload, with_advice=False)
+        settings = fitted.settings
+
+        steps = count_steps(stage, train_data.table.num_rows) if train_data else None
+        notes += [note for data in (train_data, self._eval_data) if data for note in data.notes]
+        notes += [*fitted.notes, *_surprises(stage, settings, steps)]
+        notes += changes_from_parent(stage, settings, parent) if parent else []
+        lora = self._task.blueprint.lora
+        record = ModelRecord(
+            model=stage.model,
+            lora=lora,
+            dtype=settings.dtype,
+            quantization=settings.quantization,
+            prompt=stage.data.prompt,
+            max_tokens=stage.data.max_tokens,
+            learnt=what_is_learnt(stage, settings.tuning, lora, train_data.fingerprint if train_data else None, parent),
+        )
+        plan = Plan(
+            **settings.model_dump(),
+            profile=source.name,
+            fits=fitted.fits,
+            parameters=self._counts,
+            memory=fitted.account.memory,
+            budget=fitted.account.budget,
+            probes=fitted.account.probes,
+            rejected=fitted.rejected,
+            advice=fitted.advice,
+            steps=steps,
+            train_data=_stored(train_data),
+            eval_data=_stored(self._eval_data),
+            notes=notes,
+            stage=stage,
+            record=record,
+        )
+        return plan, Outcome(record, self._shapes)
+
+    @cached_property
+    def _workload(self) -> Workload:
+        def sizes(data: CheckedData) -> np.ndarray:
+            return np.array(
+                [self._task.sizes(row) for part in data.table.to_batches(10_000) for row in part.to_pylist()]
+            )
+
+        if self._train_data is None:
+            possible = np.array(self._task.possible_sizes())
+            return Workload(possible, None, self._stage.batch_size, real=False)
+        evaluation = sizes(self._eval_data) if self._eval_data else None
+        return Workload(sizes(self._train_data), evaluation, self._stage.batch_size, real=True)
 
 
-def _stored(data: CheckedData) -> PlannedData:
-    return PlannedData(index=str(index.store(data.table)), examples=data.table.num_rows)
+def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
+    """What was chosen for the GPUs, with micro-batches that this host has room for."""
+    kept = chosen.model_dump(include={"quantization", "zero_stage", "offload", "optimizer"})
+    checkpointing = {"gradient_checkpointing": True} if chosen.gradient_checkpointing else {}
+    return profile.changed(device="cpu", dtype="fp32", memory="auto", **kept, **checkpointing)
 
 
-def _surprises(stage: Stage, settings: Settings, steps: int) -> Iterator[str]:
+def _stored(data: CheckedData | None) -> PlannedData | None:
+    return PlannedData(index=str(index.store(data.table)), examples=data.table.num_rows) if data else None
+
+
+def _surprises(stage: Stage, settings: Settings, steps: int | None) -> Iterator[str]:
     if settings.quantization != "none":
         yield f"the frozen LLM is quantized to {settings.quantization}, which is lossy"
+        if not stage.init_from:
+            yield (
+                "warning: an untrained projector meets a quantized LLM, and may learn poorly; "
+                "if you can, train the projector unquantized first and start from that run with `init_from`"
+            )
     if "8bit" in settings.optimizer:
         yield f"{settings.optimizer} keeps the optimizer's state in 8 bits, which is lossy"
     if "projector" not in stage.train and not stage.init_from:
         yield "the projector is random and stays frozen; add it to `train`, or set `init_from`"
     if stage.max_steps and stage.epochs:
         yield "`max_steps` is set, so `epochs` is ignored"
-    if stage.warmup_steps > steps:
+    if steps and stage.warmup_steps > steps:
         yield f"the stage ends at step {steps}, inside its warm-up, so it never reaches `learning_rate`"
     if stage.save_steps:
         yield "`save_steps` has no effect in this version: weights are saved when the stage ends"

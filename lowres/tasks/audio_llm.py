@@ -1,6 +1,7 @@
 """The main task: answer a prompt about a clip."""
 
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 
 import torch
@@ -15,13 +16,13 @@ from lowres.data.index import CheckedData, Example
 from lowres.errors import LowresError
 from lowres.models.blueprint import Blueprint
 from lowres.models.chat import Turn
-from lowres.models.composed import AudioTextBatch
+from lowres.models.composed import AudioTextBatch, ComposedModel
 from lowres.tasks.audio_llm_data import read_examples
 from lowres.tasks.protocol import Tally
 
 
 class AudioLlmTask:
-    """An example's sizes are its audio samples, its text tokens, and how many of those are targets."""
+    """An example's sizes are its audio samples, its tokens before the response, and those of the response."""
 
     def __init__(self, stage: Stage, lora: LoraSpec | None) -> None:
         self._stage = stage
@@ -41,8 +42,19 @@ class AudioLlmTask:
         return self.blueprint.build(settings, self._stage.train, self._stage.seed, device)
 
     def sizes(self, example: Example) -> Sizes:
-        targets = self.count_targets(example)
-        return example["samples"], len(self.blueprint.chat.before_audio) + len(example["prompt_ids"]) + targets, targets
+        context = len(self.blueprint.chat.before_audio) + len(example["prompt_ids"])
+        return example["samples"], context, self.count_targets(example)
+
+    def possible_sizes(self) -> list[Sizes]:
+        data, shares = self._stage.data, [eighths / 8 for eighths in range(1, 9)]
+        # At worst, all of a row's text is the response.
+        return [
+            (ceil(max_samples(data) * audio), 0, ceil(data.max_tokens * text)) for audio in shares for text in shares
+        ]
+
+    def against_limits(self, sizes: Sizes) -> dict[str, float]:
+        samples, context, targets = sizes
+        return {"data.max_seconds": ceil(samples * 100 / SAMPLE_RATE) / 100, "data.max_tokens": context + targets}
 
     def count_targets(self, example: Example) -> int:
         return len(example["response_ids"])
@@ -54,8 +66,8 @@ class AudioLlmTask:
         return self.blueprint.batch(features, [len(wave) for wave in waves], self.blueprint.chat.before_audio, turns)
 
     def dummy_batch(self, sizes: Sizes, count: int) -> AudioTextBatch:
-        samples, text, targets = sizes
-        turn = Turn([0] * (text - targets), [0] * targets)
+        samples, context, targets = sizes
+        turn = Turn([0] * context, [0] * targets)
         features = self.blueprint.encoder.blank_features(count, samples)
         return self.blueprint.batch(features, [samples] * count, [], [turn] * count)
 
@@ -63,4 +75,8 @@ class AudioLlmTask:
         return model(batch)
 
     def metrics(self, model: nn.Module, batch: AudioTextBatch) -> dict[str, Tally]:
-        return {"loss": Tally(self.loss(model, batch).item(), len(batch.target_ids))}
+        return {"loss": Tally(self.loss(model, batch), len(batch.target_ids))}
+
+    def predict(self, model: nn.Module, batch: AudioTextBatch) -> object:
+        assert isinstance(model, ComposedModel)
+        return model.fill_cache(batch)

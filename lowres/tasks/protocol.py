@@ -22,7 +22,7 @@ B = TypeVar("B", bound=Batch)
 class Tally(NamedTuple):
     """A metric's parts, which add up over batches and ranks. The metric is total / count."""
 
-    total: float
+    total: Tensor | float
     count: float  # type: ignore[assignment]
 
 
@@ -33,7 +33,14 @@ class Task(Protocol[B]):
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         """The model, the same on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
 
-    def sizes(self, example: Example) -> Sizes: ...
+    def sizes(self, example: Example) -> Sizes:
+        """A batch must need no more memory than one whose examples all have its largest size of each kind."""
+
+    def possible_sizes(self) -> list[Sizes]:
+        """For planning with no data: sizes from small ones up to the stage's limits."""
+
+    def against_limits(self, sizes: Sizes) -> dict[str, float]:
+        """For each stage key that limits a length, the value at which these sizes would just pass."""
 
     def count_targets(self, example: Example) -> int:
         """How many terms the example adds to the loss."""
@@ -48,3 +55,6 @@ class Task(Protocol[B]):
 
     def metrics(self, model: nn.Module, batch: B) -> dict[str, Tally]:
         """The same names for every batch."""
+
+    def predict(self, model: nn.Module, batch: B) -> object:
+        """The pass that takes the most memory when the trained model is used. It is only traced."""

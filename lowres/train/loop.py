@@ -23,6 +23,8 @@ MAX_OVERFLOWS_IN_A_ROW = 10
 
 
 def train(task: Task[Any], engine: Engine, plan: Plan, reporter: Reporter) -> None:
+    assert plan.train_data
+    assert plan.steps
     stage = plan.stage
     index = Index(Path(plan.train_data.index))
     order = shuffled_steps(len(index), stage.batch_size, stage.seed)
@@ -33,7 +35,7 @@ def train(task: Task[Any], engine: Engine, plan: Plan, reporter: Reporter) -> No
         # Dropout then depends on the step and the rank, and on nothing that ran before.
         torch.manual_seed(np.random.SeedSequence([stage.seed, step, engine.rank]).generate_state(1)[0])
         rate = learning_rate(stage, step, plan.steps)
-        loss, update = train_step(task, engine, index.take(positions), rate)
+        loss, update = train_step(task, engine, plan.budget, index.take(positions), rate)
         reporter.step(StepReport(step, loss, update.grad_norm, rate, len(positions), time.perf_counter() - started))
         if plan.dtype == "fp16" and update.skipped:
             overflows += 1
@@ -47,8 +49,8 @@ def train(task: Task[Any], engine: Engine, plan: Plan, reporter: Reporter) -> No
 
 
 def evaluate_stage(task: Task[Any], engine: Engine, plan: Plan, reporter: Reporter) -> None:
-    if plan.eval_data:
-        metrics = evaluate(task, engine, Index(Path(plan.eval_data.index)))
+    if plan.eval_data and plan.steps:
+        metrics = evaluate(task, engine, plan.budget, Index(Path(plan.eval_data.index)))
         summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         reporter.event("eval", plan.steps, f"on `data.eval`, {summary}", metrics=metrics)
 

@@ -2,11 +2,17 @@
 
 import shutil
 import sys
+import warnings
 from pathlib import Path
+
+import torch
 
 from lowres.config.locations import shown
 from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE, read_stored
+from lowres.config.sizes import format_bytes
 from lowres.engines.base import Engine
+from lowres.engines.meter import make_meter, watching_if_free
+from lowres.engines.reading import Reading
 from lowres.engines.selection import join
 from lowres.errors import LowresError
 from lowres.models.pretrained import quieten_transformers
@@ -14,6 +20,7 @@ from lowres.models.tensor_names import by_stored_name
 from lowres.plan.plan import Plan
 from lowres.tasks.audio_llm import AudioLlmTask
 from lowres.train.loop import evaluate_stage, train
+from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
 from lowres.train.weights import carried_tensors, save_final
 
@@ -24,7 +31,10 @@ def run(plan_file: Path) -> Engine:
         raise LowresError(
             "this stage has finished already", where=shown(plan.run.path), fix="choose another `output_dir`"
         )
+    if plan.steps is None:
+        raise LowresError("this plan was made with --no-data", where=shown(plan_file), fix="make it again without")
     engine = join(plan)
+    meter = make_meter(engine.device)
     if engine.rank == 0:
         _keep_configs(plan_file.parent, plan.run.path)
 
@@ -37,11 +47,22 @@ def run(plan_file: Path) -> Engine:
 
     with Reporter(plan.run.metrics if engine.rank == 0 else None, plan.steps) as reporter:
         reporter.event("start", 0, f"{plan.engine} on {plan.world_size} x {plan.device} is ready", **engine.facts())
-        train(task, engine, plan, reporter)
+        plan = plan.model_copy(update={"budget": probe(task, engine, plan, meter, reporter)})
+        with watching_if_free(meter) as reading:
+            train(task, engine, plan, reporter)
+        if reading:
+            _report_memory(plan, engine, reading, reporter)
         # Saving comes first, so that a fault in the evaluation data cannot cost the training.
         save_final(plan, engine, parameters)
         evaluate_stage(task, engine, plan, reporter)
     return engine
+
+
+def _report_memory(plan: Plan, engine: Engine, reading: Reading, reporter: Reporter) -> None:
+    peak = -engine.least_of_ranks(-reading.peak)
+    predicted = max((plan.memory.phases.get(phase, 0) for phase in ("training", "optimizer step")), default=0) or None
+    details = {"predicted_bytes": predicted, "measured_bytes": peak, "reserved_bytes": reading.reserved}
+    reporter.event("memory", plan.steps or 0, f"tensors peaked at {format_bytes(peak)} in training", **details)
 
 
 def _keep_configs(source: Path, run_folder: Path) -> None:
@@ -57,10 +78,15 @@ def _keep_configs(source: Path, run_folder: Path) -> None:
 
 def main() -> None:
     quieten_transformers()
+    # torch's notice to DeepSpeed, about which the user can do nothing.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     try:
         run(Path(sys.argv[1])).close()
     except LowresError as error:
         sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError as error:
+        fix = "free the device of other programs, or plan for less of it with `--set profile.memory=...`"
+        sys.exit(f"error: {LowresError(f'out of memory: {error}', fix=fix)}")
 
 
 if __name__ == "__main__":

@@ -8,14 +8,16 @@ from pathlib import Path
 from lowres.launch.configs import prepare_launch
 
 
-def launch_together(plans):
+def launch_together(plans, environment=None):
     """The plans must agree on the number of processes, and on whether they use ZeRO."""
     launches = [prepare_launch(plan, plan.run.path) for plan in plans]
     for launch in launches:
         launch.write()
     first = launches[0]
     command = [*first.command[: first.command.index("-m")], __file__, *(str(launch.folder) for launch in launches)]
-    done = subprocess.run(command, env=os.environ | first.environment, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        command, env=os.environ | first.environment | (environment or {}), capture_output=True, text=True, timeout=600
+    )
     return done.stdout[-3000:] + done.stderr[-8000:]
 
 

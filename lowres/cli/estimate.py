@@ -1,0 +1,65 @@
+"""`lowres estimate`"""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Literal, cast
+
+import typer
+
+from lowres.cli.output import print_table
+from lowres.config.gpus import find_gpu
+from lowres.config.loading import model_name_or_folder
+from lowres.config.locations import absolute
+from lowres.config.settings import Dtype, Quantization, Settings, ZeroStage, conflict
+from lowres.config.sizes import format_bytes
+from lowres.config.stage import LoraSpec
+from lowres.errors import LowresError
+
+
+def estimate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name, or a folder with config.json.")],
+    batch_size: Annotated[int, typer.Option(min=1, help="Examples on each device.")] = 1,
+    seq_len: Annotated[int, typer.Option(min=1, help="Text tokens; for Whisper, labels.")] = 256,
+    dtype: Annotated[Dtype, typer.Option(help="Of the weights.")] = "bf16",
+    autocast: Annotated[Literal["none", "bf16", "fp16"], typer.Option()] = "none",
+    lora_rank: Annotated[int | None, typer.Option(min=1, help="Without it, all weights train.")] = None,
+    lora_targets: Annotated[str | None, typer.Option(metavar="A,B", help="By default, peft's for the model.")] = None,
+    lora_dropout: Annotated[float, typer.Option(min=0, max=0.99)] = 0.0,
+    quantization: Annotated[Quantization, typer.Option()] = "none",
+    gradient_checkpointing: Annotated[bool, typer.Option("--gradient-checkpointing")] = False,
+    devices: Annotated[int, typer.Option(min=1)] = 1,
+    zero_stage: Annotated[int, typer.Option(min=0, max=3)] = 0,
+    gpu: Annotated[str, typer.Option(help="A card of the catalogue; it decides the attention kernel.")] = "a100-80g",
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+) -> None:
+    """The peak memory of tensors in a plain transformers + peft step with AdamW, on each device."""
+    if not lora_rank and (lora_targets or lora_dropout or quantization != "none"):
+        raise LowresError("--lora-targets, --lora-dropout and --quantization go with LoRA", fix="add --lora-rank")
+    settings = Settings(
+        device="cuda",
+        world_size=devices,
+        dtype=dtype,
+        tuning="lora" if lora_rank else "full",
+        quantization=quantization,
+        zero_stage=cast(ZeroStage, zero_stage),
+        gradient_checkpointing=float(gradient_checkpointing),
+        micro_batch_size=batch_size,
+    )
+    card = find_gpu(gpu)
+    if problem := conflict(settings, card):
+        raise problem
+    targets = [name.strip() for name in (lora_targets or "").split(",") if name.strip()]
+    lora = LoraSpec(rank=lora_rank, dropout=lora_dropout, targets=targets or None) if lora_rank else None
+    name = model_name_or_folder(model, absolute("."))
+
+    from lowres.models.pretrained import quieten_transformers
+    from lowres.plan.estimate import estimate_step
+
+    quieten_transformers()
+    result = estimate_step(name, seq_len, settings, "fp32" if autocast == "none" else autocast, lora, card)
+    if as_json:
+        print(json.dumps(asdict(result)))
+        return
+    rows = [[part, format_bytes(size)] for part, size in result.parts.items()]
+    print_table(["peak", format_bytes(result.peak_bytes)], rows)
+    print(f"{result.trainable:,} of {result.total:,} parameters train. The CUDA context and fragmentation come on top.")

@@ -1,0 +1,96 @@
+"""`lowres profile`"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowres.cli.output import print_table
+from lowres.config import locations
+from lowres.config.loading import YAML_SUFFIXES, known_profiles, load_profile
+from lowres.config.locations import absolute, shown
+from lowres.config.profile import Profile
+from lowres.config.sizes import format_bytes
+from lowres.errors import LowresError, counted
+
+app = typer.Typer(help="List, show, write and check profiles.", no_args_is_help=True)
+ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A name or a path.")]
+
+
+@app.command("list")
+def list_profiles() -> None:
+    """The shipped profiles, and your own."""
+    rows = []
+    for name, path in known_profiles().items():
+        try:
+            profile = load_profile(name).profile
+            hardware, text = f"{profile.devices} x {format_bytes(profile.memory_bytes)}", profile.description
+        except LowresError:
+            hardware, text = "", f"has a mistake: see `lowres profile check {name}`"
+        rows.append([name, hardware, "shipped" if path.parent == locations.shipped("profiles") else "yours", text])
+    print_table(["name", "hardware", "from", "description"], rows)
+
+
+@app.command()
+def show(name: ProfileName) -> None:
+    """Every key of a profile, with `extends` and the defaults applied."""
+    print(_as_yaml(load_profile(name).profile), end="")
+
+
+@app.command()
+def check(name: ProfileName) -> None:
+    """Report a profile's mistakes, and settings that cannot work."""
+    source = load_profile(name)
+    print(f"{source.name} is valid: {counted(len(source.profile.choices()), 'combination')} of its settings can work")
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A name for your profile folder, or a path to a .yaml.")],
+    extends: Annotated[
+        str | None, typer.Option(metavar="PROFILE", help="Start from this one. [default: 1x24g]")
+    ] = None,
+    detect: Annotated[bool, typer.Option("--detect", help="Start from this machine.")] = False,
+) -> None:
+    """Write a profile of your own, and print its path."""
+    if detect and extends:
+        raise LowresError("--detect and --extends each say where to start", fix="give one of them")
+    is_path = Path(name).suffix in YAML_SUFFIXES or "/" in name
+    path = absolute(name) if is_path else locations.user_profiles() / f"{name}.yaml"
+    if path.exists():
+        raise LowresError("this profile exists already", where=shown(path), fix="edit it, or choose another name")
+    if detect:
+        from lowres.launch.detection import detect_profile
+
+        profile = detect_profile()
+    else:
+        profile = load_profile(extends or "1x24g").profile
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(
+            "# A single value is obeyed. A list or `auto` lets the planner choose.\n" + _as_yaml(profile), "utf-8"
+        )
+    except OSError as error:
+        raise LowresError(
+            f"cannot write there: {error.strerror}", where=shown(path), fix="give another path"
+        ) from error
+    print(path)
+
+
+def _as_yaml(profile: Profile) -> str:
+    values: dict[str, Any] = profile.model_dump()
+    values["memory"] = profile.memory and f"{profile.memory / 2**20:.10g}MiB"
+    if len(set(profile.gradient_checkpointing)) > 1:
+        values["gradient_checkpointing"] = None
+
+    def written(key: str, value: Any) -> str:
+        if isinstance(value, list):
+            items = [written(key, item) for item in value]
+            return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
+        if value is None and key != "gpu":
+            return "auto"
+        # JSON's strings are YAML's too.
+        return value if isinstance(value, str) and key != "description" else json.dumps(value, ensure_ascii=False)
+
+    return "".join(f"{key}: {written(key, value)}\n" for key, value in values.items())

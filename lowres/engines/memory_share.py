@@ -1,0 +1,117 @@
+"""The memory that each engine keeps beside a pass's activations, which a trace cannot see."""
+
+import math
+from dataclasses import dataclass, replace
+
+from lowres.config.settings import Settings
+from lowres.engines.zero_config import Buckets
+
+FP32 = 4
+# Bytes of state for a trainable element. The 8-bit optimizers add two fp32 scales to each block of 256.
+_STATE = {"sgd": 0.0, "adamw": 8.0, "adamw_8bit": 2 + 8 / 256, "paged_adamw_8bit": 2 + 8 / 256}
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """A model's tensors. Counts are in elements."""
+
+    total: int
+    trainable: int
+    largest: int
+    largest_trainable: int
+    frozen_bytes: int  # as stored: in half precision, or quantized
+    unshardable_bytes: int  # buffers and quantization scales
+    largest_gather_bytes: int  # the most that ZeRO-3 must gather at once
+    loaded_whole_bytes: int  # what is on the device before ZeRO-3 shards it
+    staging_bytes: int  # the largest layer, on its way to being quantized
+
+
+@dataclass(frozen=True)
+class Share:
+    """Bytes on one device, but for `host`."""
+
+    weights: float
+    gradients: float
+    optimizer: float  # the state that appears at the first step
+    buffers: float  # buckets and gathered weights, during a pass
+    stepping: float  # on top of weights, gradients and optimizer, during the optimizer's step
+    saving: float  # likewise, while the weights are written
+    loading: float  # everything, while the model loads
+    host: float = 0  # offloaded, for each rank
+
+    @property
+    def resident(self) -> float:
+        return self.weights + self.gradients + self.optimizer
+
+
+def engine_share(settings: Settings, model: Inventory) -> Share:
+    if not settings.zero_stage:
+        return _replicated(settings, model)
+    share = _zero3(settings, model) if settings.zero_stage == 3 else _zero12(settings, model)
+    if settings.device == "cpu":
+        # Offload moves nothing out of the memory that is being planned.
+        state = _STATE[settings.optimizer] * model.trainable / settings.world_size if share.host else 0
+        return replace(share, weights=share.weights + share.host - state, optimizer=share.optimizer + state, host=0)
+    return share
+
+
+def _replicated(settings: Settings, model: Inventory) -> Share:
+    weights = model.frozen_bytes + model.unshardable_bytes + FP32 * model.trainable
+    return Share(
+        weights=weights,
+        gradients=FP32 * model.trainable,
+        optimizer=_STATE[settings.optimizer] * model.trainable,
+        buffers=0,
+        stepping=0,  # the optimizers are fused, and work in place
+        saving=0,
+        loading=weights + model.staging_bytes,
+    )
+
+
+def _zero12(settings: Settings, model: Inventory) -> Share:
+    width, ranks = settings.dtype_bytes, settings.world_size
+    own = math.ceil(model.trainable / ranks)
+    bucket = Buckets.of(model.trainable, model.total).reduce
+    weights = model.frozen_bytes + model.unshardable_bytes + width * model.trainable
+    state = _STATE[settings.optimizer] * own
+    # A rank keeps the whole gradient of each tensor that reaches into its part.
+    touched = min(model.trainable, own + model.largest_trainable) if ranks > 1 else own
+    # Flattening makes a second copy of the trainable weights.
+    loading = weights + max(model.staging_bytes, width * model.trainable)
+    saving = FP32 * model.largest_trainable
+    if settings.offload != "none":
+        kept = FP32 * model.trainable if settings.zero_stage == 1 else 0
+        # fp32 weights and gradients, the running sum of the gradients, and the weights on their way back.
+        host = (2 * FP32 + width) * own + FP32 * touched + state
+        return Share(weights, kept, 0, width * bucket, 0, saving, loading, host)
+    gradients = FP32 * (model.trainable if settings.zero_stage == 1 else touched)
+    return Share(weights + FP32 * own, gradients, state, width * (bucket + touched), FP32 * own, saving, loading)
+
+
+def _zero3(settings: Settings, model: Inventory) -> Share:
+    width, ranks = settings.dtype_bytes, settings.world_size
+    own = math.ceil(model.trainable / ranks)
+    buckets = Buckets.of(model.trainable, model.total)
+    shards = model.frozen_bytes / ranks + width * own
+    gathered = model.largest_gather_bytes + width * buckets.prefetch
+    share = Share(
+        weights=shards + model.unshardable_bytes + FP32 * own,
+        gradients=FP32 * own,
+        optimizer=_STATE[settings.optimizer] * own,
+        buffers=width * buckets.reduce + gathered,
+        stepping=FP32 * own,
+        saving=2 * FP32 * model.largest_trainable,
+        loading=shards + model.loaded_whole_bytes + max(model.staging_bytes, 2 * width * model.largest),
+    )
+    if settings.offload == "none":
+        return share
+    moved = shards if settings.offload == "parameters" else 0
+    return replace(
+        share,
+        weights=shards - moved + model.unshardable_bytes,
+        gradients=0,
+        optimizer=0,
+        stepping=0,
+        loading=share.loading - moved,
+        host=moved + 3 * FP32 * own + share.optimizer,
+    )

@@ -1,0 +1,67 @@
+"""Measure a worker's memory, and hold it to LOWRES_MEMORY_CAP."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from lowres.config.sizes import format_bytes, memory_cap
+from lowres.engines.cuda import CudaMeter
+from lowres.engines.ledger import Ledger, tensors_in
+from lowres.engines.reading import Reading
+from lowres.engines.torch_internals import TorchDispatchMode
+
+
+class CpuMeter(TorchDispatchMode):
+    """The CPU's allocator keeps no count, so this one sees every operation's result."""
+
+    def __init__(self, cap: int | None) -> None:
+        super().__init__()
+        self._cap = cap
+        self._ledger = Ledger()
+        # What is alive before the model loads is not the run's.
+        self._take_census(count=False)
+
+    def capacity(self) -> int | None:
+        return self._cap
+
+    @contextmanager
+    def watching(self) -> Iterator[Reading]:
+        self._take_census(count=True)
+        self._ledger.peak = self._ledger.live
+        reading = Reading(before=self._ledger.live)
+        with self:
+            yield reading
+        reading.peak = self._ledger.peak
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in tensors_in(result):
+            self._ledger.track(tensor)
+        if self._cap and self._ledger.live > self._cap:
+            raise torch.OutOfMemoryError(
+                f"{format_bytes(self._ledger.live)} of tensors is over LOWRES_MEMORY_CAP, {format_bytes(self._cap)}"
+            )
+        return result
+
+    def _take_census(self, *, count: bool) -> None:
+        gc.collect()
+        for item in gc.get_objects():
+            if issubclass(type(item), torch.Tensor):
+                for tensor in tensors_in([item, item.grad if item.is_leaf else None]):
+                    self._ledger.track(tensor, count=count)
+
+
+Meter = CpuMeter | CudaMeter
+
+
+def make_meter(device: torch.device) -> Meter:
+    cap = memory_cap()
+    return CudaMeter(device, cap) if device.type == "cuda" else CpuMeter(cap)
+
+
+def watching_if_free(meter: Meter) -> AbstractContextManager[Reading | None]:
+    """Watching slows the CPU down, so there it is left off unless a cap needs it."""
+    return meter.watching() if meter.capacity() else nullcontext()

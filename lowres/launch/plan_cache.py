@@ -1,0 +1,90 @@
+"""A dry run's plans, kept so that repeating it does not have to import torch. A launch always plans afresh."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import lowres
+from lowres.config import locations
+from lowres.config.loading import ProfileFile, known_profiles
+from lowres.config.stage import Stage
+from lowres.data.clips import audio_paths
+from lowres.plan.lineage import Outcome
+from lowres.plan.plan import Plan
+
+_LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "soundfile")
+
+
+class CachedPlan:
+    def __init__(
+        self, stage: Stage, source: ProfileFile, parent: Outcome | None, *, rehearse: bool, no_data: bool
+    ) -> None:
+        manifests = [] if no_data else [Path(name) for name in (stage.data.train, stage.data.eval) if name]
+        package = Path(lowres.__file__).parent
+        self._models = stage.model.encoder, stage.model.llm
+        self._inputs = _digest(
+            [
+                stage.model_dump(exclude_unset=True),
+                [source.name, source.profile.model_dump(), rehearse, no_data],
+                source.profile.changed(device="cpu", memory="auto").memory_bytes,
+                parent and [parent.record.model_dump(), parent.shapes],
+                [version(library) for library in _LIBRARIES],
+                *_stamps([*sorted(package.rglob("*.py")), *sorted(package.rglob("*.csv")), *known_profiles().values()]),
+                *_stamps(path for manifest in manifests for path in (manifest, *audio_paths(manifest))),
+            ]
+        )
+
+    def read(self) -> tuple[Plan, Outcome] | None:
+        try:
+            stored = json.loads(self._path().read_bytes())
+            plan = Plan.model_validate(stored["plan"])
+            shapes = {name: tuple(shape) for name, shape in stored["shapes"].items()}
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        indexed = all(Path(data.index).exists() for data in (plan.train_data, plan.eval_data) if data)
+        return (plan, Outcome(plan.record, shapes)) if indexed else None
+
+    def write(self, plan: Plan, outcome: Outcome) -> None:
+        with suppress(OSError):  # the next dry run is then only slower
+            path = self._path()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"plan": plan.model_dump(), "shapes": outcome.shapes}))
+
+    def _path(self) -> Path:
+        # Not fixed beforehand: planning may have downloaded the models' files.
+        files = (file for name in self._models for file in _model_files(name))
+        return locations.cache() / "dry-runs" / f"{_digest([self._inputs, *_stamps(files)])}.json"
+
+
+def _model_files(name: str) -> list[Path]:
+    folder = Path(name)
+    if not folder.is_absolute():
+        from huggingface_hub import try_to_load_from_cache
+
+        config = None
+        with suppress(ValueError):  # a malformed name, which planning will report
+            config = try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            return []
+        folder = Path(config).parent
+    return sorted(folder.iterdir())
+
+
+def _stamps(paths: Iterable[Path]) -> Iterator[Any]:
+    for path in paths:
+        try:
+            status = path.stat()
+            yield str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except (OSError, ValueError):
+            yield str(path)
+
+
+def _digest(items: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(json.dumps(item, sort_keys=True).encode())
+    return digest.hexdigest()[:32]

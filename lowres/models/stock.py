@@ -1,0 +1,59 @@
+"""A model just as transformers ships it, and a blank batch for it: a causal LM, Whisper, or a native audio-LLM."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from lowres.errors import LowresError
+from lowres.models.encoders.whisper import MELS_PER_FRAME
+from lowres.models.pretrained import Pretrained
+
+# For the native audio-LLMs with a Whisper-like encoder: its frames in one audio token, and the name of its mask.
+_NATIVE = {
+    "qwen2_audio": (2, "feature_attention_mask"),
+    "audioflamingo3": (2, "input_features_mask"),
+    "voxtral": (4, None),
+}
+
+
+class StockModel:
+    def __init__(self, name: str) -> None:
+        self.config: Any = Pretrained(name, "MODEL").config()
+        kind = self.config.model_type
+        self._auto_class: Any
+        if kind == "whisper":
+            self._auto_class = transformers.AutoModelForSpeechSeq2Seq
+        elif kind in _NATIVE:
+            self._auto_class = transformers.AutoModelForSeq2SeqLM
+        elif type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not self.config.is_encoder_decoder:
+            self._auto_class = transformers.AutoModelForCausalLM
+        else:
+            raise LowresError(
+                f"{name} is a `{kind}` model, which cannot be estimated",
+                fix=f"name a causal LM, Whisper, or an audio-LLM of one of these types: {', '.join(_NATIVE)}",
+            )
+
+    def skeleton(self, dtype: torch.dtype) -> Any:
+        return self._auto_class.from_config(self.config, dtype=dtype)
+
+    def blank_batch(self, count: int, length: int, dtype: torch.dtype) -> dict[str, Tensor]:
+        """`length` counts text tokens. A model that hears gets a full window of audio as well."""
+        config = self.config
+        text = torch.zeros(count, length, dtype=torch.long)
+        if config.model_type == "whisper":
+            if length > config.max_target_positions:
+                raise LowresError(f"Whisper takes at most {config.max_target_positions} labels", fix="lower --seq-len")
+            return {"input_features": _blank_mels(config, count, dtype), "labels": text}
+        if config.model_type not in _NATIVE:
+            return {"input_ids": text, "labels": text}
+        frames_per_token, mask_name = _NATIVE[config.model_type]
+        audio = torch.full((count, config.audio_config.max_source_positions // frames_per_token), config.audio_token_id)
+        ids, mels = torch.cat([audio, text], dim=1), _blank_mels(config.audio_config, count, dtype)
+        mask = {mask_name: torch.ones(count, mels.shape[-1], dtype=torch.long)} if mask_name else {}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids, "input_features": mels, **mask}
+
+
+def _blank_mels(config: Any, count: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(count, config.num_mel_bins, config.max_source_positions * MELS_PER_FRAME, dtype=dtype)

@@ -1,0 +1,123 @@
+"""For the chosen settings: the budget for micro-batches, and exact traces of the worst ones."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowres.config.settings import Settings
+from lowres.data.batching import MemoryBudget, Sizes
+from lowres.engines.memory_share import FP32, engine_share
+from lowres.plan.forecast import Forecaster, Pass
+from lowres.plan.hardware import PROCESS_BYTES, Hardware
+from lowres.plan.plan import Memory, ProbeBatch
+from lowres.plan.workload import Workload, extremes
+
+
+@dataclass(frozen=True)
+class Account:
+    memory: Memory
+    budget: MemoryBudget | None
+    probes: list[ProbeBatch]
+
+
+class Accountant:
+    def __init__(self, forecaster: Forecaster, settings: Settings, hardware: Hardware, workload: Workload) -> None:
+        self._forecaster = forecaster
+        self._settings = settings
+        self._hardware = hardware
+        self._workload = workload
+        self._inventory = forecaster.inventory(settings)
+        self._share = engine_share(settings, self._inventory)
+        self._beside_pass = self._share.resident + self._share.buffers
+
+    def account(self, *, by_memory: bool, fits: bool) -> Account:
+        """`by_memory`: micro-batches are filled by memory, not to a fixed count."""
+        settings, share, workload = self._settings, self._share, self._workload
+        budget = self._budget() if by_memory and fits and settings.micro_batch_size > 1 else None
+        most = 1 if by_memory and not budget else settings.micro_batch_size
+        candidates = [*extremes(workload.train), workload.typical] if fits and workload.real else [workload.largest]
+        probes = self._worst("training", candidates, min(most, workload.rank_share(settings.world_size)), budget)
+        if workload.evaluation is not None:
+            most = min(most, -(-len(workload.evaluation) // settings.world_size))
+            probes += self._worst("evaluation", extremes(workload.evaluation), most, budget)
+
+        phases = {"loading": share.loading}
+        for probe in probes:
+            phases[probe.phase] = max(phases.get(probe.phase, 0), probe.predicted_bytes)
+        phases |= {"optimizer step": share.resident + share.stepping, "saving": share.resident + share.saving}
+        peak = max(phases.values())
+        required = self._hardware.required(peak)
+        parts = {
+            "weights": share.weights,
+            "gradients": share.gradients,
+            "optimizer": share.optimizer,
+            "buffers": peak - phases["training"] + share.buffers,  # with what another phase needs beyond training
+            "activations": phases["training"] - self._beside_pass,
+            "overhead": required - peak,
+        }
+        memory = Memory(
+            peak_bytes=round(peak),
+            required_bytes=required,
+            available_bytes=self._hardware.memory_bytes,
+            host_bytes=round(self._host_bytes(peak)),
+            parts={name: round(size) for name, size in parts.items()},
+            phases={name: round(size) for name, size in (phases | {"generation": self._generation_bytes()}).items()},
+        )
+        return Account(memory, budget, probes)
+
+    def _trace(self, kind: Pass, sizes: Sizes, count: int) -> int:
+        return self._forecaster.trace(kind, self._settings, self._hardware.gpu, sizes, count).peak_bytes
+
+    def _budget(self) -> MemoryBudget:
+        workload, most = self._workload, self._settings.micro_batch_size
+        rows = workload.train if workload.evaluation is None else np.concatenate([workload.train, workload.evaluation])
+        if not workload.real:
+            rows = np.array([workload.largest])
+        grid = [sorted({int(column.min()), int(column.max())}) for column in rows.T]
+        # The weightiest size gets a point where most examples are, which one outlier would otherwise skew.
+        grid[0] = sorted({*grid[0], int(np.quantile(rows[:, 0], 0.75))})
+        smallest = tuple(points[0] for points in grid)
+        one, many = (self._trace("training", smallest, count) for count in (1, most))
+        # What a pass takes whatever its batch, such as a dequantized layer.
+        constant = one - (many - one) / (most - 1)
+        return MemoryBudget(
+            room_bytes=int(self._hardware.tensor_bytes - self._beside_pass - constant),
+            grid=grid,
+            example_bytes=[
+                (self._trace("training", sizes, most) - constant) / most for sizes in itertools.product(*grid)
+            ],
+        )
+
+    def _worst(self, phase: Pass, candidates: list[Sizes], most: int, budget: MemoryBudget | None) -> list[ProbeBatch]:
+        """The fullest micro-batch and, if that is another, the one with the costliest example."""
+        assert phase != "generation"
+        batches = []
+        for sizes in dict.fromkeys(candidates):
+            count = min(most, budget.examples_that_fit(sizes)) if budget else most
+            predicted = round(self._beside_pass + self._trace(phase, sizes, count))
+            batches.append(ProbeBatch(phase=phase, sizes=list(sizes), examples=count, predicted_bytes=predicted))
+        fullest = max(batches, key=lambda batch: batch.predicted_bytes)
+        longest = min(batches, key=lambda batch: (batch.examples, -batch.predicted_bytes))
+        return [fullest] if longest.examples == fullest.examples else [fullest, longest]
+
+    def _generation_bytes(self) -> float:
+        """`lowres generate` holds the whole model on one device, and answers one clip at a time."""
+        alone = self._settings.changed(zero_stage=0, offload="none")
+        model = self._forecaster.inventory(alone)
+        trace = self._forecaster.trace("generation", alone, self._hardware.gpu, self._workload.largest, 1)
+        trained_width = alone.dtype_bytes if model.trainable > model.total / 2 else FP32
+        return model.frozen_bytes + model.unshardable_bytes + trained_width * model.trainable + trace.peak_bytes
+
+    def _host_bytes(self, peak: float) -> float:
+        settings, model = self._settings, self._inventory
+        each = PROCESS_BYTES[settings.device] + self._share.host + (peak if settings.device == "cpu" else 0)
+        # Weights stream from their files to the device, except that under ZeRO-3 the first rank reads them all.
+        reading = (
+            settings.dtype_bytes * model.total if settings.zero_stage == 3 and settings.quantization == "none" else 0
+        )
+        loading = (
+            reading
+            + settings.world_size * self._forecaster.inventory(settings.changed(quantization="none")).loaded_whole_bytes
+        )
+        return settings.world_size * each + max(loading, FP32 * model.trainable)

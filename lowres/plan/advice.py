@@ -1,0 +1,105 @@
+"""When nothing fits: the smallest changes with which something would."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lowres.config.loading import known_profiles, load_profile
+from lowres.config.profile import Profile
+from lowres.errors import LowresError, counted
+from lowres.plan.choice import Chooser
+from lowres.plan.forecast import Forecaster
+from lowres.plan.workload import Workload, as_sizes
+
+# Exact changes come first.
+_CHANGES: list[dict[str, Any]] = [
+    {"micro_batch_size": "auto"},
+    {"gradient_checkpointing": "auto"},
+    {"micro_batch_size": "auto", "gradient_checkpointing": "auto"},
+    {"zero_stage": 2},
+    {"zero_stage": 3},
+    {"zero_stage": 2, "offload": "optimizer"},
+    {"dtype": "auto"},
+    {"optimizer": "adamw_8bit"},
+    {"quantization": "nf4"},
+    {"tuning": "lora"},
+    {"zero_stage": 3, "offload": "parameters"},
+]
+_MOST_SETTINGS = 3
+_CAPS_TRIED = 16
+
+
+def advise(forecaster: Forecaster, profile: Profile, workload: Workload) -> list[str]:
+    """Each line has been planned, and fits."""
+    return [
+        *_settings(forecaster, profile, workload),
+        *_length_caps(forecaster, profile, workload),
+        *_profiles(forecaster, profile, workload),
+    ]
+
+
+def _fits(forecaster: Forecaster, profile: Profile, workload: Workload) -> bool:
+    try:
+        return Chooser(forecaster, profile, workload).choose().option.fits
+    except LowresError:  # settings that cannot go together
+        return False
+
+
+def _settings(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
+    found: list[dict[str, Any]] = []
+    for change in _CHANGES:
+        changed = profile.changed(**change)
+        needless = changed == profile or any(smaller.items() <= change.items() for smaller in found)
+        if not needless and len(found) < _MOST_SETTINGS and _fits(forecaster, changed, workload):
+            found.append(change)
+            flags = " ".join(f"--set profile.{key}={value}" for key, value in change.items())
+            yield flags + (
+                " (slow, and the weights must fit in host memory)" if "parameters" in change.values() else ""
+            )
+
+
+def _length_caps(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
+    def measured(rows: np.ndarray, key: str) -> np.ndarray:
+        return np.array([forecaster.task.against_limits(as_sizes(row))[key] for row in rows])
+
+    for key in forecaster.task.against_limits(workload.largest):
+        train = measured(workload.train, key)
+        evaluation = None if workload.evaluation is None else measured(workload.evaluation, key)
+        caps = np.unique(train)[::-1]
+
+        def capped(cap: float, train: np.ndarray = train, evaluation: np.ndarray | None = evaluation) -> Workload:
+            kept = None if workload.evaluation is None or evaluation is None else workload.evaluation[evaluation <= cap]
+            return replace(
+                workload,
+                train=workload.train[train <= cap],
+                evaluation=kept if kept is not None and len(kept) else None,
+            )
+
+        if not _fits(forecaster, profile, capped(caps[-1])):
+            continue
+        tried = caps[:: math.ceil(len(caps) / _CAPS_TRIED)]
+        cap = next((cap for cap in tried if _fits(forecaster, profile, capped(cap))), caps[-1])
+        lost = f" --set data.too_long=skip (leaves out {counted(int((train > cap).sum()), 'row')} of {len(train):,})"
+        yield f"--set {key}={cap:g}{lost if workload.real else ''}"
+
+
+def _profiles(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
+    others = {}
+    for name in known_profiles():
+        try:
+            others[name] = load_profile(name).profile
+        except LowresError:
+            continue  # `lowres profile check` is the place for that
+    for name, other in sorted(others.items(), key=lambda item: item[1].devices * item[1].memory_bytes):
+        if (
+            other.device == "cuda"
+            and other != profile
+            and _fits(forecaster, other.changed(tuning=profile.tuning), workload)
+        ):
+            yield f"--profile {name}" + (
+                f" --set profile.tuning={profile.tuning}" if other.tuning != profile.tuning else ""
+            )
+            return

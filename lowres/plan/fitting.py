@@ -1,0 +1,63 @@
+"""Fit a task to a profile: the settings, their memory, and the reasons."""
+
+from dataclasses import dataclass, field
+
+from lowres.config.profile import Profile
+from lowres.config.settings import Settings
+from lowres.config.sizes import format_bytes
+from lowres.plan.accounting import Account, Accountant
+from lowres.plan.advice import advise
+from lowres.plan.choice import Chooser, Option
+from lowres.plan.forecast import Forecaster
+from lowres.plan.hardware import Hardware
+from lowres.plan.plan import Memory
+from lowres.plan.trace.hollow import UntraceableError
+from lowres.plan.workload import Workload
+
+
+@dataclass(frozen=True)
+class Fit:
+    settings: Settings
+    fits: bool | None
+    account: Account
+    rejected: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_advice: bool) -> Fit:
+    hardware = Hardware.of(profile)
+    try:
+        choice = Chooser(forecaster, profile, workload).choose()
+        chosen, by_memory = choice.option, profile.micro_batch_size is None
+        settings = chosen.settings.changed(micro_batch_size=1) if by_memory and not chosen.fits else chosen.settings
+        account = Accountant(forecaster, settings, hardware, workload).account(by_memory=by_memory, fits=chosen.fits)
+    except UntraceableError as error:
+        return _cautious(profile, hardware, error)
+    notes = []
+    if not forecaster.layers(settings) and False not in profile.gradient_checkpointing:
+        notes.append("this model has no layers that can be checkpointed, so `gradient_checkpointing` is off")
+    if (
+        chosen.fits
+        and Hardware(hardware.gpu, 1, hardware.memory_bytes).tensor_bytes < account.memory.phases["generation"]
+    ):
+        notes.append("the trained model will not fit on one of these devices; `lowres generate --cpu` does without")
+    rejected = [_reason(option, chosen, hardware) for option in choice.passed_over]
+    advice = advise(forecaster, profile, workload) if with_advice and not chosen.fits else []
+    return Fit(settings, chosen.fits, account, rejected, advice, notes)
+
+
+def _cautious(profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
+    settings = profile.choices()[0].changed(
+        gradient_checkpointing=float(max(profile.gradient_checkpointing)),
+        micro_batch_size=min(profile.micro_batch_size or [1]),
+    )
+    note = f"this step cannot be traced ({error}), so memory is not predicted, and lists give their first value"
+    return Fit(settings, None, Account(Memory(available_bytes=hardware.memory_bytes), None, []), notes=[note])
+
+
+def _reason(option: Option, chosen: Option, hardware: Hardware) -> str:
+    way = f"{option.settings.summary}, micro-batches of {option.micro_batch}"
+    if option.fits:
+        return f"{way}: is all that fits, and {option.seconds / chosen.seconds - 1:.0%} slower"
+    return f"{way}: needs {format_bytes(hardware.required(option.peak_bytes))}"

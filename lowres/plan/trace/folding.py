@@ -1,0 +1,89 @@
+"""Trace three layers in place of a run of thirty alike.
+
+Memory changes by the same amount in each layer of such a run, so its peak is in the first or the last. The middle
+layer stands for all those between: what it leaves allocated is multiplied by their number.
+"""
+
+import itertools
+import weakref
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from lowres.engines.ledger import Block
+from lowres.plan.trace.hollow import Tracer
+
+_KEPT = 3
+
+
+@dataclass(frozen=True)
+class Fold:
+    middle: nn.Module
+    last: nn.Module
+    repeats: int
+
+
+def fold_layers(model: nn.Module) -> list[Fold]:
+    """Remove the layers that others can stand for."""
+    folds = []
+    for child in model.children():
+        if not isinstance(child, nn.ModuleList):
+            folds += fold_layers(child)
+            continue
+        runs = [list(run) for _, run in itertools.groupby(child, _likeness)]
+        folds += [Fold(run[1], run[-1], len(run) - 2) for run in runs if len(run) > _KEPT]
+        del child[:]
+        child.extend(layer for run in runs for layer in ([*run[:2], run[-1]] if len(run) > _KEPT else run))
+    return folds
+
+
+def _likeness(layer: nn.Module) -> Any:
+    if any(getattr(module, "stride", 1) not in (1, (1,), (1, 1)) for module in layer.modules()):
+        return layer  # it shortens its input, so the next is not like it
+    parameters = [(name, value.shape, value.requires_grad) for name, value in layer.named_parameters()]
+    # Sliding-window and full attention have the same weights, and different masks.
+    windows = [getattr(module, "sliding_window", None) for module in layer.modules()]
+    return type(layer), parameters, windows, getattr(layer, "gradient_checkpointing", False)
+
+
+def unfolded(folds: list[Fold], tracer: Tracer) -> ExitStack:
+    """The context for a forward pass of the folded model."""
+    hooks = ExitStack()
+    for fold in folds:
+        counter = _Counter(fold.repeats, tracer)
+        hooks.enter_context(fold.middle.register_forward_pre_hook(counter.enter_middle))
+        hooks.enter_context(fold.middle.register_forward_hook(counter.leave_middle))
+        hooks.enter_context(fold.last.register_forward_hook(counter.leave_last))
+    return hooks
+
+
+class _Counter:
+    def __init__(self, repeats: int, tracer: Tracer) -> None:
+        self._repeats = repeats
+        self._tracer = tracer
+        self._blocks: list[weakref.ref[Block]] = []
+        self._earlier_peak = 0
+
+    def enter_middle(self, *_: Any) -> None:
+        self._tracer.new_blocks = self._blocks = []
+        self._tracer.repeats = self._repeats
+
+    def leave_middle(self, *_: Any) -> None:
+        ledger = self._tracer.ledger
+        self._tracer.new_blocks = None
+        self._tracer.repeats = 1
+        self._earlier_peak, ledger.peak = ledger.peak, ledger.live
+
+    def leave_last(self, *_: Any) -> None:
+        # Not yet: the caller still holds this layer's input, which it is about to drop.
+        self._tracer.before_next_operation = self._multiply
+
+    def _multiply(self) -> None:
+        ledger = self._tracer.ledger
+        last_layers_peak, live = ledger.peak, ledger.live
+        for reference in self._blocks:
+            if block := reference():
+                block.resize(block.size * self._repeats)
+        ledger.peak = max(self._earlier_peak, last_layers_peak + ledger.live - live)

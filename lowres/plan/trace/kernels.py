@@ -1,0 +1,131 @@
+"""Where the real run's kernels allocate otherwise than torch's plain CPU ones, on which a trace runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from lowres.config.gpus import Gpu
+from lowres.config.settings import Settings
+
+FLASH_CAPABILITY = 8.0
+FLASH_MAX_HEAD_WIDTH = 256
+
+# CUDA's autocast runs these in fp32, and the CPU's does not.
+_FP32_ON_CUDA = {
+    functional.layer_norm,
+    functional.group_norm,
+    functional.softmax,
+    functional.log_softmax,
+    functional.softplus,
+    Tensor.__pow__,
+    *(
+        getattr(owner, name)
+        for owner in (torch, Tensor)
+        for name in ("softmax", "pow", "rsqrt", "exp", "log", "cumsum")
+    ),
+}
+
+
+class Kernels(TorchFunctionMode):
+    """With no `gpu`, the run is on the CPU."""
+
+    def __init__(self, settings: Settings, gpu: Gpu | None) -> None:
+        super().__init__()
+        self._settings = settings
+        self._gpu = gpu
+        self.quantized: set[torch.nn.Parameter] = set()
+        self._stand_ins: dict[Any, Callable[..., Any]] = {functional.linear: self._linear, torch.addmm: self._addmm}
+        if gpu:
+            self._stand_ins |= {functional.scaled_dot_product_attention: self._attention, functional.dropout: _dropout}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._gpu and func in _FP32_ON_CUDA and torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None:
+            args = [_as_fp32(value) for value in args]
+            kwargs = {name: _as_fp32(value) for name, value in kwargs.items()}
+        return self._stand_ins.get(func, func)(*args, **kwargs)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight in self.quantized:
+            return _QuantizedProduct.apply(input, weight.t(), self._settings.quantization == "int8")
+        output = functional.linear(input, weight, bias)
+        # DeepSpeed's linear layer keeps its input even when its weight is frozen.
+        return _Keep.apply(output, input) if self._settings.zero_stage == 3 and output.requires_grad else output
+
+    def _addmm(self, bias: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if weight in self.quantized:  # GPT-2's Conv1D, which bitsandbytes also replaces
+            return _QuantizedProduct.apply(input, weight, self._settings.quantization == "int8")
+        return torch.addmm(bias, input, weight, **options)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        *rest: Any,
+        **options: Any,
+    ) -> Tensor:
+        assert self._gpu
+        flash = (
+            (query.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
+            and self._gpu.compute_capability >= FLASH_CAPABILITY
+            and attn_mask is None
+            and query.shape[-1] <= FLASH_MAX_HEAD_WIDTH
+        )
+        # The memory-efficient kernel takes masks, fp32 and old cards, but not grouped heads.
+        if flash or query.shape[-3] == key.shape[-3]:
+            # Both allocate what the CPU's fused kernel does, and their dropout takes no memory.
+            return functional.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *rest, **options)
+        with sdpa_kernel(SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *rest, **options)
+
+
+def _as_fp32(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """CUDA keeps a mask of one byte an element; the CPU keeps floats."""
+    return torch.native_dropout(input, p, True)[0] if training and p else input
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, kept: Tensor) -> Tensor:
+        ctx.save_for_backward(kept)
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        _ = ctx.saved_tensors  # a checkpointed layer recomputes it now
+        return gradient, None
+
+
+class _QuantizedProduct(torch.autograd.Function):
+    """The allocations of bitsandbytes's MatMul4Bit and MatMul8bitLt. `weight` is (inputs, outputs)."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, int8: bool) -> Tensor:
+        if int8:
+            scratch = [input.to(torch.int8), input.new_empty((*input.shape[:-1], weight.shape[1]), dtype=torch.int32)]
+            # Not through save_for_backward, so checkpointing does not free it.
+            ctx.input = input
+        else:
+            scratch = [torch.empty_like(weight)]
+        ctx.weight, ctx.dtype = weight, input.dtype
+        with torch.autocast("cpu", enabled=False):
+            output = (input.to(weight.dtype) @ weight).to(input.dtype)
+        del scratch
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ torch.empty_like(ctx.weight, dtype=ctx.dtype).t(), None, None

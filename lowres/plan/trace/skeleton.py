@@ -1,0 +1,86 @@
+"""A model with no weights, on which passes can be traced."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import redispatch_function
+
+from lowres.config.gpus import Gpu
+from lowres.config.settings import Dtype, Quantization, Settings
+from lowres.engines.precision import autocast
+from lowres.plan.trace.folding import fold_layers, unfolded
+from lowres.plan.trace.hollow import Tracer, hollow
+from lowres.plan.trace.inventory import quantized_weights, take_inventory
+from lowres.plan.trace.kernels import Kernels
+
+# What becomes of the weights' gradients: added into a buffer that is counted elsewhere, or allocated and kept.
+# With None there is no backward pass.
+Gradients = Literal["buffered", "kept"] | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    peak_bytes: int  # the weights are not counted
+    # Of the forward pass:
+    operations: int
+    frozen_flops: int
+    differentiated_flops: int
+
+
+class Skeleton:
+    def __init__(self, model: nn.Module, *, fold: bool = True) -> None:
+        """Takes over a model on the meta device."""
+        self.inventories = {name: take_inventory(model, name) for name in get_args(Quantization)}
+        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        self.checkpointed_layers = sum(
+            getattr(layer, "gradient_checkpointing", False) for stack in stacks for layer in stack
+        )
+        self._folds = fold_layers(model) if fold else []
+        self._model = model
+        with Tracer():
+            _hollow_out(model)
+
+    def trace(
+        self,
+        make_batch: Callable[[], Any],
+        forward: Callable[[nn.Module, Any], Any],
+        settings: Settings,
+        gpu: Gpu | None,
+        *,
+        autocast_to: Dtype,
+        gradients: Gradients,
+    ) -> Trace:
+        """For a backward pass, `forward` returns the loss, or an object that has it as `loss`."""
+        tracer, kernels = Tracer(), Kernels(settings, gpu)
+        kernels.quantized = quantized_weights(self._model, settings.quantization)
+        self._model.train(gradients is not None)
+        with tracer, kernels, torch.random.fork_rng(devices=[]), nullcontext() if gradients else torch.no_grad():
+            for parameter in self._model.parameters():
+                buffered = gradients == "buffered" and parameter.requires_grad
+                parameter.grad = _hollow_like(parameter) if buffered else None
+            batch = make_batch()
+            tracer.repeats = 1
+            with unfolded(self._folds, tracer), autocast(torch.device("cpu"), autocast_to):
+                output = forward(self._model, batch)
+            tracer.repeats = 0
+            if gradients:
+                # A plain backward() would switch `kernels` off, and checkpointed layers are run again inside it.
+                redispatch_function(torch.autograd.backward, (), (getattr(output, "loss", output),), {})
+        return Trace(tracer.ledger.peak, tracer.operations, tracer.frozen_flops, tracer.differentiated_flops)
+
+
+def _hollow_like(tensor: Tensor) -> Tensor:
+    return hollow(tensor.shape, tensor.stride(), tensor.dtype, None)
+
+
+def _hollow_out(model: nn.Module) -> None:
+    replacements = {old: nn.Parameter(_hollow_like(old), old.requires_grad) for old in model.parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, replacements[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, _hollow_like(buffer))

@@ -1,0 +1,45 @@
+"""The sizes of the examples that a stage must get through."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lowres.data.batching import Sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    train: np.ndarray  # a row of sizes for each example
+    evaluation: np.ndarray | None
+    batch_size: int
+    real: bool  # False if these are only the sizes that the stage's limits allow
+
+    @cached_property
+    def largest(self) -> Sizes:
+        """The largest of each size, which a padded batch can reach though no one example does."""
+        return as_sizes(self.train.max(axis=0))
+
+    @cached_property
+    def typical(self) -> Sizes:
+        return as_sizes(np.ceil(self.train.mean(axis=0))) if self.real else self.largest
+
+    @cached_property
+    def largest_evaluated(self) -> Sizes | None:
+        return None if self.evaluation is None else as_sizes(self.evaluation.max(axis=0))
+
+    def rank_share(self, world_size: int) -> int:
+        """The examples of one rank in a full step."""
+        step = min(self.batch_size, len(self.train)) if self.real else self.batch_size
+        return -(-step // world_size)
+
+
+def extremes(rows: np.ndarray) -> list[Sizes]:
+    """The examples that are largest in each size and overall. The costliest is among them, or near one."""
+    overall = (rows / np.maximum(rows.max(axis=0), 1)).sum(axis=1)
+    picked = [np.lexsort((overall, column))[-1] for column in rows.T] + [overall.argmax()]
+    return sorted({as_sizes(rows[at]) for at in picked})
+
+
+def as_sizes(row: np.ndarray) -> Sizes:
+    return tuple(int(size) for size in row)

@@ -1,0 +1,82 @@
+"""Published models' shapes, and random models and data made to a shape. Nothing here needs the network."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+
+def llama(width: int, inner: int, layers: int, heads: int, key_heads: int, vocabulary: int = 32_000) -> dict:
+    return {
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 4096,
+    }
+
+
+def whisper(width: int, layers: int, heads: int, **changes: int) -> dict:
+    sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    return {"model_type": "whisper", "d_model": width, **halves, **changes}
+
+
+SHAPES = {
+    "Vicuna-7B": llama(4096, 11008, 32, 32, 32),
+    "Llama-2-7B": llama(4096, 11008, 32, 32, 32),
+    "Llama-13B": llama(5120, 13824, 40, 40, 40),
+    "Llama-2-70B": llama(8192, 28672, 80, 64, 8),
+    "Mistral-7B": llama(4096, 14336, 32, 32, 8)
+    | {"model_type": "mistral", "sliding_window": 4096, "max_position_embeddings": 32768},
+    "gpt2-xl": {"model_type": "gpt2", "n_embd": 1600, "n_layer": 48, "n_head": 25},
+    "whisper-small": whisper(768, 12, 12),
+    "whisper-large-v1": whisper(1280, 32, 20),
+}
+
+
+def save_config(folder: Path, shape: dict) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(shape))
+    return folder
+
+
+def save_random_model(folder: Path, shape: dict, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Path:
+    """An LLM gets a tokenizer in which each word is one token."""
+    config = transformers.AutoConfig.from_pretrained(save_config(folder, shape))
+    hears = config.model_type in ("whisper", "wav2vec2")
+    with torch.device(device):
+        model = (transformers.AutoModel if hears else transformers.AutoModelForCausalLM).from_config(
+            config, dtype=dtype
+        )
+    model.save_pretrained(folder, max_shard_size="2GB")
+    if config.model_type == "wav2vec2":
+        transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    elif not hears:
+        words = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "a": 2, "b": 3}, unk_token="<unk>"))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        transformers.TokenizersBackend(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
+    return folder
+
+
+def save_rows(folder: Path, rows: int, seconds: float, tokens: int) -> Path:
+    """Rows of noise, all of one size. A quarter of the tokens are the prompt."""
+    folder.mkdir(parents=True, exist_ok=True)
+    soundfile.write(folder / "noise.wav", np.random.default_rng(0).normal(0, 0.1, round(seconds * 16_000)), 16_000)
+    row = {"audio": "noise.wav", "prompt": "a " * (tokens // 4), "response": "b " * (tokens - tokens // 4 - 1)}
+    manifest = folder / "rows.jsonl"
+    manifest.write_text((json.dumps(row) + "\n") * rows)
+    return manifest
+
+
+def save_stage(path: Path, encoder: Path, llm: Path, **keys: object) -> Path:
+    model = {"encoder": str(encoder), "llm": str(llm), **keys.pop("model", {})}
+    path.write_text(json.dumps({"model": model, "train": ["projector", "llm"], "output_dir": path.stem, **keys}))
+    return path
