@@ -23,7 +23,10 @@ ENGINES = {"one process": (1, 0), "DDP": (2, 0), "ZeRO-1": (2, 1), "ZeRO-2": (2,
 
 def random_plan(folder: Path, chance: random.Random, devices: int, zero_stage: int) -> Plan:
     pick = chance.choice
-    width, layers, vocabulary = pick([64, 128, 192]), pick([2, 5, 8]), pick([500, 4000])
+    dtype = pick(["fp32", "fp32", "fp32", "bf16", "fp16"])
+    width, layers, vocabulary = pick([192, 256, 384]), pick([3, 5, 8]), pick([500, 4000])
+    if dtype != "fp32":  # most CPUs emulate half precision, very slowly
+        width, vocabulary = 128, 500
     llm = llama(width, pick([2, 4]) * width, layers, 4, pick([2, 4]), vocabulary)
     llm |= pick([{}, {"model_type": "qwen2", "tie_word_embeddings": True}])
     gpt2 = {"model_type": "gpt2", "n_embd": width, "n_layer": layers, "n_head": 4, "vocab_size": vocabulary}
@@ -38,7 +41,7 @@ def random_plan(folder: Path, chance: random.Random, devices: int, zero_stage: i
         model={"encoder_window": pick(["full", "trim"]), "projector": {"type": pick(["linear", "mlp", "qformer"])}},
         train=pick([["projector"], ["projector", "llm"], ["projector", "llm"]]),
         lora={"rank": pick([4, 32]), "dropout": pick([0.0, 0.1])},
-        data={"train": str(save_rows(folder, 16, pick([1, 2, 4]), pick([16, 64, 160]))), "max_seconds": 4},
+        data={"train": str(save_rows(folder, 16, pick([1, 2, 4]), pick([16, 48, 96]))), "max_seconds": 4},
         batch_size=2 * micro_batch * devices,
         max_steps=2,
     )
@@ -47,7 +50,7 @@ def random_plan(folder: Path, chance: random.Random, devices: int, zero_stage: i
         "zero_stage": zero_stage,
         "tuning": tuning,
         "micro_batch_size": micro_batch,
-        "dtype": pick(["fp32", "fp32", "bf16", "fp16"]),
+        "dtype": dtype,
         "gradient_checkpointing": pick(["true", "false"]),
         "optimizer": pick(["adamw", "adamw", "sgd"]),
         "quantization": "none"

@@ -1,5 +1,6 @@
 """Published models' shapes, and random models and data made to a shape. Nothing here needs the network."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import soundfile
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 
@@ -52,11 +54,16 @@ def save_random_model(folder: Path, shape: dict, dtype: torch.dtype = torch.floa
     """An LLM gets a tokenizer in which each word is one token."""
     config = transformers.AutoConfig.from_pretrained(save_config(folder, shape))
     hears = config.model_type in ("whisper", "wav2vec2")
-    with torch.device(device):
-        model = (transformers.AutoModel if hears else transformers.AutoModelForCausalLM).from_config(
-            config, dtype=dtype
-        )
-    model.save_pretrained(folder, max_shard_size="2GB")
+    with torch.device("meta"):
+        model = (transformers.AutoModel if hears else transformers.AutoModelForCausalLM).from_config(config)
+    # A file for each module, so that neither the device nor the host has to hold the whole model.
+    files = {}
+    tensors = [*model.named_parameters()]
+    for number, (_, group) in enumerate(itertools.groupby(tensors, lambda item: item[0].split(".")[:3])):
+        values = {name: _random_values(name, tensor.shape, device).to("cpu", dtype) for name, tensor in group}
+        save_file(values, folder / f"model-{number}.safetensors")
+        files |= dict.fromkeys(values, f"model-{number}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     if config.model_type == "wav2vec2":
         transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     elif not hears:
@@ -64,6 +71,11 @@ def save_random_model(folder: Path, shape: dict, dtype: torch.dtype = torch.floa
         words.pre_tokenizer = pre_tokenizers.Whitespace()
         transformers.TokenizersBackend(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
     return folder
+
+
+def _random_values(name: str, shape: torch.Size, device: str) -> torch.Tensor:
+    is_norm = len(shape) == 1 and name.endswith("weight")
+    return torch.ones(shape) if is_norm else torch.randn(shape, device=device) * 0.02
 
 
 def save_rows(folder: Path, rows: int, seconds: float, tokens: int) -> Path:

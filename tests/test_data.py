@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from lowres.data.audio import count_samples, read_audio
-from lowres.data.batching import shuffled_steps, split_step
+from lowres.data.batching import MemoryBudget, shuffled_steps, split_step
 from lowres.data.index import Index
 from lowres.data.manifest import Row, read_rows
 from lowres.errors import LowresError
@@ -140,9 +140,25 @@ def test_every_example_comes_once_an_epoch_and_once_in_its_step():
         steps = list(islice(shuffled_steps(count, batch, chance.randrange(2**32)), 2 * per_epoch))
         for epoch in (steps[:per_epoch], steps[per_epoch:]):
             assert sorted(position for step in epoch for position in step) == list(range(count))
-        shares = split_step([(chance.randint(1, 9),) for _ in steps[0]], ranks, micro)
+        shares = split_step([(chance.randint(1, 9),) for _ in steps[0]], ranks, micro, None)
         assert sorted(at for share in shares for part in share for at in part) == list(range(len(steps[0])))
         assert all(0 < len(part) <= micro for share in shares for part in share)
+
+
+def test_no_micro_batch_is_over_the_budget_once_padded():
+    chance = random.Random(0)
+    grid = [[1, 10, 50], [1, 20]]
+    costs = [audio * audio + audio * text + 5 * text for audio in grid[0] for text in grid[1]]
+    for _ in range(200):
+        budget = MemoryBudget(room_bytes=chance.randint(3_600, 20_000), grid=grid, example_bytes=costs)
+        sizes = [(chance.choice([3, 8, chance.randint(1, 50)]), chance.randint(1, 20)) for _ in range(40)]
+        shares = split_step(sizes, chance.randint(1, 4), 64, budget)
+        assert sorted(at for share in shares for part in share for at in part) == list(range(40))
+        for part in (part for share in shares for part in share):
+            audio, text = (max(sizes[at][kind] for at in part) for kind in (0, 1))
+            assert len(part) * (audio * audio + audio * text + 5 * text) <= budget.room_bytes
+        loads = [sum(budget.cost(sizes[at]) for part in share for at in part) for share in shares]
+        assert max(loads) - min(loads) <= max(map(budget.cost, sizes))
 
 
 def test_the_order_is_the_same_in_every_release():

@@ -65,6 +65,8 @@ EXACT = [
         for on in (False, True)
         for case in cases(MAIN, micro_batch_size=size, gradient_checkpointing=on)
     ),
+    # So little memory that steps are split by their examples' sizes.
+    *cases(["one", "ddp", "zero2", "zero3"], micro_batch_size="auto", memory="1.7MiB"),
     *cases(MAIN, "clipped"),
     *cases(MAIN, "gentle", optimizer="adamw"),
     *cases(MAIN, tuning="full"),
@@ -187,6 +189,8 @@ def test_gives_the_weights_of_the_plain_loop(trained, case):
     assert [line["grad_norm"] for line in steps] == pytest.approx(expected.norms, rel=1e-4)
     assert log_lines(plan.run.path, "eval")[0]["metrics"]["loss"] == pytest.approx(expected.eval_loss, rel=1e-5)
     assert log_lines(plan.run.path, "start")[0]["world_size"] == ENGINES[case.engine]["devices"]
+    if "memory" in case.settings:
+        assert plan.budget.examples_that_fit([points[-1] for points in plan.budget.grid]) < plan.micro_batch_size
     if plan.stage.max_grad_norm:
         assert min(expected.norms) > plan.stage.max_grad_norm, "clipping was never at work"
 

@@ -51,7 +51,7 @@ def fit(project):
     def fit(dtype, factors=()):
         plan = project.plan(project.stage(max_steps=30, schedule="constant"), dtype=dtype, optimizer="sgd")
         data = PlannedData(index=str(index.store(pa.table({"x": [-1.0, 1.0]}))), examples=2)
-        plan = plan.model_copy(update={"train_data": data})
+        plan = plan.model_copy(update={"train_data": data, "budget": None})
         model = torch.nn.Linear(1, 1, bias=False)
         engine = join(plan)
         engine.start(model, {model.weight: torch.zeros(1, 1)}, weight_decay=0, max_grad_norm=0)

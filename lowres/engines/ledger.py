@@ -35,18 +35,17 @@ class Ledger:
     def __init__(self) -> None:
         self.live = 0
         self.peak = 0
-        self._by_storage: dict[int, Block | None] = {}
+        self._by_storage: dict[int, Block] = {}
 
-    def track(self, tensor: Tensor, *, count: bool = True) -> None:
-        """Follow a real tensor's storage until it is freed. The first call decides whether it counts."""
+    def track(self, tensor: Tensor) -> None:
+        """Follow a real tensor's storage until it is freed."""
         if tensor.device.type != "cpu":
             return
         storage = tensor.untyped_storage()
         if id(storage) not in self._by_storage:
-            self._by_storage[id(storage)] = Block(self, 0) if count else None
+            self._by_storage[id(storage)] = Block(self, 0)
             weakref.finalize(storage, self._by_storage.pop, id(storage)).atexit = False
-        if block := self._by_storage[id(storage)]:
-            block.resize(storage.nbytes())
+        self._by_storage[id(storage)].resize(storage.nbytes())
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

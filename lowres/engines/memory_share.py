@@ -21,7 +21,9 @@ class Inventory:
     largest_trainable: int
     frozen_bytes: int  # as stored: in half precision, or quantized
     unshardable_bytes: int  # buffers and quantization scales
+    persistent_bytes: int  # tensors so small that ZeRO-3 keeps them gathered
     largest_gather_bytes: int  # the most that ZeRO-3 must gather at once
+    largest_layer_bytes: int  # of those that are checkpointed
     loaded_whole_bytes: int  # what is on the device before ZeRO-3 shards it
     staging_bytes: int  # the largest layer, on its way to being quantized
 
@@ -93,13 +95,20 @@ def _zero3(settings: Settings, model: Inventory) -> Share:
     own = math.ceil(model.trainable / ranks)
     buckets = Buckets.of(model.trainable, model.total)
     shards = model.frozen_bytes / ranks + width * own
-    gathered = model.largest_gather_bytes + width * buckets.prefetch
+    # A recomputed layer stays gathered, whole, until its backward pass ends.
+    recomputed = model.largest_layer_bytes if settings.gradient_checkpointing else 0
+    gathered = max(model.largest_gather_bytes, recomputed) + width * buckets.prefetch
+    unsharded = model.unshardable_bytes + model.persistent_bytes
+    # A full bucket is copied to be reduced, and copied again on the CPU, where gloo has no reduce-scatter.
+    reducing = width * max(buckets.reduce, model.largest_trainable) * (2 if settings.device == "cpu" else 1)
+    # One that holds all the gradients fills only when the activations are gone.
+    in_pass = reducing if model.trainable > buckets.reduce else 0
     share = Share(
-        weights=shards + model.unshardable_bytes + FP32 * own,
+        weights=shards + unsharded + FP32 * own,
         gradients=FP32 * own,
         optimizer=_STATE[settings.optimizer] * own,
-        buffers=width * buckets.reduce + gathered,
-        stepping=FP32 * own,
+        buffers=width * buckets.reduce + gathered + in_pass,
+        stepping=max(FP32 * own, width * buckets.reduce + reducing + gathered),
         saving=2 * FP32 * model.largest_trainable,
         loading=shards + model.loaded_whole_bytes + max(model.staging_bytes, 2 * width * model.largest),
     )
@@ -108,10 +117,10 @@ def _zero3(settings: Settings, model: Inventory) -> Share:
     moved = shards if settings.offload == "parameters" else 0
     return replace(
         share,
-        weights=shards - moved + model.unshardable_bytes,
+        weights=shards - moved + unsharded,
         gradients=0,
         optimizer=0,
-        stepping=0,
+        stepping=width * buckets.reduce + reducing + gathered,
         loading=share.loading - moved,
         host=moved + 3 * FP32 * own + share.optimizer,
     )

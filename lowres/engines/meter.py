@@ -21,15 +21,16 @@ class CpuMeter(TorchDispatchMode):
         super().__init__()
         self._cap = cap
         self._ledger = Ledger()
-        # What is alive before the model loads is not the run's.
-        self._take_census(count=False)
+        # What is alive before the model loads is not the run's. Freezing it keeps it out of each census.
+        gc.collect()
+        gc.freeze()
 
     def capacity(self) -> int | None:
         return self._cap
 
     @contextmanager
     def watching(self) -> Iterator[Reading]:
-        self._take_census(count=True)
+        self._take_census()
         self._ledger.peak = self._ledger.live
         reading = Reading(before=self._ledger.live)
         with self:
@@ -46,12 +47,12 @@ class CpuMeter(TorchDispatchMode):
             )
         return result
 
-    def _take_census(self, *, count: bool) -> None:
+    def _take_census(self) -> None:
         gc.collect()
         for item in gc.get_objects():
             if issubclass(type(item), torch.Tensor):
                 for tensor in tensors_in([item, item.grad if item.is_leaf else None]):
-                    self._ledger.track(tensor, count=count)
+                    self._ledger.track(tensor)
 
 
 Meter = CpuMeter | CudaMeter

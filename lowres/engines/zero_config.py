@@ -59,6 +59,8 @@ def _zero_section(settings: Settings, buckets: Buckets) -> dict[str, Any]:
             "stage3_max_live_parameters": 2 * buckets.prefetch,
             # A weight is dropped once used. Keeping the last layers for the backward pass would add to the peak.
             "stage3_max_reuse_distance": 0,
+            # Gathering several weights at once goes through a flat copy, which doubles their memory.
+            "stage3_allgather_sequential": True,
             "stage3_param_persistence_threshold": buckets.persistent,
         }
     else:

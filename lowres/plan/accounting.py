@@ -11,7 +11,7 @@ from lowres.engines.memory_share import FP32, engine_share
 from lowres.plan.forecast import Forecaster, Pass
 from lowres.plan.hardware import PROCESS_BYTES, Hardware
 from lowres.plan.plan import Memory, ProbeBatch
-from lowres.plan.workload import Workload, extremes
+from lowres.plan.workload import Workload, landmarks
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Accountant:
         settings, share, workload = self._settings, self._share, self._workload
         budget = self._budget() if by_memory and fits and settings.micro_batch_size > 1 else None
         most = 1 if by_memory and not budget else settings.micro_batch_size
-        candidates = [*extremes(workload.train), workload.typical] if fits and workload.real else [workload.largest]
+        candidates = landmarks(workload.train) if fits and workload.real else [workload.largest]
         probes = self._worst("training", candidates, min(most, workload.rank_share(settings.world_size)), budget)
         if workload.evaluation is not None:
             most = min(most, -(-len(workload.evaluation) // settings.world_size))
-            probes += self._worst("evaluation", extremes(workload.evaluation), most, budget)
+            probes += self._worst("evaluation", landmarks(workload.evaluation), most, budget)
 
         phases = {"loading": share.loading}
         for probe in probes:

@@ -34,10 +34,13 @@ class Workload:
         return -(-step // world_size)
 
 
-def extremes(rows: np.ndarray) -> list[Sizes]:
-    """The examples that are largest in each size and overall. The costliest is among them, or near one."""
+def landmarks(rows: np.ndarray) -> list[Sizes]:
+    """The examples that are largest in each size, largest overall, and in the middle."""
     overall = (rows / np.maximum(rows.max(axis=0), 1)).sum(axis=1)
-    picked = [np.lexsort((overall, column))[-1] for column in rows.T] + [overall.argmax()]
+    picked = [np.lexsort((overall, column))[-1] for column in rows.T] + [
+        overall.argmax(),
+        overall.argsort()[len(rows) // 2],
+    ]
     return sorted({as_sizes(rows[at]) for at in picked})
 
 

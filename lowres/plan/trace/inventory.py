@@ -5,6 +5,7 @@ from torch import nn
 from lowres.config.settings import Quantization
 from lowres.engines.base import GATHER_WHOLE, LOADED_WHOLE, QUANTIZABLE
 from lowres.engines.memory_share import Inventory
+from lowres.engines.zero_config import Buckets
 
 # NF4 has a one-byte scale for each 64 weights, and an fp32 scale for each 256 of those.
 _NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)
@@ -28,8 +29,11 @@ def take_inventory(model: nn.Module, quantization: Quantization) -> Inventory:
     )
     # transformers does not shard a quantized model as it loads it.
     whole = [model] if quantized else [module for module in model.modules() if getattr(module, LOADED_WHOLE, False)]
+    total = sum(parameter.numel() for parameter in parameters)
+    small = Buckets.of(sum(trainable), total).persistent
     return Inventory(
-        total=sum(parameter.numel() for parameter in parameters),
+        total=total,
+        persistent_bytes=sum(stored(parameter) for parameter in parameters if parameter.numel() <= small),
         trainable=sum(trainable),
         largest=max(parameter.numel() for parameter in parameters),
         largest_trainable=max(trainable, default=0),
@@ -38,6 +42,7 @@ def take_inventory(model: nn.Module, quantization: Quantization) -> Inventory:
         largest_gather_bytes=max(
             held_by(part, children=getattr(part, GATHER_WHOLE, False)) for part in model.modules()
         ),
+        largest_layer_bytes=max((held_by(layer, children=True) for layer in checkpointed_layers(model)), default=0),
         loaded_whole_bytes=sum(held_by(module, children=True) for module in whole),
         staging_bytes=max((weight.nbytes for weight in quantized), default=0),
     )
@@ -47,3 +52,8 @@ def quantized_weights(model: nn.Module, quantization: Quantization) -> set[nn.Pa
     if quantization == "none":
         return set()
     return {module.get_parameter("weight") for module in model.modules() if getattr(module, QUANTIZABLE, False)}
+
+
+def checkpointed_layers(model: nn.Module) -> list[nn.Module]:
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return [layer for stack in stacks for layer in stack if getattr(layer, "gradient_checkpointing", False)]

@@ -14,7 +14,7 @@ from lowres.config.settings import Dtype, Quantization, Settings
 from lowres.engines.precision import autocast
 from lowres.plan.trace.folding import fold_layers, unfolded
 from lowres.plan.trace.hollow import Tracer, hollow
-from lowres.plan.trace.inventory import quantized_weights, take_inventory
+from lowres.plan.trace.inventory import checkpointed_layers, quantized_weights, take_inventory
 from lowres.plan.trace.kernels import Kernels
 
 # What becomes of the weights' gradients: added into a buffer that is counted elsewhere, or allocated and kept.
@@ -35,10 +35,7 @@ class Skeleton:
     def __init__(self, model: nn.Module, *, fold: bool = True) -> None:
         """Takes over a model on the meta device."""
         self.inventories = {name: take_inventory(model, name) for name in get_args(Quantization)}
-        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-        self.checkpointed_layers = sum(
-            getattr(layer, "gradient_checkpointing", False) for stack in stacks for layer in stack
-        )
+        self.checkpointed_layers = len(checkpointed_layers(model))
         self._folds = fold_layers(model) if fold else []
         self._model = model
         with Tracer():

@@ -1,0 +1,186 @@
+"""What the planner chooses for models of real size, from their configs alone."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+import soundfile
+
+from lowres.config.loading import load_profile, load_stage
+from lowres.config.sizes import GIB
+from lowres.data.batching import split_step
+from lowres.plan.explain import describe
+from lowres.plan.planner import Planner
+from lowres.tasks.audio_llm import AudioLlmTask
+from scripts.model_shapes import SHAPES, save_config, save_stage
+from tests.support import tiny
+from tests.support.project import REPOSITORY, profile_overrides, set_flags
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real-sizes")
+
+    @cache
+    def planner(llm, tuning, assignments):
+        models = [save_config(folder / name, SHAPES[name]) for name in ("whisper-large-v1", llm)]
+        data = {"train": "unread.jsonl", "max_seconds": 10, "max_tokens": 108}
+        file = save_stage(folder / "stage.yaml", *models, data=data, batch_size=256)
+        return Planner(load_stage(file, assignments, need_data=False).stage, tuning, None, no_data=True)
+
+    def plan(profile, llm="Vicuna-7B", assignments=(), **settings):
+        source = load_profile(profile, [*profile_overrides(**settings), *assignments])
+        stage_keys = tuple(word for word in assignments if not word.startswith("profile."))
+        return planner(llm, source.profile.tuning, stage_keys).plan(source)[0]
+
+    return plan
+
+
+@pytest.mark.parametrize("profile", ["1x48g", "4x24g", "2x32g-v100", "1x80g", "1x24g", "1x32g-v100"])
+def test_7b_fits_with_nothing_lossy_or_slow(plan, profile):
+    made = plan(profile)
+    assert (made.fits, made.quantization, made.zero_stage, made.gradient_checkpointing) == (True, "none", 0, 0)
+    memory = made.memory
+    assert memory.peak_bytes < memory.required_bytes <= memory.available_bytes
+    assert sum(memory.parts.values()) == pytest.approx(memory.required_bytes, abs=10)
+    frozen = made.parameters.total - made.parameters.trainable
+    assert memory.parts["weights"] == pytest.approx(2 * frozen + 4 * made.parameters.trainable, rel=1e-4)
+    assert memory.phases.keys() == {"loading", "training", "optimizer step", "saving", "generation"}
+
+
+def test_7b_on_8_gb_is_quantized_and_says_so(plan):
+    made = plan("1x8g")
+    assert (made.fits, made.quantization) == (True, "nf4")
+    assert any("lossy" in note for note in made.notes)
+    assert any("untrained projector meets a quantized LLM" in note for note in made.notes)
+    assert any(line.startswith("one process, bf16, 100% checkpointed") and "needs 1" in line for line in made.rejected)
+
+
+def test_13b_is_sharded_before_it_is_quantized(plan):
+    made = plan("4x24g", "Llama-13B")
+    assert (made.fits, made.quantization, made.zero_stage) == (True, "none", 3)
+    assert any(line.startswith("DDP") for line in made.rejected)
+    assert any("will not fit on one of these devices" in note for note in made.notes)
+
+
+def test_only_as_many_layers_are_checkpointed_as_needed(plan):
+    shares = [plan("1x24g", micro_batch_size=size, quantization="none").gradient_checkpointing for size in (2, 8, 16)]
+    assert 0 == shares[0] < shares[1] < shares[2] < 1
+    # Two more layers kept whole would take more than the room that is left.
+    made, whole = plan("1x24g", micro_batch_size=8), plan("1x80g", micro_batch_size=8)
+    assert made.memory.available_bytes - made.memory.required_bytes < 2 * 1.1 * whole.memory.parts["activations"] / 32
+
+
+def test_a_single_value_is_obeyed(plan):
+    made = plan("1x80g", zero_stage=2, quantization="int8", gradient_checkpointing=True, micro_batch_size=3)
+    assert (made.zero_stage, made.quantization, made.gradient_checkpointing, made.micro_batch_size) == (2, "int8", 1, 3)
+    assert made.budget is None
+
+
+def test_four_cards_are_not_one_large_one(plan):
+    made = plan("4x24g", dtype="fp32", zero_stage=0, quantization="none")
+    assert made.fits is False
+    assert made.memory.required_bytes > 28 * GIB
+    assert "DOES NOT FIT" in describe(made)
+    assert "--set profile.zero_stage=3" in made.advice
+
+
+def test_full_tuning_is_offloaded_and_the_host_is_budgeted(plan):
+    made = plan("1x48g", tuning="full")
+    assert (made.fits, made.offload) == (True, "optimizer")
+    assert made.memory.host_bytes > 16 * made.parameters.trainable
+
+
+@pytest.mark.parametrize(
+    ("llm", "settings", "expected"),
+    [
+        ("Llama-2-70B", {}, ["--profile 1x48g"]),
+        (
+            "Vicuna-7B",
+            {"micro_batch_size": 8, "gradient_checkpointing": False, "quantization": "none"},
+            ["data.max_tokens"],
+        ),
+    ],
+)
+def test_each_piece_of_advice_works(plan, llm, settings, expected):
+    refused = plan("1x24g", llm, **settings)
+    assert refused.fits is False
+    assert all(any(text in line for line in refused.advice) for text in expected)
+    for line in refused.advice:
+        words = line.partition(" (")[0].split()
+        if words[0] == "--profile":
+            assert plan(words[1], llm).fits
+        else:
+            assert plan("1x24g", llm, tuple(words[1::2]), **settings).fits
+
+
+@pytest.fixture
+def outlier(project):
+    """Thirty short clips and a long one."""
+    soundfile.write(project.folder / "short.wav", tiny.tone(0.5), 16_000)
+    soundfile.write(project.folder / "long.wav", tiny.tone(14), 16_000)
+    rows = [{"audio": name, "response": "low"} for name in ["short.wav"] * 30 + ["long.wav"]]
+    tiny.write_rows(project.folder / "rows.jsonl", rows)
+    return project.stage(encoder="wav2vec2", batch_size=31, data={"train": "rows.jsonl", "max_seconds": 20})
+
+
+def test_micro_batches_hold_many_short_clips_or_one_long(project, outlier):
+    made = project.plan(outlier, memory="6MiB", gradient_checkpointing=False)
+    task = AudioLlmTask(made.stage, made.record.lora)
+    sizes = [task.sizes(row) for row in task.read(project.folder / "rows.jsonl").table.to_pylist()]
+    (batches,) = split_step(sizes, 1, made.micro_batch_size, made.budget)
+    assert batches[0] == [30]
+    assert len(batches[1]) >= 5
+    assert sorted(probe.examples for probe in made.probes) == [1, len(batches[1])]
+    assert all(probe.predicted_bytes * 1.1 <= 6 * 2**20 for probe in made.probes)
+    with_long, without = (sum(map(len, share)) for share in split_step(sizes, 2, 64, made.budget))
+    assert with_long < without
+
+
+def test_a_stage_that_does_not_fit_exits_with_3_and_the_rows_a_cap_would_cost(project, outlier):
+    arguments = ["launch", "--profile", "cpu", outlier, *set_flags(memory="2MiB")]
+    done = project.lowres(*arguments, "--dry-run", "--json", code=3)
+    assert json.loads(done.stdout)["fits"] is False
+    assert "more than the 2.0 MiB" in done.stderr
+    assert "--set data.max_seconds=0.5 --set data.too_long=skip (leaves out 1 row of 31)" in done.stderr
+    assert "does not fit" in project.lowres(*arguments, code=3).stderr
+    assert not (project.folder / "runs").exists()
+
+
+def test_long_evaluation_rows_are_planned_for_too(project, outlier):
+    short = tiny.write_rows(project.folder / "short.jsonl", [{"audio": "short.wav", "response": "low"}])
+    data = {"train": str(short), "max_seconds": 20}
+    assert project.plan(project.stage(encoder="wav2vec2", data=data), memory="2MiB").fits
+    assert not project.plan(project.stage(encoder="wav2vec2", data=data | {"eval": "rows.jsonl"}), memory="2MiB").fits
+
+
+def test_a_step_that_cannot_be_traced_is_planned_cautiously(project, monkeypatch):
+    monkeypatch.setattr(AudioLlmTask, "loss", lambda self, model, batch: model(batch) / model(batch).item())
+    made = project.plan(project.stage(), dry_run=False)
+    assert (made.fits, made.micro_batch_size, made.gradient_checkpointing, made.probes) == (None, 1, 1, [])
+    assert any("cannot be traced" in note for note in made.notes)
+
+
+def test_a_repeated_dry_run_needs_no_torch_until_something_changes(project, outlier):
+    def dry_run():
+        command = [sys.executable, "-X", "importtime", "-m", "lowres", "launch", "--profile", "cpu", outlier]
+        done = subprocess.run([*command, "--dry-run", "--json"], capture_output=True, text=True, check=True)
+        return json.loads(done.stdout), any(line.endswith(" torch") for line in done.stderr.splitlines())
+
+    first, _ = dry_run()
+    assert dry_run() == (first, False)
+    soundfile.write(project.folder / "long.wav", tiny.tone(7), 16_000)
+    assert dry_run()[0]["memory"]["peak_bytes"] < first["memory"]["peak_bytes"]
+
+
+def test_gpu_check_runs_at_toy_size(tmp_path):
+    command = [sys.executable, REPOSITORY / "scripts" / "gpu_check.py", "--toy"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    alone, sharded, absent = json.loads((tmp_path / "gpu_check.json").read_text())["cases"]
+    assert alone["predicted_bytes"] == pytest.approx(alone["measured_bytes"], rel=0.03)
+    assert sharded["predicted_bytes"] == pytest.approx(sharded["measured_bytes"], rel=0.1)
+    assert alone["samples_per_second"] > 0
+    assert absent["outcome"].startswith("skipped")

@@ -1,0 +1,138 @@
+"""Traces against real passes, counted tensor by tensor."""
+
+import pytest
+import torch
+
+from lowres.config.gpus import find_gpu
+from lowres.config.loading import load_stage
+from lowres.config.settings import Settings
+from lowres.engines.meter import CpuMeter
+from lowres.engines.precision import autocast
+from lowres.engines.replicated import share_gradient_buffer
+from lowres.plan.forecast import Forecaster
+from lowres.plan.trace.hollow import UntraceableError
+from lowres.plan.trace.skeleton import Skeleton
+from lowres.tasks.audio_llm import AudioLlmTask
+from scripts.model_shapes import llama, save_random_model, save_rows, save_stage, whisper
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+SIZES = (16_000, 8, 40)
+ENCODERS = {
+    "whisper": whisper(32, 5, 2, max_source_positions=50, vocab_size=8, pad_token_id=0),
+    "wav2vec2": {"model_type": "wav2vec2", "hidden_size": 48, "num_hidden_layers": 4, "conv_dim": [16] * 7},
+}
+
+
+@pytest.fixture(scope="module")
+def task_with(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deep")
+    llm = save_random_model(folder / "llm", llama(128, 256, 8, 4, 2, 500))
+    data = {"train": str(save_rows(folder, 1, 1, 8)), "max_seconds": 1}
+    for name, shape in ENCODERS.items():
+        save_stage(folder / f"{name}.yaml", save_random_model(folder / name, shape), llm, data=data)
+
+    def task_with(encoder="whisper"):
+        stage = load_stage(folder / f"{encoder}.yaml").stage
+        return AudioLlmTask(stage, stage.lora)
+
+    return task_with
+
+
+@pytest.mark.parametrize(
+    ("encoder", "changes"),
+    [
+        ("whisper", {}),
+        ("wav2vec2", {}),
+        ("whisper", {"gradient_checkpointing": 1.0}),
+        ("whisper", {"gradient_checkpointing": 0.5}),
+        ("whisper", {"tuning": "full", "dtype": "bf16"}),
+        ("whisper", {"quantization": "nf4"}),
+        ("whisper", {"quantization": "int8", "gradient_checkpointing": 1.0}),
+    ],
+    ids=str,
+)
+def test_a_trace_gives_the_peak_of_the_real_pass(task_with, encoder, changes):
+    task, settings = task_with(encoder), Settings(device="cpu", **changes)
+    forecaster = Forecaster(task)
+    meter = CpuMeter(cap=None)
+    model = task.build(settings, CPU).train()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = share_gradient_buffer(trainable)
+    with meter.watching() as real:
+        batch = task.dummy_batch(SIZES, 4)
+        with autocast(CPU, settings.dtype):
+            loss = task.loss(model, batch)
+        loss.backward()
+
+    assert forecaster.trace("training", settings, None, SIZES, 4).peak_bytes == pytest.approx(
+        real.peak - real.before, rel=0.03
+    )
+    inventory = forecaster.inventory(settings)
+    stored = inventory.frozen_bytes + inventory.unshardable_bytes + 4 * inventory.trainable + gradients.nbytes
+    # Each real tensor is rounded up to 512 bytes, and NF4 keeps two small tables for each layer.
+    assert stored == pytest.approx(real.before, rel=0.1 if settings.quantization == "nf4" else 0.03)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("kind", ["loss", "metrics", "predict"])
+def test_folded_layers_give_the_peak_and_the_work_of_all(task_with, share, kind):
+    task, settings = task_with(), Settings(device="cuda", dtype="bf16", gradient_checkpointing=share)
+    folded, whole = (
+        Skeleton(task.build(settings, META), fold=fold).trace(
+            lambda: task.dummy_batch(SIZES, 4),
+            getattr(task, kind),
+            settings,
+            find_gpu("a100-80g"),
+            autocast_to="bf16",
+            gradients="buffered" if kind == "loss" else None,
+        )
+        for fold in (True, False)
+    )
+    assert folded.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
+    assert folded.frozen_flops + folded.differentiated_flops == whole.frozen_flops + whole.differentiated_flops > 0
+
+
+def test_grouped_heads_make_attention_quadratic_only_on_old_cards(task_with):
+    forecaster, settings = Forecaster(task_with()), Settings(device="cuda", dtype="fp16")
+
+    def growth(gpu):
+        short, long = (
+            forecaster.trace("training", settings, find_gpu(gpu), (320, 0, tokens), 1) for tokens in (1000, 2000)
+        )
+        return long.peak_bytes / short.peak_bytes
+
+    assert growth("a100-80g") == pytest.approx(2, rel=0.02)
+    assert growth("v100-32g") > 3
+
+
+def trace_function(forward, gpu=None):
+    model = torch.nn.Linear(256, 256, bias=False, device="meta")
+    skeleton, settings = Skeleton(model), Settings(device="cpu")
+    return skeleton.trace(
+        lambda: torch.zeros(1024, 256), forward, settings, gpu, autocast_to="fp32", gradients="buffered"
+    )
+
+
+def test_cuda_keeps_a_dropout_mask_in_one_byte_an_element():
+    def forward(model, batch):
+        hidden = model(batch)
+        for _ in range(20):
+            hidden = torch.nn.functional.dropout(hidden, 0.1)
+        return hidden.sum()
+
+    saved = trace_function(forward).peak_bytes - trace_function(forward, find_gpu("t4")).peak_bytes
+    assert saved == pytest.approx(20 * 3 * 1024 * 256, rel=0.05)
+
+
+def test_views_and_in_place_operations_allocate_nothing():
+    def busy(model, batch):
+        hidden = model(batch).unsqueeze_(0).transpose_(0, 1).mul_(2)
+        assert hidden.shape == (1024, 1, 256)
+        return hidden.view(-1, 256).sum()
+
+    assert trace_function(busy).peak_bytes <= trace_function(lambda model, batch: (model(batch) * 2).sum()).peak_bytes
+
+
+def test_a_step_that_reads_its_values_cannot_be_traced():
+    with pytest.raises(UntraceableError):
+        trace_function(lambda model, batch: model(batch).sum() if model(batch).sum() > 0 else None)
