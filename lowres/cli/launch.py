@@ -49,7 +49,7 @@ def launch(
     for stage in planned:
         if stage.plan.fits is False and (dry_run or not stage.plan.run.finished):
             if not dry_run:
-                say(_summary(stage))
+                _announce(stage)
             raise refusal(stage.plan, shown(stage.file.path))
     if not dry_run:
         for stage in planned:
@@ -61,9 +61,7 @@ def _train(stage: PlannedStage) -> None:
     if run.finished:
         say(f"{name} has finished already, in {shown(run.path)}: skipped")
         return
-    say(_summary(stage))
-    for text in stage.notes:
-        note(text)
+    _announce(stage)
     if shortfall := host_shortfall(stage.plan):
         note(shortfall)
     prepared = prepare_launch(stage.plan, run.path)
@@ -90,6 +88,12 @@ def _show(stage: PlannedStage, folder: Path, as_json: bool) -> None:
             sep="\n",
             flush=True,
         )
+    for text in stage.notes:
+        note(text)
+
+
+def _announce(stage: PlannedStage) -> None:
+    say(_summary(stage))
     for text in stage.notes:
         note(text)
 

@@ -45,7 +45,9 @@ class Engine(ABC):
             # and Accelerator() alone would leave each process believing that it is the only one.
             PartialState(cpu=True)
         self.accelerator = Accelerator()
-        self.device: torch.device = self.accelerator.device
+        device = self.accelerator.device
+        # With one process, accelerate gives no index, and some of the libraries need one.
+        self.device: torch.device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
         self.rank: int = self.accelerator.process_index
         self.expect("device", settings.device, self.device.type)
         self.expect("number of processes", settings.world_size, self.accelerator.num_processes)

@@ -17,24 +17,25 @@ def visible_gpus() -> list[Gpu]:
 
 
 class CudaMeter:
-    def __init__(self, device: torch.device, cap: int | None) -> None:
-        self._device = device
+    """For this process's current device."""
+
+    def __init__(self, cap: int | None) -> None:
         self._cap = cap
         if cap:
-            total = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), device)
+            total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total))
 
     def capacity(self) -> int:
         """What torch can hold, beside the CUDA context and other programs."""
-        free, _ = torch.cuda.mem_get_info(self._device)
-        reachable = free + torch.cuda.memory_reserved(self._device)
+        free, _ = torch.cuda.mem_get_info()
+        reachable = free + torch.cuda.memory_reserved()
         return min(reachable, self._cap or reachable)
 
     @contextmanager
     def watching(self) -> Iterator[Reading]:
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(self._device)
-        reading = Reading(before=torch.cuda.memory_allocated(self._device))
+        torch.cuda.reset_peak_memory_stats()
+        reading = Reading(before=torch.cuda.memory_allocated())
         yield reading
-        reading.peak = torch.cuda.max_memory_allocated(self._device)
-        reading.reserved = torch.cuda.max_memory_reserved(self._device)
+        reading.peak = torch.cuda.max_memory_allocated()
+        reading.reserved = torch.cuda.max_memory_reserved()

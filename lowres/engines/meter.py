@@ -60,7 +60,7 @@ Meter = CpuMeter | CudaMeter
 
 def make_meter(device: torch.device) -> Meter:
     cap = memory_cap()
-    return CudaMeter(device, cap) if device.type == "cuda" else CpuMeter(cap)
+    return CudaMeter(cap) if device.type == "cuda" else CpuMeter(cap)
 
 
 def watching_if_free(meter: Meter) -> AbstractContextManager[Reading | None]:

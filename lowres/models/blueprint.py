@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -42,7 +43,7 @@ class Blueprint:
         llm_dtype = torch.float32 if tunes_fully and not settings.zero_stage else dtype
         weights = device.type != "meta"
         # New weights are drawn on the CPU, each part from its own seed, so that no hardware changes them.
-        with torch.device("cpu" if weights else "meta"):
+        with nullcontext() if weights else device:
             torch.manual_seed(seed)
             # Encoders are small, and Whisper's initialisation fails on sharded weights.
             with loading_whole():

@@ -1,6 +1,6 @@
 """When nothing fits: the smallest changes with which something would."""
 
-import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -29,7 +29,6 @@ _CHANGES: list[dict[str, Any]] = [
     {"zero_stage": 3, "offload": "parameters"},
 ]
 _MOST_SETTINGS = 3
-_CAPS_TRIED = 16
 
 
 def advise(forecaster: Forecaster, profile: Profile, workload: Workload) -> list[str]:
@@ -62,28 +61,31 @@ def _settings(forecaster: Forecaster, profile: Profile, workload: Workload) -> I
 
 
 def _length_caps(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
-    def measured(rows: np.ndarray, key: str) -> np.ndarray:
-        return np.array([forecaster.task.against_limits(as_sizes(row))[key] for row in rows])
-
     for key in forecaster.task.against_limits(workload.largest):
-        train = measured(workload.train, key)
-        evaluation = None if workload.evaluation is None else measured(workload.evaluation, key)
-        caps = np.unique(train)[::-1]
+        if line := _length_cap(forecaster, profile, workload, key):
+            yield line
 
-        def capped(cap: float, train: np.ndarray = train, evaluation: np.ndarray | None = evaluation) -> Workload:
-            kept = None if workload.evaluation is None or evaluation is None else workload.evaluation[evaluation <= cap]
-            return replace(
-                workload,
-                train=workload.train[train <= cap],
-                evaluation=kept if kept is not None and len(kept) else None,
-            )
 
-        if not _fits(forecaster, profile, capped(caps[-1])):
-            continue
-        tried = caps[:: math.ceil(len(caps) / _CAPS_TRIED)]
-        cap = next((cap for cap in tried if _fits(forecaster, profile, capped(cap))), caps[-1])
-        lost = f" --set data.too_long=skip (leaves out {counted(int((train > cap).sum()), 'row')} of {len(train):,})"
-        yield f"--set {key}={cap:g}{lost if workload.real else ''}"
+def _length_cap(forecaster: Forecaster, profile: Profile, workload: Workload, key: str) -> str | None:
+    evaluation = workload.train[:0] if workload.evaluation is None else workload.evaluation
+    trained, evaluated = (
+        np.array([forecaster.task.against_limits(as_sizes(row))[key] for row in rows])
+        for rows in (workload.train, evaluation)
+    )
+
+    def fits_under(cap: float) -> bool:
+        kept = evaluation[evaluated <= cap]
+        capped = replace(workload, train=workload.train[trained <= cap], evaluation=kept if len(kept) else None)
+        return _fits(forecaster, profile, capped)
+
+    caps = np.unique(trained)
+    if not fits_under(caps[0]):
+        return None
+    cap = caps[bisect_left(caps, True, lo=1, key=lambda cap: not fits_under(cap)) - 1]
+    if not workload.real:
+        return f"--set {key}={cap:g}"
+    lost = counted(int((trained > cap).sum() + (evaluated > cap).sum()), "row")
+    return f"--set {key}={cap:g} --set data.too_long=skip (leaves out {lost} of {len(trained) + len(evaluated):,})"
 
 
 def _profiles(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:

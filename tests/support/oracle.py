@@ -6,6 +6,7 @@ It takes nothing from lowres but a stage's values and the weights to start from.
 import json
 import math
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -86,13 +87,18 @@ def token_ids(tokenizer, row):
 
 
 def read_examples(stage, manifest):
-    tokenizer = hf.AutoTokenizer.from_pretrained(stage.model.llm)
+    return _read_examples(stage.model.encoder, stage.model.encoder_window, stage.model.llm, manifest)
+
+
+@cache
+def _read_examples(encoder, window, llm, manifest):
+    tokenizer = hf.AutoTokenizer.from_pretrained(llm)
     examples = []
     for line in Path(manifest).read_text().splitlines():
         row = json.loads(line)
         wave, _ = soundfile.read(Path(manifest).parent / row["audio"], dtype="float32")
         with torch.no_grad():
-            frames = stock_frames(stage.model.encoder, wave, stage.model.encoder_window)
+            frames = stock_frames(encoder, wave, window)
         examples.append((frames, *token_ids(tokenizer, row)))
     return examples
 
