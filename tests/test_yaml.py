@@ -75,6 +75,8 @@ def refusal(load, *arguments):
         (STAGE.replace("org/llm", "./llm"), ["s.yaml:3", "no model folder"]),
         (STAGE + "sed: 1\nepochs: x", ["s.yaml:8", "s.yaml:9"]),
         (STAGE.encode() + b"# caf\xe9", ["s.yaml:8", "UTF-8"]),
+        (f"```yaml\n{STAGE}```", ["s.yaml:1", "Markdown"]),
+        (STAGE + "seed:\xa01\nepochs: 1", ["s.yaml:8", "no-break space"]),
         ("", ["s.yaml:1", "empty"]),
         ("- a", ["s.yaml:1", "key: value"]),
         ("a: &a [*a]", ["nests"]),

@@ -1,5 +1,6 @@
 """The `lowres` command. Commands import torch only once their input has been checked."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -35,6 +36,8 @@ def lowres(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's ASCII locale must not cost it an answer
     try:
         app(prog_name="lowres")
     except LowresError as error:

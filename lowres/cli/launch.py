@@ -1,6 +1,7 @@
 """`lowres launch`"""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -76,7 +77,7 @@ def _show(stage: PlannedStage, folder: Path, as_json: bool) -> None:
     prepared = prepare_launch(stage.plan, folder)
     prepared.write()
     if as_json:
-        print(stage.plan.model_dump_json(), flush=True)
+        print(json.dumps(stage.plan.model_dump()), flush=True)
     elif stage.plan.fits is False:
         print(_summary(stage), flush=True)
     else:

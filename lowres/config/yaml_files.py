@@ -89,6 +89,10 @@ def _syntax_error(error: YAMLError, name: str, text: str) -> LowresError:
     line = (text.split("\n") + [""])[mark.line]  # noqa: RUF005
     if "\t" in line:
         fix = "indent with spaces, not tabs"
+    elif line.startswith("```"):
+        fix = "remove the Markdown fence"
+    elif ":\xa0" in text:
+        fix = "replace the no-break space after a colon, which a web page left, with a plain one"
     elif "escape" in str(error.problem):
         fix = "put text with backslashes in single quotes"
     else:
