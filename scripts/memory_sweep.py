@@ -79,7 +79,7 @@ def errors_of(folder: Path, engine: str, cases: int, seed: int) -> list[float]:
     return errors
 
 
-def main(cases: int = 10, seed: int = 0) -> None:
+def main(cases: int = 10, seed: int = 3) -> None:
     quieten_transformers()
     os.environ["OMP_NUM_THREADS"] = "1"
     print("| Engine | Runs | Median error | Most under | Most over |\n|---|---|---|---|---|")

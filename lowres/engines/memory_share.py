@@ -36,7 +36,7 @@ class Share:
     gradients: float
     optimizer: float  # the state that appears at the first step
     buffers: float  # buckets and gathered weights, during a pass
-    stepping: float  # on top of weights, gradients and optimizer, during the optimizer's step
+    stepping: float  # on top of weights, gradients and optimizer, while gradients are reduced and applied
     saving: float  # likewise, while the weights are written
     loading: float  # everything, while the model loads
     host: float = 0  # offloaded, for each rank
@@ -81,13 +81,22 @@ def _zero12(settings: Settings, model: Inventory) -> Share:
     # Flattening makes a second copy of the trainable weights.
     loading = weights + max(model.staging_bytes, width * model.trainable)
     saving = FP32 * model.largest_trainable
-    if settings.offload != "none":
-        kept = FP32 * model.trainable if settings.zero_stage == 1 else 0
+    offloaded = settings.offload != "none"
+    # A full bucket is copied to be reduced; then the rank's part of it is set aside.
+    aside = 0 if offloaded else touched
+    several = model.trainable > bucket
+    reducing = width * (2 * bucket + aside if several else bucket + max(bucket, aside))
+    if settings.zero_stage == 1:
+        # All the gradients are kept, and reduced after the last pass, when its activations are gone.
+        gradients, in_pass = FP32 * model.trainable, 0
+    else:
+        # One bucket that holds all the gradients fills only when the activations are gone.
+        gradients, in_pass = FP32 * aside, reducing if several else width * bucket
+    if offloaded:
         # fp32 weights and gradients, the running sum of the gradients, and the weights on their way back.
         host = (2 * FP32 + width) * own + FP32 * touched + state
-        return Share(weights, kept, 0, width * bucket, 0, saving, loading, host)
-    gradients = FP32 * (model.trainable if settings.zero_stage == 1 else touched)
-    return Share(weights + FP32 * own, gradients, state, width * (bucket + touched), FP32 * own, saving, loading)
+        return Share(weights, gradients, 0, in_pass, reducing, saving, loading, host)
+    return Share(weights + FP32 * own, gradients, state, in_pass, max(FP32 * own, reducing), saving, loading)
 
 
 def _zero3(settings: Settings, model: Inventory) -> Share:

@@ -66,3 +66,4 @@ def _micro_batches(
         real = position < len(own)
         batch = task.collate([examples[at] for at in own[position]]) if real else task.dummy_batch(min(sizes), 1)
         yield MicroBatch(batch.to(engine.device), float(real), position == count - 1)
+        del batch  # before the next is collated
