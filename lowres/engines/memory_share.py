@@ -88,7 +88,9 @@ def _zero12(settings: Settings, model: Inventory) -> Share:
     reducing = width * (2 * bucket + aside if several else bucket + max(bucket, aside))
     if settings.zero_stage == 1:
         # All the gradients are kept, and reduced after the last pass, when its activations are gone.
-        gradients, in_pass = FP32 * model.trainable, 0
+        gradients, in_pass = FP32 * model.trainable, width * bucket
+        if width == FP32:
+            reducing -= FP32 * bucket  # they move into the bucket; in half precision they have a buffer of their own
     else:
         # One bucket that holds all the gradients fills only when the activations are gone.
         gradients, in_pass = FP32 * aside, reducing if several else width * bucket
