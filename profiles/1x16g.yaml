@@ -9,7 +9,10 @@ dtype: fp16                              # a T4 has no bf16; on a newer card, se
 tuning: lora                             # the only way to adapt a quantized LLM
 quantization: [none, int8, nf4]          # 7B takes about 7 GiB in int8, and 4 GiB in nf4
 gradient_checkpointing: auto
+selective_checkpointing: auto
 zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
 offload: [none, optimizer]               # to host memory; needs ZeRO
 micro_batch_size: auto
 optimizer: adamw
+encoder_cache: true
+packing: true

@@ -9,7 +9,10 @@ dtype: bf16                              # needs compute capability 8.0
 tuning: lora                             # full tuning of 7B needs offload and about 110 GB of host memory
 quantization: [none, int8, nf4]          # of the frozen LLM; lossy, so it comes last
 gradient_checkpointing: auto
+selective_checkpointing: auto
 zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
 offload: [none, optimizer]               # to host memory; needs ZeRO
 micro_batch_size: auto
 optimizer: adamw
+encoder_cache: true
+packing: true

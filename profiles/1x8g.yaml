@@ -9,7 +9,10 @@ dtype: bf16                              # on an RTX 20 series card, use fp16
 tuning: lora                             # the only way to adapt a quantized LLM
 quantization: [none, int8, nf4]          # 7B takes about 4 GiB in nf4
 gradient_checkpointing: auto
+selective_checkpointing: auto
 zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
 offload: [none, optimizer]               # to host memory; needs ZeRO
 micro_batch_size: auto
 optimizer: adamw                         # LoRA's state is small; paged_adamw_8bit quarters it
+encoder_cache: true
+packing: true

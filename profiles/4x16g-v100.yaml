@@ -10,7 +10,10 @@ dtype: fp16                              # a V100 has no bf16; fp16 trains with 
 tuning: lora                             # full tuning takes 16 bytes a parameter
 quantization: [none, nf4]                # int8 is slow below compute capability 7.5
 gradient_checkpointing: auto
+selective_checkpointing: auto
 zero_stage: [0, 2, 3]                    # 0 is DDP, the fastest, which an LLM under 4B can use
 offload: [none, optimizer]               # to host memory; needs ZeRO
 micro_batch_size: auto
 optimizer: adamw
+encoder_cache: true
+packing: true

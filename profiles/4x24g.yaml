@@ -10,7 +10,10 @@ dtype: bf16                              # needs compute capability 8.0
 tuning: lora                             # full tuning takes 16 bytes a parameter
 quantization: [none, int8, nf4]          # of the frozen LLM; lossy, so it comes last
 gradient_checkpointing: auto
+selective_checkpointing: auto
 zero_stage: [0, 2, 3]                    # 0 is DDP, the fastest; 3 also shards the frozen weights
 offload: [none, optimizer]               # to host memory; needs ZeRO
 micro_batch_size: auto
 optimizer: adamw
+encoder_cache: true
+packing: true

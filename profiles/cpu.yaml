@@ -9,7 +9,10 @@ dtype: fp32                              # half precision is many times slower o
 tuning: lora
 quantization: none                       # int8 and nf4 work, a little slower
 gradient_checkpointing: auto
+selective_checkpointing: auto
 zero_stage: 0
 offload: none                            # everything is in host memory already
 micro_batch_size: auto
 optimizer: adamw
+encoder_cache: true
+packing: true

@@ -61,7 +61,7 @@ def save_inputs(folder: Path, toy: bool) -> Path:
         dtype, device, seconds, tokens = torch.float16, "cuda", 10, 108
     encoder, llm = (save_random_model(folder / shape["model_type"], shape, dtype, device) for shape in shapes)
     torch.cuda.empty_cache()
-    data = {"train": str(save_rows(folder, 512, seconds, tokens)), "max_seconds": seconds}
+    data = {"train": str(save_rows(folder, 8 * EXAMPLES_FOR_EACH_DEVICE, seconds, tokens)), "max_seconds": seconds}
     return save_stage(folder / "stage.yaml", encoder, llm, data=data, max_steps=3)
 
 

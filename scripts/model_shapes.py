@@ -79,12 +79,15 @@ def _random_values(name: str, shape: torch.Size, device: str) -> torch.Tensor:
 
 
 def save_rows(folder: Path, rows: int, seconds: float, tokens: int) -> Path:
-    """Rows of noise, all of one size. A quarter of the tokens are the prompt."""
+    """Rows of one size, each with a clip of noise of its own. A quarter of the tokens are the prompt."""
     folder.mkdir(parents=True, exist_ok=True)
-    soundfile.write(folder / "noise.wav", np.random.default_rng(0).normal(0, 0.1, round(seconds * 16_000)), 16_000)
-    row = {"audio": "noise.wav", "prompt": "a " * (tokens // 4), "response": "b " * (tokens - tokens // 4 - 1)}
+    noise = np.random.default_rng(0).normal(0, 0.1, round(seconds * 16_000))
+    text = {"prompt": "a " * (tokens // 4), "response": "b " * (tokens - tokens // 4 - 1)}
     manifest = folder / "rows.jsonl"
-    manifest.write_text((json.dumps(row) + "\n") * rows)
+    with manifest.open("w") as file:
+        for number in range(rows):
+            soundfile.write(folder / f"{number}.wav", noise, 16_000)
+            print(json.dumps({"audio": f"{number}.wav", **text}), file=file)
     return manifest
 
 

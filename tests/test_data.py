@@ -2,17 +2,19 @@
 
 import json
 import random
-from itertools import islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 
+from lowres.config.settings import Settings
 from lowres.data.audio import count_samples, read_audio
-from lowres.data.batching import MemoryBudget, shuffled_steps, split_step
+from lowres.data.batching import Kinship, MemoryBudget, split_step
 from lowres.data.index import Index
 from lowres.data.manifest import Row, read_rows
+from lowres.data.order import shuffled_steps
 from lowres.errors import LowresError
 from lowres.tasks.audio_llm import AudioLlmTask
 from tests.support.tiny import tone, write_rows
@@ -79,7 +81,7 @@ def test_truncation_cuts_to_the_limits_and_adds_no_end_token(plan_rows):
     task = AudioLlmTask(plan.stage, None)
     (example,) = examples(plan)
     assert task.against_limits(task.sizes(example)) == {"data.max_seconds": 1, "data.max_tokens": 30}
-    assert task.collate([example]).samples == [16_000]
+    assert task.collate([example], Settings(device="cpu")).clips.samples == [16_000]
     assert example["response_ids"][-1] not in task.blueprint.chat.stop_ids
     assert any("1 row is too long and will be truncated" in note for note in plan.notes)
 
@@ -159,6 +161,44 @@ def test_no_micro_batch_is_over_the_budget_once_padded():
             assert len(part) * (audio * audio + audio * text + 5 * text) <= budget.room_bytes
         loads = [sum(budget.cost(sizes[at]) for part in share for at in part) for share in shares]
         assert max(loads) - min(loads) <= max(map(budget.cost, sizes))
+
+
+def test_a_packed_micro_batch_pays_for_each_clip_once():
+    chance = random.Random(0)
+    for _ in range(200):
+        room, ranks = chance.randint(60, 300), chance.randint(1, 4)
+        budget = MemoryBudget(room_bytes=room, grid=[[0, 50], [1, 9]], example_bytes=[1, 9, 51, 59], padded=False)
+        clips = [chance.randint(1, 50) for _ in range(chance.randint(1, 12))]
+        kin = [Kinship(chance.randrange(len(clips)), (0, chance.randint(1, 9))) for _ in range(40)]
+        shares = split_step([(clips[clip], text) for clip, (_, text) in kin], ranks, 64, budget, kin)
+
+        def cost(part, clips=clips, kin=kin):
+            return sum(clips[clip] for clip in {kin[at].family for at in part}) + sum(kin[at].rest[1] for at in part)
+
+        assert sorted(at for share in shares for part in share for at in part) == list(range(40))
+        assert all(shares), "a rank is idle"
+        for share in shares:
+            assert all(cost(part) <= room for part in share)
+            assert all(cost([*part, following[0]]) >= room for part, following in pairwise(share))
+
+
+def test_padded_micro_batches_are_of_like_lengths():
+    budget = MemoryBudget(room_bytes=10**6, grid=[[0, 100]], example_bytes=[0, 100])
+    assert split_step([(10,), (100,), (11,), (95,), (12,)], 1, 64, budget) == [[[1, 3], [4, 2, 0]]]
+
+
+def test_grouped_steps_keep_each_group_together_and_their_size():
+    chance = random.Random(0)
+    for _ in range(100):
+        groups = np.array([chance.randrange(9) for _ in range(chance.randint(30, 60))])
+        batch = chance.randint(1, 20)
+        per_epoch = -(-len(groups) // batch)
+        steps = list(islice(shuffled_steps(len(groups), batch, chance.randrange(2**32), groups), 2 * per_epoch))
+        first, second = (np.concatenate(epoch) for epoch in (steps[:per_epoch], steps[per_epoch:]))
+        assert sorted(first) == sorted(second) == list(range(len(groups)))
+        assert list(first) != list(second)
+        assert len(list(groupby(groups[first]))) == len(set(groups))
+        assert {len(step) for step in steps[: per_epoch - 1]} == {batch}
 
 
 def test_the_order_is_the_same_in_every_release():

@@ -11,7 +11,7 @@ from lowres.models.tensor_names import by_stored_name
 from lowres.tasks.audio_llm import AudioLlmTask
 from tests.support import oracle
 from tests.support.many_plans import launch_together
-from tests.support.project import Project, final_weights, log_lines
+from tests.support.project import Project, final_weights, log_lines, merged
 
 ENGINES = {
     "one": {"devices": 1, "zero_stage": 0},
@@ -31,6 +31,8 @@ STAGES = {
     "wav2vec2-qformer-gpt2": {"encoder": "wav2vec2", "llm": "gpt2", "model": {"projector": {"type": "qformer"}}},
     "wavlm-gpt2": {"encoder": "wavlm", "llm": "gpt2"},
     "llm-only": {"train": ["llm"]},
+    "questions": {"data": {"train": "questions.jsonl"}},
+    "grouped": {"data": {"train": "questions.jsonl", "group_by_audio": True}},
 }
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
@@ -66,7 +68,15 @@ EXACT = [
         for case in cases(MAIN, micro_batch_size=size, gradient_checkpointing=on)
     ),
     # So little memory that steps are split by their examples' sizes.
-    *cases(["one", "ddp", "zero2", "zero3"], micro_batch_size="auto", memory="1.7MiB"),
+    *cases(["one", "ddp", "zero2", "zero3"], micro_batch_size="auto", memory="1.4MiB"),
+    *cases(["one", "ddp", "zero2", "zero3"], "grouped", micro_batch_size="auto"),
+    *cases(["one", "zero3"], "questions", micro_batch_size=8, encoder_cache=False, gradient_checkpointing=True),
+    *cases(["one", "zero3"], "questions", micro_batch_size=8, packing=False),
+    *cases(["one", "zero3"], "trim-linear", encoder_cache=False, packing=False),
+    *cases(["one", "zero3"], "wav2vec2-qformer-gpt2", encoder_cache=False),
+    *cases(["one", "zero2"], "grouped", selective_checkpointing=True),
+    *cases(["one"], selective_checkpointing=True, quantization="nf4"),
+    *cases(["one"], "wavlm-gpt2", selective_checkpointing=True, tuning="full"),
     *cases(MAIN, "clipped"),
     *cases(MAIN, "gentle", optimizer="adamw"),
     *cases(MAIN, tuning="full"),
@@ -97,6 +107,9 @@ LOSSY = [
     *((case, 0.10) for case in cases(["zero3"], "clipped", dtype="bf16", offload="parameters")),
     *((case, 0.10) for case in cases(["one", "zero3"], "clipped", dtype="bf16", quantization="nf4")),
     *((case, 0.15) for case in cases(["one", "zero2"], "clipped", dtype="fp16", quantization="int8")),
+    *((case, 0.10) for case in cases(["one", "zero2"], "grouped", dtype="bf16", selective_checkpointing=True)),
+    *((case, 0.15) for case in cases(["one"], quantization="int8", selective_checkpointing=True)),
+    *((case, 0.02) for case in cases(["one", "zero3"], "clipped", dtype="fp16", tuning="full", encoder_cache=False)),
     *((case, 0.10) for case in cases(["one", "zero3"], "wav2vec2-qformer-gpt2", dtype="bf16")),
     *((case, 0.02) for case in cases(["one", "zero3"], "trim-linear", dtype="fp16")),
     *((case, 0.10) for case in cases(["one", "ddp", "zero2", "zero3"], "gentle", optimizer="adamw_8bit")),
@@ -124,7 +137,8 @@ def trained(tmp_path_factory, assets, request):
     @cache
     def plan(name):
         case = ALL[name]
-        changes = {"data": {"eval": str(assets / "eval.jsonl")}, **STAGES[case.stage]}
+        changes = merged({"data": {"train": "train.jsonl", "eval": str(assets / "eval.jsonl")}}, STAGES[case.stage])
+        changes["data"]["train"] = str(assets / changes["data"]["train"])
         if case.after:
             changes["init_from"] = str(finished(case.after).run.path)
         settings = {"optimizer": "sgd", "micro_batch_size": 2, **ENGINES[case.engine], **case.settings}

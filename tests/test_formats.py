@@ -12,7 +12,9 @@ from safetensors.torch import save_file
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.run_folder import RunFolder, read_stored
 from lowres.config.settings import Settings
+from lowres.data.shards import Shards
 from lowres.errors import LowresError
+from lowres.launch.stages import plan_stages
 from lowres.models.blueprint import Blueprint
 from lowres.plan.plan import Plan
 from lowres.tasks.answering import Answerer
@@ -48,6 +50,19 @@ def test_a_finished_run_still_starts_a_stage_and_answers(stored):
 def test_a_plan_still_opens(stored):
     plan = read_stored(Plan, stored.folder / "run" / "plan.json")
     assert (plan.zero_stage, plan.stage) == (2, load_stage(stored.folder / "stage.yaml").stage)
+
+
+def test_a_cache_shard_still_opens(tmp_path):
+    (tmp_path / "a.safetensors").write_bytes(bytes.fromhex((V1.with_name("cache-v1") / "shard.hex").read_text()))
+    shards = Shards(tmp_path)
+    shards.refresh()
+    assert shards.get("clip").tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_run_from_before_grouping_differs_from_a_grouped_one(stored):
+    file = load_stage(stored.folder / "stage.yaml", ["data.group_by_audio=true"])
+    with pytest.raises(LowresError, match=r"`data\.group_by_audio` is True"):
+        plan_stages([file], load_profile(str(stored.folder / "profile.yaml")), rehearse=False, dry_run=False)
 
 
 @pytest.mark.parametrize(

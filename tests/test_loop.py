@@ -37,7 +37,7 @@ class FitSlope:
     def count_targets(self, example):
         return 1
 
-    def collate(self, examples):
+    def collate(self, examples, settings):
         return Points(torch.tensor([[example["x"]] for example in examples]))
 
     def loss(self, model, batch):
@@ -51,7 +51,7 @@ def fit(project):
     def fit(dtype, factors=()):
         plan = project.plan(project.stage(max_steps=30, schedule="constant"), dtype=dtype, optimizer="sgd")
         data = PlannedData(index=str(index.store(pa.table({"x": [-1.0, 1.0]}))), examples=2)
-        plan = plan.model_copy(update={"train_data": data, "budget": None})
+        plan = plan.model_copy(update={"train_data": data, "budget": None, "packing": False})
         model = torch.nn.Linear(1, 1, bias=False)
         engine = join(plan)
         engine.start(model, {model.weight: torch.zeros(1, 1)}, weight_decay=0, max_grad_norm=0)

@@ -48,31 +48,11 @@ def test_every_waveform_encoder_gives_its_stock_frames(tmp_path, model_type):
 
 @pytest.mark.parametrize("encoder", ["whisper", "wav2vec2"])
 def test_a_clip_of_a_few_samples_still_makes_a_token(project, encoder):
-    task, model = build(project, encoder=encoder, model={"encoder_window": "trim"})
-    batch = task.blueprint.batch(
-        task.blueprint.encoder.features([tiny.tone(0.001)]), [16], [], [task.blueprint.chat.turn("", "a")]
-    )
-    assert len(batch.audio_rows) == 1
+    task, model = build(project, {"encoder_cache": False}, encoder=encoder, model={"encoder_window": "trim"})
+    clips = task.blueprint.heard([tiny.tone(0.001)])
+    batch = task.blueprint.batch(clips, [], [(0, task.blueprint.chat.turn("", "a"))], Settings(device="cpu"))
+    assert len(batch.audio_places) == 1
     assert task.loss(model, batch).isfinite()
-
-
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mistral", "gemma2", "phi3", "gpt_neox", "opt", "granite"])
-def test_other_llms_give_their_stock_loss(project, model_type):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = hf.AutoConfig.for_model(
-        model_type, **sizes, num_key_value_heads=2, vocab_size=320, pad_token_id=0, bos_token_id=0, eos_token_id=0
-    )
-    hf.AutoModelForCausalLM.from_config(config).save_pretrained(project.folder / "llm")
-    tiny.tokenizer().save_pretrained(project.folder / "llm")
-    plan = project.plan(project.stage(llm=project.folder / "llm"))
-    task = AudioLlmTask(plan.stage, plan.record.lora)
-    model = task.build(plan, CPU).eval()
-    batch = task.collate(task.read(project.assets / "eval.jsonl").table.to_pylist())
-
-    start = {f"projector.{name}": value for name, value in model.projector.state_dict().items()}
-    llm, projector, _ = oracle.stock_model(plan.stage, start, width=32)
-    expected = oracle.mean_loss(llm, projector, oracle.read_examples(plan.stage, project.assets / "eval.jsonl"))
-    torch.testing.assert_close(task.loss(model, batch) / len(batch.target_ids), expected)
 
 
 @pytest.mark.parametrize(("quantization", "layer"), [("int8", "Linear8bitLt"), ("nf4", "Linear4bit")])
@@ -85,7 +65,7 @@ def test_quantized_layers_are_really_quantized(project, quantization, layer):
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_frozen_weights_are_half_and_trainable_ones_fp32(project, tuning):
-    _, model = build(project, {"dtype": "fp16", "tuning": tuning})
+    _, model = build(project, {"dtype": "fp16", "tuning": tuning, "encoder_cache": False})
     assert {(value.requires_grad, value.dtype) for value in model.parameters()} == {
         (True, torch.float32),
         (False, torch.float16),
@@ -98,7 +78,7 @@ def test_checkpointing_recomputes_the_layers(project, checkpointing, runs):
     calls = []
     for layer in model.llm.model.layers:
         layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    task.loss(model.train(), task.dummy_batch((4000, 9, 3), 2)).backward()
+    task.loss(model.train(), task.dummy_batch((4000, 9, 3), 2, Settings(device="cpu", encoder_cache=True))).backward()
     assert len(calls) == 2 * runs
 
 

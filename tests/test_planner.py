@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import soundfile
@@ -45,9 +45,9 @@ def test_7b_fits_with_nothing_lossy_or_slow(plan, profile):
     memory = made.memory
     assert memory.peak_bytes < memory.required_bytes <= memory.available_bytes
     assert sum(memory.parts.values()) == pytest.approx(memory.required_bytes, abs=10)
-    frozen = made.parameters.total - made.parameters.trainable
+    frozen = made.parameters.total - made.parameters.trainable - made.parameters.cached
     assert memory.parts["weights"] == pytest.approx(2 * frozen + 4 * made.parameters.trainable, rel=1e-4)
-    assert memory.phases.keys() == {"loading", "training", "optimizer step", "saving", "generation"}
+    assert memory.phases.keys() == {"encoding", "loading", "training", "optimizer step", "saving", "generation"}
 
 
 def test_7b_on_8_gb_is_quantized_and_says_so(plan):
@@ -66,11 +66,27 @@ def test_13b_is_sharded_before_it_is_quantized(plan):
 
 
 def test_only_as_many_layers_are_checkpointed_as_needed(plan):
-    shares = [plan("1x24g", micro_batch_size=size, quantization="none").gradient_checkpointing for size in (2, 8, 16)]
+    plan = partial(plan, quantization="none", selective_checkpointing=False)
+    shares = [plan("1x24g", micro_batch_size=size).gradient_checkpointing for size in (2, 8, 16)]
     assert 0 == shares[0] < shares[1] < shares[2] < 1
     # Two more layers kept whole would take more than the room that is left.
     made, whole = plan("1x24g", micro_batch_size=8), plan("1x80g", micro_batch_size=8)
     assert made.memory.available_bytes - made.memory.required_bytes < 2 * 1.1 * whole.memory.parts["activations"] / 32
+
+
+def test_selective_checkpointing_spares_whole_layers(plan):
+    whole, mixed = (plan("1x24g", micro_batch_size=16, selective_checkpointing=allowed) for allowed in (False, "auto"))
+    assert mixed.selective_checkpointing
+    assert mixed.gradient_checkpointing < whole.gradient_checkpointing
+    assert not plan("1x80g").selective_checkpointing
+
+
+def test_the_cache_keeps_the_encoder_off_the_device(plan):
+    cached, uncached = (plan("1x80g", encoder_cache=on) for on in (True, False))
+    assert cached.parameters.cached == pytest.approx(637e6, rel=0.01)
+    saved = uncached.memory.parts["weights"] - cached.memory.parts["weights"]
+    assert saved == 2 * cached.parameters.cached < cached.memory.phases["encoding"]
+    assert cached.memory.phases["generation"] == pytest.approx(uncached.memory.phases["generation"], rel=0.01)
 
 
 def test_a_single_value_is_obeyed(plan):
@@ -99,7 +115,7 @@ def test_full_tuning_is_offloaded_and_the_host_is_budgeted(plan):
         ("Llama-2-70B", {}, ["--profile 1x48g"]),
         (
             "Vicuna-7B",
-            {"micro_batch_size": 8, "gradient_checkpointing": False, "quantization": "none"},
+            {"micro_batch_size": 16, "gradient_checkpointing": False, "quantization": "none"},
             ["data.max_tokens"],
         ),
     ],
@@ -127,7 +143,7 @@ def outlier(project):
 
 
 def test_micro_batches_hold_many_short_clips_or_one_long(project, outlier):
-    made = project.plan(outlier, memory="6MiB", gradient_checkpointing=False)
+    made = project.plan(outlier, memory="6MiB", gradient_checkpointing=False, encoder_cache=False, packing=False)
     task = AudioLlmTask(made.stage, made.record.lora)
     sizes = [task.sizes(row) for row in task.read(project.folder / "rows.jsonl").table.to_pylist()]
     (batches,) = split_step(sizes, 1, made.micro_batch_size, made.budget)

@@ -17,6 +17,7 @@ from scripts.model_shapes import llama, save_random_model, save_rows, save_stage
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SIZES = (16_000, 8, 40)
+FAST = {"encoder_cache": True, "packing": True}
 ENCODERS = {
     "whisper": whisper(32, 5, 2, max_source_positions=50, vocab_size=8, pad_token_id=0),
     "wav2vec2": {"model_type": "wav2vec2", "hidden_size": 48, "num_hidden_layers": 4, "conv_dim": [16] * 7},
@@ -48,6 +49,11 @@ def task_with(tmp_path_factory):
         ("whisper", {"tuning": "full", "dtype": "bf16"}),
         ("whisper", {"quantization": "nf4"}),
         ("whisper", {"quantization": "int8", "gradient_checkpointing": 1.0}),
+        ("whisper", FAST),
+        ("wav2vec2", {"packing": True, "gradient_checkpointing": 1.0}),
+        ("whisper", FAST | {"selective_checkpointing": True}),
+        ("whisper", FAST | {"selective_checkpointing": True, "gradient_checkpointing": 0.5, "dtype": "bf16"}),
+        ("whisper", FAST | {"selective_checkpointing": True, "quantization": "nf4"}),
     ],
     ids=str,
 )
@@ -59,7 +65,7 @@ def test_a_trace_gives_the_peak_of_the_real_pass(task_with, encoder, changes):
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = share_gradient_buffer(trainable)
     with meter.watching() as real:
-        batch = task.dummy_batch(SIZES, 4)
+        batch = task.dummy_batch(SIZES, 4, settings)
         with autocast(CPU, settings.dtype):
             loss = task.loss(model, batch)
         loss.backward()
@@ -76,10 +82,11 @@ def test_a_trace_gives_the_peak_of_the_real_pass(task_with, encoder, changes):
 @pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
 @pytest.mark.parametrize("kind", ["loss", "metrics", "predict"])
 def test_folded_layers_give_the_peak_and_the_work_of_all(task_with, share, kind):
-    task, settings = task_with(), Settings(device="cuda", dtype="bf16", gradient_checkpointing=share)
+    task, settings = task_with(), Settings(device="cuda", dtype="bf16", gradient_checkpointing=share, packing=True)
+    settings = settings.changed(selective_checkpointing=share == 0.5)
     folded, whole = (
         Skeleton(task.build(settings, META), fold=fold).trace(
-            lambda: task.dummy_batch(SIZES, 4),
+            lambda: task.dummy_batch(SIZES, 4, settings),
             getattr(task, kind),
             settings,
             find_gpu("a100-80g"),
@@ -92,10 +99,10 @@ def test_folded_layers_give_the_peak_and_the_work_of_all(task_with, share, kind)
     assert folded.frozen_flops + folded.differentiated_flops == whole.frozen_flops + whole.differentiated_flops > 0
 
 
-def test_grouped_heads_make_attention_quadratic_only_on_old_cards(task_with):
+def test_grouped_heads_make_attention_quadratic_only_when_padded_on_old_cards(task_with):
     forecaster, settings = Forecaster(task_with()), Settings(device="cuda", dtype="fp16")
 
-    def growth(gpu):
+    def growth(gpu, settings=settings):
         short, long = (
             forecaster.trace("training", settings, find_gpu(gpu), (320, 0, tokens), 1) for tokens in (1000, 2000)
         )
@@ -103,6 +110,7 @@ def test_grouped_heads_make_attention_quadratic_only_on_old_cards(task_with):
 
     assert growth("a100-80g") == pytest.approx(2, rel=0.02)
     assert growth("v100-32g") > 3
+    assert growth("v100-32g", settings.changed(packing=True)) < 2
 
 
 def trace_function(forward, gpu=None):

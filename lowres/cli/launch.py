@@ -10,15 +10,16 @@ import typer
 from lowres.cli.options import Assignments, NoData
 from lowres.cli.output import note, say
 from lowres.config import locations
-from lowres.config.loading import load_profile, load_stage
+from lowres.config.loading import ProfileFile, load_profile, load_stage
 from lowres.config.locations import absolute, shown
 from lowres.config.run_folder import PLAN_FILE, RunFolder
 from lowres.config.sizes import memory_cap
-from lowres.errors import LowresError
+from lowres.errors import ExitCode, LowresError
+from lowres.launch.cache_room import cache_shortfall
 from lowres.launch.configs import prepare_launch
 from lowres.launch.preflight import host_shortfall, require_machine
 from lowres.launch.sequence import check_sequence
-from lowres.launch.stages import PlannedStage, plan_stages
+from lowres.launch.stages import PlannedStage, plan_stages, without_cache
 from lowres.launch.workers import run_workers
 from lowres.plan.explain import describe, refusal
 
@@ -54,15 +55,30 @@ def launch(
             raise refusal(stage.plan, shown(stage.file.path))
     if not dry_run:
         for stage in planned:
-            _train(stage)
+            _train_if_unfinished(stage, source, rehearse=cpu)
 
 
-def _train(stage: PlannedStage) -> None:
+def _train_if_unfinished(stage: PlannedStage, source: ProfileFile, *, rehearse: bool) -> None:
     run, name = stage.plan.run, shown(stage.file.path)
     if run.finished:
         say(f"{name} has finished already, in {shown(run.path)}: skipped")
         return
+    # Only now, since earlier stages take room too.
+    if not (shortfall := cache_shortfall(stage.plan)):
+        try:
+            return _train(stage)
+        except LowresError as error:
+            # Another program may have filled the disk while the clips were encoded.
+            if error.exit_code != ExitCode.RUN_FAILED or not (shortfall := cache_shortfall(stage.plan)):
+                raise
+    return _train(without_cache(stage, source, shortfall, rehearse=rehearse))
+
+
+def _train(stage: PlannedStage) -> None:
+    run, name = stage.plan.run, shown(stage.file.path)
     _announce(stage)
+    if stage.plan.fits is False:
+        raise refusal(stage.plan, name)
     if shortfall := host_shortfall(stage.plan):
         note(shortfall)
     prepared = prepare_launch(stage.plan, run.path)
@@ -91,6 +107,8 @@ def _show(stage: PlannedStage, folder: Path, as_json: bool) -> None:
         )
     for text in stage.notes:
         note(text)
+    if shortfall := cache_shortfall(stage.plan):
+        note(f"on this machine, {shortfall}")
 
 
 def _announce(stage: PlannedStage) -> None:

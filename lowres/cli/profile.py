@@ -81,8 +81,7 @@ def new(
 def _as_yaml(profile: Profile) -> str:
     values: dict[str, Any] = profile.model_dump()
     values["memory"] = profile.memory and f"{profile.memory / 2**20:.10g}MiB"
-    if len(set(profile.gradient_checkpointing)) > 1:
-        values["gradient_checkpointing"] = None
+    values |= {key: None for key in ("gradient_checkpointing", "selective_checkpointing") if len(set(values[key])) > 1}
 
     def written(key: str, value: Any) -> str:
         if isinstance(value, list):

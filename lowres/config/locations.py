@@ -18,6 +18,10 @@ def cache() -> Path:
     return _user_folder("XDG_CACHE_HOME", ".cache")
 
 
+def encoder_cache() -> Path:
+    return cache() / "encoded"
+
+
 def absolute(path: str | Path, base: Path | None = None) -> Path:
     # expanduser() raises on an unknown `~name`, which is a legal file name.
     expanded = os.path.expanduser(path)  # noqa: PTH111

@@ -43,10 +43,13 @@ class Profile(Schema):
     tuning: Tuning = "lora"
     quantization: OneOrMore[Quantization] = Field(default=["none"])
     gradient_checkpointing: OneOrMore[bool] = Field(default=[True, False])
+    selective_checkpointing: OneOrMore[bool] = Field(default=[True, False])
     zero_stage: OneOrMore[Annotated[ZeroStage, BeforeValidator(_not_a_boolean)]] = Field(default=[0])
     offload: OneOrMore[Offload] = Field(default=["none"])
     micro_batch_size: OneOrMore[PositiveInt] | None = None
     optimizer: OneOrMore[Optimizer] = Field(default=["adamw"])
+    encoder_cache: bool = True
+    packing: bool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -57,6 +60,9 @@ class Profile(Schema):
             "micro_batch_size": None,
             "quantization": list(get_args(Quantization)),
             "gradient_checkpointing": [True, False],
+            "selective_checkpointing": [True, False],
+            "encoder_cache": True,
+            "packing": True,
             "zero_stage": list(get_args(ZeroStage)),
             "offload": list(get_args(Offload)),
             "optimizer": ["adamw", "adamw_8bit", "paged_adamw_8bit"],
@@ -106,6 +112,9 @@ class Profile(Schema):
             "offload": self.offload,
             "zero_stage": self.zero_stage,
             "optimizer": self.optimizer,
+            "selective_checkpointing": [min(self.selective_checkpointing)],
+            "encoder_cache": [self.encoder_cache],
+            "packing": [self.packing],
         }
         for values in itertools.product(*allowed.values()):
             chosen = dict(zip(allowed, values, strict=True))

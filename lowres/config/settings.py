@@ -26,6 +26,13 @@ class Settings(Schema):
     gradient_checkpointing: float = 0.0  # share of the layers
     micro_batch_size: int = 1  # at most
     optimizer: Optimizer = "adamw"
+    # Off unless stated, as in the plans that were stored before they existed.
+    selective_checkpointing: bool = False  # in the layers that are not checkpointed whole
+    encoder_cache: bool = False
+    packing: bool = False
+    # No profile turns these two off; the benchmark does, to measure them.
+    shared_prefixes: bool = True
+    background_loading: bool = True
 
     def changed(self, **values: Any) -> "Settings":
         return self.model_copy(update=values)
@@ -33,15 +40,21 @@ class Settings(Schema):
     @property
     def summary(self) -> str:
         share = self.gradient_checkpointing
+        whole = f"{share:.0%} checkpointed" if share else "no checkpointing"
+        selective = f"{whole} and the rest selectively" if share else "selective checkpointing"
         words = [
             self.engine,
             self.dtype,
             self.quantization if self.quantization != "none" else None,
             f"{self.offload} offloaded" if self.offload != "none" else None,
             self.optimizer if self.optimizer != "adamw" else None,
-            f"{share:.0%} checkpointed" if share else "no checkpointing",
+            selective if self.selective_checkpointing else whole,
         ]
         return ", ".join(word for word in words if word)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.packing and self.shared_prefixes
 
     @property
     def dtype_bytes(self) -> int:
@@ -74,6 +87,12 @@ def conflict(settings: Settings, gpu: Gpu | None) -> LowresError | None:
             "and the loss can come out wrong",
             key="quantization",
             fix="use `quantization: nf4` or `none` with ZeRO-3, or `zero_stage: 2` with int8",
+        )
+    if settings.selective_checkpointing and settings.zero_stage == 3:
+        return LowresError(
+            "selective checkpointing cannot go with ZeRO-3, which gathers weights otherwise when they are recomputed",
+            key="selective_checkpointing",
+            fix="use `selective_checkpointing: auto`, or `zero_stage: 2`",
         )
     if settings.offload == "optimizer" and settings.zero_stage == 0:
         return LowresError(

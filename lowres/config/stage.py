@@ -38,6 +38,7 @@ class DataSpec(Schema):
     max_tokens: PositiveInt = 256
     too_long: Literal["error", "skip", "truncate"] = "error"
     bad_rows: Literal["error", "skip"] = "error"
+    group_by_audio: bool = False
 
 
 class Stage(Schema):

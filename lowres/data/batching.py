@@ -1,35 +1,27 @@
-"""Which examples make each step (the stage decides), and how a step is split (the hardware does)."""
+"""How a step is split over the ranks, and into micro-batches."""
 
-import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from lowres.config.schema import Schema
-from lowres.config.stage import Stage
 
 # The lengths of an example that decide its cost, the weightiest first. Their meaning is the task's.
 Sizes = tuple[int, ...]
 
+# Beyond this, another pass costs less than the padding does.
+MAX_PADDED_COST = 1.25
 
-def count_steps(stage: Stage, examples: int) -> int:
-    return stage.max_steps or (stage.epochs or 1) * math.ceil(examples / stage.batch_size)
 
+class Kinship(NamedTuple):
+    """Examples of one family have a part in common, which a micro-batch computes once."""
 
-def shuffled_steps(examples: int, batch_size: int, seed: int) -> Iterator[list[int]]:
-    """Each step's positions in the index, epoch after epoch. An epoch's last step may be smaller."""
-    epoch = 0
-    while True:
-        # Unlike Generator, RandomState promises the same numbers in every NumPy release.
-        order = np.random.RandomState([seed, epoch]).permutation(examples)
-        for start in range(0, examples, batch_size):
-            yield order[start : start + batch_size].tolist()
-        epoch += 1
+    family: Hashable
+    rest: Sizes  # of the example without that part
 
 
 class MemoryBudget(Schema):
-    """The room for a micro-batch, and what one example takes of it, padded to given sizes.
+    """The room for a micro-batch, and what one example of given sizes takes of it.
 
     The cost is known on a grid of sizes. Between its points it is interpolated, which can only overstate it: memory
     is convex in each size.
@@ -38,6 +30,7 @@ class MemoryBudget(Schema):
     room_bytes: int
     grid: list[list[int]]  # the points along each size
     example_bytes: list[float]  # at each combination of points, the last size varying fastest
+    padded: bool = True  # every example of a micro-batch costs as much as its largest sizes
 
     def cost(self, sizes: Sizes) -> float:
         values = self.example_bytes
@@ -59,31 +52,60 @@ class MemoryBudget(Schema):
 
 
 def split_step(
-    sizes: Sequence[Sizes], world_size: int, micro_batch_size: int, budget: MemoryBudget | None
+    sizes: Sequence[Sizes],
+    world_size: int,
+    micro_batch_size: int,
+    budget: MemoryBudget | None,
+    kin: Sequence[Kinship] | None = None,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as positions in `sizes`. A rank may have none.
 
-    Going from the costliest example down evens out the ranks, and keeps like lengths together, for less padding.
+    Going from the costliest family down evens out the ranks, and keeps like lengths together, for less padding.
     """
-    costs = [budget.cost(example) if budget else 1.0 for example in sizes]
+    costs = _Costs(sizes, kin or [Kinship(position, own) for position, own in enumerate(sizes)], budget)
+    families: dict[Hashable, list[int]] = {}
+    for position, kinship in enumerate(costs.kin):
+        families.setdefault(kinship.family, []).append(position)
+    fair = -(-len(sizes) // world_size)
+    pieces = [family[at : at + fair] for family in families.values() for at in range(0, len(family), fair)]
     shares: list[list[int]] = [[] for _ in range(world_size)]
     loads = [0.0] * world_size
-    for position in sorted(range(len(sizes)), key=lambda at: (costs[at], sizes[at]), reverse=True):
+    for piece in sorted(pieces, key=lambda piece: (costs.unpadded(piece), sizes[piece[0]]), reverse=True):
         rank = loads.index(min(loads))
-        shares[rank].append(position)
-        loads[rank] += costs[position]
-    return [list(_packed(share, sizes, micro_batch_size, budget)) for share in shares]
+        shares[rank] += piece
+        loads[rank] += costs.unpadded(piece)
+    return [list(_filled(share, micro_batch_size, costs)) for share in shares]
 
 
-def _packed(share: list[int], sizes: Sequence[Sizes], most: int, budget: MemoryBudget | None) -> Iterator[list[int]]:
+class _Costs:
+    def __init__(self, sizes: Sequence[Sizes], kin: Sequence[Kinship], budget: MemoryBudget | None) -> None:
+        self.kin = kin
+        self._sizes = sizes
+        self._budget = budget
+        self._whole = [budget.cost(own) if budget else 1.0 for own in sizes]
+        adds_up = budget and not budget.padded
+        self._rest = [budget.cost(kinship.rest) for kinship in kin] if budget and adds_up else self._whole
+
+    def unpadded(self, batch: list[int]) -> float:
+        firsts = {self.kin[position].family: position for position in batch}.values()
+        return sum(self._rest[at] for at in batch) + sum(self._whole[at] - self._rest[at] for at in firsts)
+
+    def allow(self, batch: list[int]) -> bool:
+        budget = self._budget
+        if budget is None:
+            return True
+        if not budget.padded:
+            return self.unpadded(batch) <= budget.room_bytes
+        largest = tuple(map(max, zip(*(self._sizes[position] for position in batch), strict=True)))
+        return len(batch) * budget.cost(largest) <= min(budget.room_bytes, MAX_PADDED_COST * self.unpadded(batch))
+
+
+def _filled(share: list[int], most: int, costs: _Costs) -> Iterator[list[int]]:
     batch: list[int] = []
-    padded: Sizes = ()
     for position in share:
-        grown = tuple(map(max, padded, sizes[position])) if batch else sizes[position]
-        if len(batch) == most or (budget and len(batch) >= budget.examples_that_fit(grown)):
+        if batch and (len(batch) == most or not costs.allow([*batch, position])):
             yield batch
-            batch, grown = [], sizes[position]
+            batch = []
         batch.append(position)
-        padded = grown
     if batch:
         yield batch

@@ -2,17 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from lowres.config import locations
 from lowres.errors import ExitCode, LowresError
 
 FORMAT_VERSION = "1"
+# Examples are read this many at a time, so that memory does not grow with the data.
+_CHUNK = 1024
 
 Example = Mapping[str, Any]
 
@@ -62,3 +65,11 @@ class Index:
 
     def take(self, positions: list[int]) -> list[Example]:
         return self._table.take(pa.array(positions, pa.int64())).to_pylist()
+
+    def in_chunks(self) -> Iterator[list[Example]]:
+        for start in range(0, len(self), _CHUNK):
+            yield self._table.slice(start, _CHUNK).to_pylist()
+
+    def numbered(self, column: str) -> np.ndarray:
+        """For each example, its value's number in the order in which the values first appear."""
+        return self._table[column].combine_chunks().dictionary_encode().indices.to_numpy()

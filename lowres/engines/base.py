@@ -20,6 +20,8 @@ GATHER_WHOLE = "gather_whole"
 # For the planner: a module that ZeRO-3 shards only once it has loaded, and a layer whose weight quantization shrinks.
 LOADED_WHOLE = "loaded_whole"
 QUANTIZABLE = "quantizable"
+# And a checkpointed layer that keeps its costly results.
+SELECTIVE = "selective"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ class Engine(ABC):
         if self.settings.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def total_of_ranks(self, value: int) -> int:
+        return int(self.sum_over_ranks(torch.tensor(value, device=self.device)))
 
     def least_of_ranks(self, value: int) -> int:
         tensor = torch.tensor(value, device=self.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -14,6 +15,16 @@ def visible_gpus() -> list[Gpu]:
         return []
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return [Gpu(card.name, card.total_memory, card.major + card.minor / 10) for card in cards]
+
+
+def send(value: Any, device: torch.device) -> Any:
+    """Copy the tensors in nested lists and tuples to the device, without waiting for it to catch up."""
+    if isinstance(value, torch.Tensor):
+        # A copy on the CPU too, where the meter only sees what its own thread makes.
+        return (value.pin_memory() if device.type == "cuda" else value).to(device, non_blocking=True, copy=True)
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))(send(item, device) for item in value)
+    return value
 
 
 class CudaMeter:

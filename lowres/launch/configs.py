@@ -51,7 +51,8 @@ def prepare_launch(plan: Plan, folder: Path) -> Launch:
         ACCELERATE_FILE: _as_yaml(_accelerate_config(plan, folder)),
     }
     if plan.zero_stage:
-        config = deepspeed_config(plan, plan.parameters.trainable, plan.parameters.total, plan.stage.max_grad_norm)
+        counts = plan.parameters
+        config = deepspeed_config(plan, counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
         files[DEEPSPEED_FILE] = json.dumps(config, indent=2) + "\n"
     arguments = ["--config_file", str(folder / ACCELERATE_FILE), "--quiet", "-m", "lowres.train.worker"]
     return Launch(folder, files, _environment(plan), [*_accelerate_launch(), *arguments, str(folder / PLAN_FILE)])

@@ -1,15 +1,13 @@
 """A dry run's plans, kept so that repeating it does not have to import torch. A launch always plans afresh."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import lowres
 from lowres.config import locations
+from lowres.config.file_stamps import digest, model_files, stamps
 from lowres.config.loading import ProfileFile, known_profiles
 from lowres.config.stage import Stage
 from lowres.data.clips import audio_paths
@@ -26,15 +24,15 @@ class CachedPlan:
         manifests = [] if no_data else [Path(name) for name in (stage.data.train, stage.data.eval) if name]
         package = Path(lowres.__file__).parent
         self._models = stage.model.encoder, stage.model.llm
-        self._inputs = _digest(
+        self._inputs = digest(
             [
                 stage.model_dump(exclude_unset=True),
                 [source.name, source.profile.model_dump(), rehearse, no_data],
                 source.profile.changed(device="cpu", memory="auto").memory_bytes,
                 parent and [parent.record.model_dump(), parent.shapes],
                 [version(library) for library in _LIBRARIES],
-                *_stamps([*sorted(package.rglob("*.py")), *sorted(package.rglob("*.csv")), *known_profiles().values()]),
-                *_stamps(path for manifest in manifests for path in (manifest, *audio_paths(manifest))),
+                *stamps([*sorted(package.rglob("*.py")), *sorted(package.rglob("*.csv")), *known_profiles().values()]),
+                *stamps(path for manifest in manifests for path in (manifest, *audio_paths(manifest))),
             ]
         )
 
@@ -56,35 +54,5 @@ class CachedPlan:
 
     def _path(self) -> Path:
         # Not fixed beforehand: planning may have downloaded the models' files.
-        files = (file for name in self._models for file in _model_files(name))
-        return locations.cache() / "dry-runs" / f"{_digest([self._inputs, *_stamps(files)])}.json"
-
-
-def _model_files(name: str) -> list[Path]:
-    folder = Path(name)
-    if not folder.is_absolute():
-        from huggingface_hub import try_to_load_from_cache
-
-        config = None
-        with suppress(ValueError):  # a malformed name, which planning will report
-            config = try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
-            return []
-        folder = Path(config).parent
-    return sorted(folder.iterdir())
-
-
-def _stamps(paths: Iterable[Path]) -> Iterator[Any]:
-    for path in paths:
-        try:
-            status = path.stat()
-            yield str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        except (OSError, ValueError):
-            yield str(path)
-
-
-def _digest(items: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for item in items:
-        digest.update(json.dumps(item, sort_keys=True).encode())
-    return digest.hexdigest()[:32]
+        files = (file for name in self._models for file in model_files(name))
+        return locations.cache() / "dry-runs" / f"{digest([self._inputs, *stamps(files)])}.json"

@@ -1,7 +1,7 @@
 """Plan all the stages of a launch, so that a mistake in the last is found before the first trains."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,13 @@ def plan_stages(
             outcomes[plan.run.path] = Outcome.of(plan.run) if plan.run.finished and not _changes(plan) else outcome
             planned.append(PlannedStage(file, plan, [*plan.notes, *_state_on_disk(plan, parent)]))
     return planned
+
+
+def without_cache(stage: PlannedStage, source: ProfileFile, reason: str, *, rehearse: bool) -> PlannedStage:
+    """Plan again, with the encoder on the device. Its `init_from` has finished by now."""
+    uncached = replace(source, profile=source.profile.changed(encoder_cache=False))
+    (planned,) = plan_stages([stage.file], uncached, rehearse=rehearse, dry_run=False)
+    return replace(planned, notes=[reason, *planned.notes])
 
 
 def plan_on_profiles(file: StageFile, sources: Sequence[ProfileFile], *, no_data: bool) -> list[Plan]:

@@ -4,19 +4,23 @@ import math
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import accumulate
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec, Part
 from lowres.engines.base import LOADED_WHOLE
 from lowres.engines.deepspeed_internals import loading_whole
 from lowres.engines.precision import TORCH_DTYPES
+from lowres.models.batches import AudioTextBatch, Clips, Row, end_to_end, lay_out
 from lowres.models.chat import ChatFormat, Turn
-from lowres.models.composed import AudioTextBatch, ComposedModel
+from lowres.models.checkpointing import checkpoint_layers
+from lowres.models.composed import ComposedModel
 from lowres.models.encoders.registry import find_encoder
-from lowres.models.llm import LanguageModel, checkpoint_layers
+from lowres.models.llm import LanguageModel
 from lowres.models.lora import add_lora, with_targets
 from lowres.models.projectors.registry import PROJECTORS
 
@@ -27,6 +31,7 @@ class Blueprint:
         self.encoder = find_encoder(spec)
         self.llm = LanguageModel(spec.llm)
         self.lora = with_targets(lora, self.llm.config.model_type) if lora else None
+        self.window = PROJECTORS[spec.projector.type].tokens_per_window * spec.projector.stack
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -45,10 +50,7 @@ class Blueprint:
         # New weights are drawn on the CPU, each part from its own seed, so that no hardware changes them.
         with nullcontext() if weights else device:
             torch.manual_seed(seed)
-            # Encoders are small, and Whisper's initialisation fails on sharded weights.
-            with loading_whole():
-                encoder = self.encoder.build(dtype, weights=weights)
-            setattr(encoder, LOADED_WHOLE, True)
+            encoder = None if settings.encoder_cache else self.build_encoder(dtype, device)
             if weights:
                 llm = self.llm.load(llm_dtype, settings.quantization, None if settings.zero_stage == 3 else device)
             else:
@@ -63,37 +65,37 @@ class Blueprint:
         for parameter in adapters:
             parameter.data = parameter.data.float()
             parameter.requires_grad_("llm" in train)
-        checkpoint_layers(llm, settings.gradient_checkpointing)
+        self.llm.make_lean(llm, packing=settings.packing)
+        checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
         return ComposedModel(encoder, projector, llm)
 
-    def batch(self, features: Tensor, samples: list[int], opening: list[int], turns: Sequence[Turn]) -> AudioTextBatch:
-        """Each row is `opening`, its audio, then its turn."""
-        rows = []
-        audio: list[tuple[int, int, int]] = []
-        targets: list[tuple[int, int, int]] = []
-        for row, (length, turn) in enumerate(zip(samples, turns, strict=True)):
-            count = self.audio_tokens(length)
-            context = opening + [0] * count + turn.prompt
-            audio += [(row, token, len(opening) + token) for token in range(count)]
-            targets += [(row, column, token) for column, token in enumerate(turn.response, start=len(context) - 1)]
-            # The last token is only predicted, never read.
-            rows.append(context + turn.response[:-1])
-        longest = max(map(len, rows))
-        audio_rows, audio_tokens, audio_columns = _columns(audio)
-        target_rows, target_columns, target_ids = _columns(targets)
-        return AudioTextBatch(
-            features=features,
-            samples=samples,
-            frames=torch.tensor([self.encoder.frames(length) for length in samples]),
-            input_ids=torch.tensor([row + [0] * (longest - len(row)) for row in rows]),
-            audio_rows=audio_rows,
-            audio_tokens=audio_tokens,
-            audio_columns=audio_columns,
-            target_rows=target_rows,
-            target_columns=target_columns,
-            target_ids=target_ids,
-        )
+    def build_encoder(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        weights = device.type != "meta"
+        # Encoders are small, and Whisper's initialisation fails on sharded weights.
+        with nullcontext() if weights else device, loading_whole():
+            encoder = self.encoder.build(dtype, weights=weights)
+        setattr(encoder, LOADED_WHOLE, True)
+        return encoder.requires_grad_(False).eval()
 
+    def heard(self, waves: Sequence[np.ndarray]) -> Clips:
+        samples = [len(wave) for wave in waves]
+        return Clips(self.encoder.features(waves), samples, [self.encoder.frames(count) for count in samples])
 
-def _columns(triples: list[tuple[int, int, int]]) -> list[Tensor]:
-    return [torch.tensor([triple[at] for triple in triples], dtype=torch.long) for at in range(3)]
+    def encoded(self, frames: Sequence[Tensor]) -> Clips:
+        return Clips(end_to_end(frames, self.window), [], [len(clip) for clip in frames])
+
+    def blank_clips(self, count: int, samples: int, settings: Settings) -> Clips:
+        frames = self.encoder.frames(samples)
+        if not settings.encoder_cache:
+            return Clips(self.encoder.blank_features(count, samples), [samples] * count, [frames] * count)
+        length = count * (frames + -frames % self.window)
+        return Clips(torch.zeros(length, self.encoder.width, dtype=TORCH_DTYPES[settings.dtype]), [], [frames] * count)
+
+    def batch(
+        self, clips: Clips, opening: list[int], turns: Sequence[tuple[int, Turn]], settings: Settings
+    ) -> AudioTextBatch:
+        """Each turn comes with the number of its clip."""
+        stack = self.spec.projector.stack
+        starts = [0, *accumulate((frames + -frames % self.window) // stack for frames in clips.frames)]
+        tokens = [range(at, at + math.ceil(frames / stack)) for at, frames in zip(starts, clips.frames, strict=False)]
+        return lay_out(clips, opening, [Row(tokens[clip], turn) for clip, turn in turns], settings)

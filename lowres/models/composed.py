@@ -1,67 +1,60 @@
 """The composed model: a frozen encoder, a projector and a causal LM."""
 
-from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding
 from transformers import GenerationConfig
 
-
-@dataclass(frozen=True)
-class AudioTextBatch:
-    """Rows padded on the right, where causal attention never looks: the LLM needs no mask."""
-
-    features: Tensor
-    samples: list[int]
-    frames: Tensor  # (batch,)
-    input_ids: Tensor  # (batch, length); anything at the audio's places
-    # Index tensors, not masks, so that no shape depends on values and the device is never waited for.
-    audio_rows: Tensor  # for each audio token: its row,
-    audio_tokens: Tensor  # its number within the clip,
-    audio_columns: Tensor  # and its place in the row
-    target_rows: Tensor
-    target_columns: Tensor  # the place that predicts each target
-    target_ids: Tensor
-
-    def to(self, device: torch.device) -> Self:
-        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
-        return replace(self, **moved)
+from lowres.models.batches import AudioTextBatch, Clips, end_to_end
+from lowres.models.chunked_head import ChunkedHead
+from lowres.models.packed_attention import packed_inputs
+from lowres.models.projectors.base import Projector
 
 
 class ComposedModel(nn.Module):
-    def __init__(self, encoder: nn.Module, projector: nn.Module, llm: Any) -> None:
+    def __init__(self, encoder: nn.Module | None, projector: Projector, llm: Any) -> None:
+        """With no `encoder`, batches bring its frames."""
         super().__init__()
-        self.encoder = encoder.requires_grad_(False).eval()
+        self.encoder = encoder
         self.projector = projector
         self.llm = llm
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.encoder.eval()  # no dropout or masking in a frozen encoder
+        if self.encoder:
+            self.encoder.eval()  # no dropout or masking in a frozen encoder
         return self
 
     def forward(self, batch: AudioTextBatch) -> Tensor:
-        """The loss, summed over the targets."""
+        """The loss, summed over the targets. Only they reach the head."""
 
-        def keep_targets(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            return inputs[0][batch.target_rows, batch.target_columns][None]
+        def at_targets(hidden: Tensor) -> Tensor:
+            return embedding(batch.target_places, hidden.flatten(0, 1))
 
-        # Only the targets reach the head. A hook leaves in place what each LLM does to its logits afterwards.
-        with self.llm.get_output_embeddings().register_forward_pre_hook(keep_targets):
+        head = self.llm.get_output_embeddings()
+        if isinstance(head, ChunkedHead):
+            packed = packed_inputs(batch.packing) if batch.packing else {}
+            hidden = self.llm.base_model(inputs_embeds=self.embed(batch), use_cache=False, **packed).last_hidden_state
+            return head(at_targets(hidden), batch.target_ids)
+        # A hook leaves in place whatever this LLM does to its logits afterwards.
+        with head.register_forward_pre_hook(lambda _, inputs: at_targets(inputs[0])[None]):
             logits = self.llm(inputs_embeds=self.embed(batch), use_cache=False).logits
         return cross_entropy(logits.squeeze(0).float(), batch.target_ids, reduction="sum")
 
     def embed(self, batch: AudioTextBatch) -> Tensor:
-        with torch.no_grad():
-            frames = self.encoder(batch.features, batch.samples)
-            # A clip's last token must see the same zeros whatever else is in the batch.
-            beyond = torch.arange(frames.shape[1], device=frames.device) >= batch.frames[:, None]
-            frames = frames.masked_fill(beyond[..., None], 0)
+        audio = embedding(batch.audio_tokens, self.projector(self._frames(batch.clips)[None])[0])
         text = self.llm.get_input_embeddings()(batch.input_ids)
-        audio = self.projector(frames)[batch.audio_rows, batch.audio_tokens]
-        return text.index_put((batch.audio_rows, batch.audio_columns), audio.to(text.dtype))
+        return text.flatten(0, 1).index_put((batch.audio_places,), audio.to(text.dtype)).view_as(text)
+
+    @torch.no_grad()
+    def _frames(self, clips: Clips) -> Tensor:
+        if self.encoder is None:
+            return clips.values
+        encoded = self.encoder(clips.values, clips.samples)
+        frames = [row[:count] for row, count in zip(encoded, clips.frames, strict=True)]
+        return end_to_end(frames, self.projector.window)
 
     def fill_cache(self, batch: AudioTextBatch) -> Any:
         """One pass that leaves the keys and values which generating the batch's rows would."""

@@ -1,17 +1,25 @@
-"""The causal language model: loaded, perhaps quantized, perhaps checkpointed."""
+"""The causal language model: loaded, perhaps quantized, and made lean where its family allows."""
 
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from lowres.config.settings import Quantization
 from lowres.engines.base import QUANTIZABLE
 from lowres.errors import LowresError
+from lowres.models import packed_attention
+from lowres.models.chunked_head import ChunkedHead
 from lowres.models.pretrained import Pretrained
+
+# Tested to mix tokens only in attention, to take positions as given, and to do no more to their logits than
+# `ChunkedHead` does. In another family a packed row might see its neighbour, with no sign of it.
+LEAN_FAMILIES = (
+    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
+    *("olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "smollm3"),
+)
 
 
 class LanguageModel:
@@ -36,6 +44,23 @@ class LanguageModel:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
+    @property
+    def why_not_packed(self) -> str | None:
+        if self.config.model_type not in LEAN_FAMILIES:
+            return f"`{self.config.model_type}` models are not known to keep packed rows apart"
+        if self.config.model_type == "gemma2":
+            return "this LLM caps its attention scores, which SDPA cannot"
+        return None
+
+    def make_lean(self, llm: Any, *, packing: bool) -> None:
+        if self.config.model_type in LEAN_FAMILIES:
+            divisor = getattr(self.config, "logits_scaling", 1)
+            cap = getattr(self.config, "final_logit_softcapping", None)
+            llm.set_output_embeddings(ChunkedHead(llm.get_output_embeddings(), divisor, cap))
+        if packing:
+            assert not self.why_not_packed
+            llm.set_attn_implementation(packed_attention.NAME)
+
     def skeleton(self, dtype: torch.dtype) -> Any:
         llm = AutoModelForCausalLM.from_config(self.config, dtype=dtype)
         mark_quantizable(llm)
@@ -55,7 +80,12 @@ class LanguageModel:
                 # ZeRO-3 gathers and offloads weights in buffers of one dtype.
                 bnb_4bit_quant_storage=dtype,
             )
-        return self.source.model(AutoModelForCausalLM, self.config, dtype, **options)
+        llm = self.source.model(AutoModelForCausalLM, self.config, dtype, **options)
+        for module in llm.modules():
+            # On such a CPU, evaluation would repack NF4 weights for good, and compute in bf16 whatever the plan says.
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                module.support_avx512bf16_for_cpu = False
+        return llm
 
 
 def inner_linear_layers(model: Any) -> dict[str, nn.Module]:
@@ -68,16 +98,3 @@ def inner_linear_layers(model: Any) -> dict[str, nn.Module]:
 def mark_quantizable(model: Any) -> None:
     for layer in inner_linear_layers(model).values():
         setattr(layer, QUANTIZABLE, True)
-
-
-def checkpoint_layers(llm: Any, share: float) -> None:
-    """Recompute this share of the layers in the backward pass. The planner notes a model that cannot."""
-    if not share or not llm.supports_gradient_checkpointing:
-        return
-    # The reentrant kind gives LoRA no gradient when the layer's input needs none.
-    llm.activation_checkpointing_enable({"use_reentrant": False})
-    llm.disable_input_require_grads()
-    layers = [module for module in llm.modules() if isinstance(module, GradientCheckpointingLayer)]
-    # The first ones: by the time that they are recomputed, the later layers' activations have been freed.
-    for layer in layers[round(share * len(layers)) :]:
-        layer.gradient_checkpointing = False

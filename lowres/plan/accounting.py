@@ -29,6 +29,7 @@ class Accountant:
         self._workload = workload
         self._inventory = forecaster.inventory(settings)
         self._share = engine_share(settings, self._inventory)
+        self._encoding = forecaster.encoding(settings, hardware.gpu, workload.largest_of_all)
         self._beside_pass = self._share.resident + self._share.buffers
 
     def account(self, *, by_memory: bool, fits: bool) -> Account:
@@ -42,7 +43,8 @@ class Accountant:
             most = min(most, -(-len(workload.evaluation) // settings.world_size))
             probes += self._worst("evaluation", landmarks(workload.evaluation), most, budget)
 
-        phases = {"loading": share.loading}
+        phases: dict[str, float] = {"encoding": sum(self._encoding)} if settings.encoder_cache else {}
+        phases["loading"] = share.loading
         for probe in probes:
             phases[probe.phase] = max(phases.get(probe.phase, 0), probe.predicted_bytes)
         phases |= {"optimizer step": share.resident + share.stepping, "saving": share.resident + share.saving}
@@ -78,12 +80,16 @@ class Accountant:
         # The weightiest size gets a point where most examples are, which one outlier would otherwise skew.
         grid[0] = sorted({*grid[0], int(np.quantile(rows[:, 0], 0.75))})
         smallest = tuple(points[0] for points in grid)
+        padded = not (self._settings.packing and self._settings.encoder_cache)
+        if workload.akin and not padded:
+            grid[0].insert(0, 0)  # for the examples whose weightiest part another has paid for
         one, many = (self._trace("training", smallest, count) for count in (1, most))
         # What a pass takes whatever its batch, such as a dequantized layer.
         constant = one - (many - one) / (most - 1)
         return MemoryBudget(
             room_bytes=int(self._hardware.tensor_bytes - self._beside_pass - constant),
             grid=grid,
+            padded=padded,
             example_bytes=[
                 (self._trace("training", sizes, most) - constant) / most for sizes in itertools.product(*grid)
             ],
@@ -107,7 +113,8 @@ class Accountant:
         model = self._forecaster.inventory(alone)
         trace = self._forecaster.trace("generation", alone, self._hardware.gpu, self._workload.largest, 1)
         trained_width = alone.dtype_bytes if model.trainable > model.total / 2 else FP32
-        return model.frozen_bytes + model.unshardable_bytes + trained_width * model.trainable + trace.peak_bytes
+        weights = model.frozen_bytes + model.unshardable_bytes + trained_width * model.trainable
+        return weights + self._encoding.weight_bytes + max(trace.peak_bytes, self._encoding.pass_bytes)
 
     def _host_bytes(self, peak: float) -> float:
         settings, model = self._settings, self._inventory

@@ -17,6 +17,7 @@ from lowres.plan.workload import Workload, as_sizes
 # Exact changes come first.
 _CHANGES: list[dict[str, Any]] = [
     {"micro_batch_size": "auto"},
+    {"encoder_cache": "auto"},
     {"gradient_checkpointing": "auto"},
     {"micro_batch_size": "auto", "gradient_checkpointing": "auto"},
     {"zero_stage": 2},

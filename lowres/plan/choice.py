@@ -1,11 +1,11 @@
 """The fastest way that fits, among those that a profile allows."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lowres.config.profile import Profile
-from lowres.config.settings import Settings
+from lowres.config.settings import Settings, conflict
 from lowres.data.batching import Sizes
 from lowres.engines.memory_share import engine_share
 from lowres.plan.forecast import Forecaster
@@ -63,7 +63,7 @@ class Chooser:
         least = float(min(self._profile.gradient_checkpointing))
         return [
             settings.changed(micro_batch_size=size, gradient_checkpointing=least)
-            for settings in self._profile.choices()
+            for settings in self._forecaster.choices(self._profile)
             for size in sizes
         ]
 
@@ -74,8 +74,25 @@ class Chooser:
 
     def _fitted(self, fastest: Settings) -> Option:
         """With the checkpointing that makes it fastest in the room there is."""
+        if not self._forecaster.layers(fastest):
+            return self._option(fastest.changed(gradient_checkpointing=0.0, selective_checkpointing=False))
+        best = self._with_whole_layers(fastest)
+        selective = fastest.changed(selective_checkpointing=True)
+        allowed = True in self._profile.selective_checkpointing and not conflict(selective, self._hardware.gpu)
+        # With every layer checkpointed whole, it would have none to work on.
+        could_help = self._seconds(selective) < best.seconds if best.fits else best.settings.gradient_checkpointing < 1
+        if allowed and could_help:
+            options = best, self._with_whole_layers(selective)
+            best = min(
+                options, key=lambda option: (not option.fits, option.seconds if option.fits else option.peak_bytes)
+            )
+        settings = best.settings
+        idle = settings.gradient_checkpointing == 1
+        return replace(best, settings=settings.changed(selective_checkpointing=False)) if idle else best
+
+    def _with_whole_layers(self, fastest: Settings) -> Option:
         layers = self._forecaster.layers(fastest)
-        allowed = set(self._profile.gradient_checkpointing) if layers else {False}
+        allowed = set(self._profile.gradient_checkpointing)
         shares = [count / layers for count in range(layers + 1)] if len(allowed) > 1 else [float(allowed.pop())]
         leanest = self._option(fastest.changed(gradient_checkpointing=shares[-1]))
         if not leanest.fits:
@@ -84,12 +101,16 @@ class Chooser:
         return min((option for option in options if option.fits), key=lambda option: option.seconds)
 
     def _passed_over(self, tried: list[Option], chosen: Option) -> list[Option]:
-        position = tried.index(chosen)
+        position, profile = tried.index(chosen), self._profile
         # Those tried later were slower from the start, unless it is their not fitting that decided.
         options = tried[:position] + [option for option in tried[position + 1 :] if not option.fits]
         settings = chosen.settings
-        if settings.gradient_checkpointing and False in self._profile.gradient_checkpointing:
-            options.append(self._option(settings.changed(gradient_checkpointing=0.0)))
+        least = settings.changed(
+            gradient_checkpointing=min(settings.gradient_checkpointing, *profile.gradient_checkpointing),
+            selective_checkpointing=min(settings.selective_checkpointing, *profile.selective_checkpointing),
+        )
+        if least != settings:
+            options.append(self._option(least))
         if chosen.micro_batch < settings.micro_batch_size:
             share = engine_share(settings, self._forecaster.inventory(settings))
             most = settings.micro_batch_size
@@ -108,7 +129,10 @@ class Chooser:
             in_a_pass = max(
                 in_a_pass, self._forecaster.trace("evaluation", settings, self._hardware.gpu, sizes, count).peak_bytes
             )
-        peak = max(share.loading, share.resident + max(share.buffers + in_a_pass, share.stepping, share.saving))
+        encoding = sum(self._forecaster.encoding(settings, self._hardware.gpu, workload.largest_of_all))
+        peak = max(
+            encoding, share.loading, share.resident + max(share.buffers + in_a_pass, share.stepping, share.saving)
+        )
         typical = settings.micro_batch_size
         if peak <= budget and not fixed and typical > 1:
             one, most = (self._activations(settings, workload.typical, count) for count in (1, typical))
@@ -136,4 +160,4 @@ class Chooser:
 
     @cached_property
     def _reference(self) -> Settings:
-        return self._profile.choices()[0].changed(gradient_checkpointing=1.0)
+        return self._forecaster.choices(self._profile)[0].changed(gradient_checkpointing=1.0)

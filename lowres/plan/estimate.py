@@ -11,7 +11,8 @@ from lowres.config.stage import LoraSpec
 from lowres.engines.memory_share import engine_share
 from lowres.engines.precision import TORCH_DTYPES
 from lowres.errors import LowresError
-from lowres.models.llm import checkpoint_layers, mark_quantizable
+from lowres.models.checkpointing import checkpoint_layers
+from lowres.models.llm import mark_quantizable
 from lowres.models.lora import add_lora, with_targets
 from lowres.models.stock import StockModel
 from lowres.plan.trace.hollow import UntraceableError

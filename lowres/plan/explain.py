@@ -21,6 +21,7 @@ def describe(plan: Plan) -> str:
         "trains": [f"{parts}: {counts.trainable:,} of {counts.total:,} parameters{start}"],
         "data": [_data(plan)],
         "runs as": [f"{plan.summary}; {plan.world_size} x {plan.device}, micro-batches of {micro_batches(plan)}"],
+        "speed": [", ".join(_speedups(plan))] if plan.encoder_cache or plan.packing else [],
         "memory": _memory(plan),
         "rejected": plan.rejected,
         "output": [shown(plan.run.path)],
@@ -56,6 +57,11 @@ def _data(plan: Plan) -> str:
         limits = f"{stage.data.max_seconds:g} s and {stage.data.max_tokens} tokens"
         return f"not read: planned for {limits}, in steps of {stage.batch_size}"
     return f"{counted(plan.train_data.examples, 'example')}; {counted(plan.steps, 'step')} of {stage.batch_size}"
+
+
+def _speedups(plan: Plan) -> list[str]:
+    size = f" ({format_bytes(plan.cache_bytes)} on disk)" if plan.cache_bytes else ""
+    return [f"encoder cache{size}"] * plan.encoder_cache + ["packed rows"] * plan.packing
 
 
 def _memory(plan: Plan) -> list[str]:

@@ -33,10 +33,11 @@ def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_ad
         settings = chosen.settings.changed(micro_batch_size=1) if by_memory and not chosen.fits else chosen.settings
         account = Accountant(forecaster, settings, hardware, workload).account(by_memory=by_memory, fits=chosen.fits)
     except UntraceableError as error:
-        return _cautious(profile, hardware, error)
+        return _cautious(forecaster, profile, hardware, error)
     notes = []
     if not forecaster.layers(settings) and False not in profile.gradient_checkpointing:
         notes.append("this model has no layers that can be checkpointed, so `gradient_checkpointing` is off")
+    notes += [reason for name, reason in forecaster.task.unsupported().items() if getattr(profile, name)]
     if (
         chosen.fits
         and Hardware(hardware.gpu, 1, hardware.memory_bytes).tensor_bytes < account.memory.phases["generation"]
@@ -47,8 +48,8 @@ def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_ad
     return Fit(settings, chosen.fits, account, rejected, advice, notes)
 
 
-def _cautious(profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
-    settings = profile.choices()[0].changed(
+def _cautious(forecaster: Forecaster, profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
+    settings = forecaster.choices(profile)[0].changed(
         gradient_checkpointing=float(max(profile.gradient_checkpointing)),
         micro_batch_size=min(profile.micro_batch_size or [1]),
     )

@@ -10,6 +10,8 @@ from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import LoraSpec, Stage
 from lowres.errors import LowresError
 
+_BEFORE_THE_KEY_EXISTED = {"data.group_by_audio": False}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -67,7 +69,7 @@ def what_is_learnt(
 ) -> dict[str, Any]:
     """Paths give way to fingerprints, so that data and runs can be moved."""
     values = stage.model_dump(exclude={"format_version", "output_dir", "save_steps"})
-    values["data"] = {"train": data_fingerprint, "max_seconds": stage.data.max_seconds}
+    values["data"] = {"train": data_fingerprint, **stage.data.model_dump(include={"max_seconds", "group_by_audio"})}
     values |= {
         "train": sorted(set(stage.train)),
         "tuning": tuning if "llm" in stage.train else None,
@@ -79,7 +81,8 @@ def what_is_learnt(
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Keys that only one side has are passed over: a later release may add some."""
+    """Keys that only one side has are passed over, since a later release may add some."""
+    before = _BEFORE_THE_KEY_EXISTED | before
     fingerprints = {"data.train": "the training data has changed", "init_from": "`init_from` is another model"}
     return [
         fingerprints.get(key) or f"`{key}` is {now[key]} (it was {old})"

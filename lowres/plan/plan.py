@@ -1,5 +1,6 @@
 """plan.json: all that a worker needs."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -10,11 +11,14 @@ from lowres.config.schema import Schema
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.data.batching import MemoryBudget
+from lowres.data.index import Example, Index
+from lowres.data.order import steps_of
 
 
 class ParameterCounts(Schema):
     trainable: int
     total: int
+    cached: int = 0  # of the total: the encoder's, if it is off the device in training
 
 
 class Memory(Schema):
@@ -54,9 +58,21 @@ class Plan(Settings):
     steps: int | None  # None if planned with no data
     train_data: PlannedData | None
     eval_data: PlannedData | None
+    cache_bytes: int | None = None  # on disk, for all of the data
     notes: list[str]
     stage: Stage
     record: ModelRecord
+
+    def examples_used(self) -> Iterator[Example]:
+        """Each at least once. A stage that ends inside its first epoch does not use them all."""
+        assert self.train_data
+        assert self.steps
+        index = Index(Path(self.train_data.index))
+        whole = self.steps * self.stage.batch_size >= len(index)
+        for examples in index.in_chunks() if whole else map(index.take, steps_of(self.stage, index)):
+            yield from examples
+        for examples in Index(Path(self.eval_data.index)).in_chunks() if self.eval_data else ():
+            yield from examples
 
     @property
     def run(self) -> RunFolder:

@@ -13,8 +13,9 @@ from lowres.config.run_folder import ModelRecord
 from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import Stage
 from lowres.data import index
-from lowres.data.batching import count_steps
-from lowres.data.index import CheckedData
+from lowres.data.index import CheckedData, Example
+from lowres.data.order import count_steps
+from lowres.models.composed import ComposedModel
 from lowres.models.tensor_names import by_stored_name, require_match
 from lowres.plan.fitting import fit
 from lowres.plan.forecast import Forecaster
@@ -33,6 +34,9 @@ class Planner:
         self._task = AudioLlmTask(stage, lora_in_use(stage, tuning, parent))
         self._forecaster = Forecaster(self._task)
         model = self._task.build(Settings(device="cpu", tuning=tuning), torch.device("meta"))
+        assert isinstance(model, ComposedModel)
+        assert model.encoder
+        self._encoder_size = sum(parameter.numel() for parameter in model.encoder.parameters())
         parameters = by_stored_name(model)
         trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._counts = ParameterCounts(
@@ -61,6 +65,11 @@ class Planner:
         notes += [note for data in (train_data, self._eval_data) if data for note in data.notes]
         notes += [*fitted.notes, *_surprises(stage, settings, steps)]
         notes += changes_from_parent(stage, settings, parent) if parent else []
+        if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
+            notes.append(
+                f"a clip has {self._rows_per_clip:.1f} rows on average; "
+                "with `data.group_by_audio: true` they would share a step, and the work on their audio"
+            )
         lora = self._task.blueprint.lora
         record = ModelRecord(
             model=stage.model,
@@ -75,7 +84,7 @@ class Planner:
             **settings.model_dump(),
             profile=source.name,
             fits=fitted.fits,
-            parameters=self._counts,
+            parameters=self._counts.model_copy(update={"cached": self._encoder_size * settings.encoder_cache}),
             memory=fitted.account.memory,
             budget=fitted.account.budget,
             probes=fitted.account.probes,
@@ -84,30 +93,47 @@ class Planner:
             steps=steps,
             train_data=_stored(train_data),
             eval_data=_stored(self._eval_data),
+            cache_bytes=self._cache_bytes(settings),
             notes=notes,
             stage=stage,
             record=record,
         )
         return plan, Outcome(record, self._shapes)
 
+    def _cache_bytes(self, settings: Settings) -> int | None:
+        cache = self._task.cache(settings)
+        if cache is None or self._train_data is None:
+            return None
+        examples = (row for data in (self._train_data, self._eval_data) if data for row in _rows(data))
+        return sum(map(cache.count_bytes, cache.entries(examples)))
+
+    @cached_property
+    def _rows_per_clip(self) -> float:
+        table = self._train_data.table if self._train_data else None
+        return 1 if table is None else table.num_rows / len(table["audio"].unique())
+
     @cached_property
     def _workload(self) -> Workload:
         def sizes(data: CheckedData) -> np.ndarray:
-            return np.array(
-                [self._task.sizes(row) for part in data.table.to_batches(10_000) for row in part.to_pylist()]
-            )
+            return np.array([self._task.sizes(row) for row in _rows(data)])
 
         if self._train_data is None:
             possible = np.array(self._task.possible_sizes())
             return Workload(possible, None, self._stage.batch_size, real=False)
         evaluation = sizes(self._eval_data) if self._eval_data else None
-        return Workload(sizes(self._train_data), evaluation, self._stage.batch_size, real=True)
+        return Workload(
+            sizes(self._train_data), evaluation, self._stage.batch_size, real=True, akin=self._rows_per_clip > 1
+        )
+
+
+def _rows(data: CheckedData) -> Iterator[Example]:
+    return (row for part in data.table.to_batches(10_000) for row in part.to_pylist())
 
 
 def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
     """What was chosen for the GPUs, with micro-batches that this host has room for."""
     kept = chosen.model_dump(include={"quantization", "zero_stage", "offload", "optimizer"})
-    checkpointing = {"gradient_checkpointing": True} if chosen.gradient_checkpointing else {}
+    checkpointing = {key: True for key in ("gradient_checkpointing", "selective_checkpointing") if getattr(chosen, key)}
     return profile.changed(device="cpu", dtype="fp32", memory="auto", **kept, **checkpointing)
 
 

@@ -11,6 +11,8 @@ CPU = Gpu("CPU", 0, 0, flops=2.5e11, bandwidth=2e10)
 WRONG_DTYPE_SLOWDOWN = 8
 INT8_SLOWDOWN = 2
 DEEPSPEED_SLOWDOWN = 1.05
+# What selective checkpointing recomputes, as a share of the forward pass's time.
+SELECTIVE_PASS = 0.2
 SECONDS_PER_OPERATION = 10e-6
 LINK_BYTES_PER_SECOND = 10e9  # PCIe, between cards and to the host
 
@@ -20,7 +22,8 @@ def step_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example:
     device = gpu or CPU
     micro_batches = -(-examples // settings.micro_batch_size)
     # Forward, backward, recomputation, and the weights' own gradients.
-    passes = 2 + settings.gradient_checkpointing + model.trainable / model.total
+    whole = settings.gradient_checkpointing
+    passes = 2 + whole + (1 - whole) * settings.selective_checkpointing * SELECTIVE_PASS + model.trainable / model.total
     flops = example.frozen_flops + passes * example.differentiated_flops
     compute = examples * flops / (device.flops * SHARE_OF_PEAK_FLOPS)
     if (settings.dtype == "fp32") == (gpu is not None):

@@ -14,6 +14,7 @@ class Workload:
     evaluation: np.ndarray | None
     batch_size: int
     real: bool  # False if these are only the sizes that the stage's limits allow
+    akin: bool = False  # some examples have a part in common
 
     @cached_property
     def largest(self) -> Sizes:
@@ -27,6 +28,10 @@ class Workload:
     @cached_property
     def largest_evaluated(self) -> Sizes | None:
         return None if self.evaluation is None else as_sizes(self.evaluation.max(axis=0))
+
+    @cached_property
+    def largest_of_all(self) -> Sizes:
+        return tuple(map(max, self.largest, self.largest_evaluated or self.largest))
 
     def rank_share(self, world_size: int) -> int:
         """The examples of one rank in a full step."""

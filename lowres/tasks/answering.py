@@ -27,7 +27,7 @@ class Answerer:
     def __init__(self, blueprint: Blueprint, settings: Settings, run: RunFolder | None) -> None:
         """With no `run`, the projector is as yet untrained."""
         self._blueprint = blueprint
-        self._dtype = settings.dtype
+        self._settings = settings
         self._device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self._model = blueprint.build(settings, train=(), seed=0, device=self._device).to(self._device).eval()
         if run:
@@ -41,7 +41,7 @@ class Answerer:
         blueprint, chat = self._blueprint, self._blueprint.chat
         wave = read_audio(clip, blueprint.encoder.max_samples)
         turn = Turn(chat.prompt(prompt), [])
-        batch = blueprint.batch(blueprint.encoder.features([wave]), [len(wave)], chat.before_audio, [turn])
+        batch = blueprint.batch(blueprint.heard([wave]), chat.before_audio, [(0, turn)], self._settings)
         if positions := blueprint.llm.max_positions:
             max_new_tokens = min(max_new_tokens, positions - batch.input_ids.shape[1])
         if max_new_tokens <= 0:
@@ -50,7 +50,7 @@ class Answerer:
                 where=shown(clip),
                 fix="shorten them",
             )
-        with autocast(self._device, self._dtype):
+        with autocast(self._device, self._settings.dtype):
             ids = self._model.continue_row(batch.to(self._device), chat.stop_ids, max_new_tokens)
         return Answer(chat.decode(ids), complete=ids[-1] in chat.stop_ids)
 

@@ -7,17 +7,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lowres.config.settings import Settings
+from lowres.config.settings import Dtype, Settings
 from lowres.config.stage import LoraSpec, Stage
 from lowres.data.audio import SAMPLE_RATE, read_audio
-from lowres.data.batching import Sizes
+from lowres.data.batching import Kinship, Sizes
 from lowres.data.clips import max_samples
 from lowres.data.index import CheckedData, Example
 from lowres.errors import LowresError
+from lowres.models.batches import AudioTextBatch
 from lowres.models.blueprint import Blueprint
 from lowres.models.chat import Turn
-from lowres.models.composed import AudioTextBatch, ComposedModel
+from lowres.models.composed import ComposedModel
 from lowres.tasks.audio_llm_data import read_examples
+from lowres.tasks.cached_frames import CachedFrames
 from lowres.tasks.protocol import Tally
 
 
@@ -27,6 +29,7 @@ class AudioLlmTask:
     def __init__(self, stage: Stage, lora: LoraSpec | None) -> None:
         self._stage = stage
         self.blueprint = Blueprint(stage.model, lora)
+        self._caches: dict[Dtype, CachedFrames] = {}
         limit = self.blueprint.encoder.max_samples
         if limit and max_samples(stage.data) > limit:
             raise LowresError(
@@ -41,9 +44,22 @@ class AudioLlmTask:
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         return self.blueprint.build(settings, self._stage.train, self._stage.seed, device)
 
+    def unsupported(self) -> dict[str, str]:
+        reason = self.blueprint.llm.why_not_packed
+        return {"packing": f"{reason}, so rows are grouped by length and padded"} if reason else {}
+
+    def cache(self, settings: Settings) -> CachedFrames | None:
+        if not settings.encoder_cache:
+            return None
+        unopened = CachedFrames(self.blueprint, settings.dtype, max_samples(self._stage.data))
+        return self._caches.setdefault(settings.dtype, unopened)
+
     def sizes(self, example: Example) -> Sizes:
         context = len(self.blueprint.chat.before_audio) + len(example["prompt_ids"])
         return example["samples"], context, self.count_targets(example)
+
+    def kinship(self, example: Example) -> Kinship:
+        return Kinship(example["audio"], (0, *self.sizes(example)[1:]))
 
     def possible_sizes(self) -> list[Sizes]:
         data, shares = self._stage.data, [eighths / 8 for eighths in range(1, 9)]
@@ -59,17 +75,25 @@ class AudioLlmTask:
     def count_targets(self, example: Example) -> int:
         return len(example["response_ids"])
 
-    def collate(self, examples: Sequence[Example]) -> AudioTextBatch:
-        waves = [read_audio(Path(example["audio"]), max_samples(self._stage.data)) for example in examples]
-        turns = [Turn(example["prompt_ids"], example["response_ids"]) for example in examples]
-        features = self.blueprint.encoder.features(waves)
-        return self.blueprint.batch(features, [len(wave) for wave in waves], self.blueprint.chat.before_audio, turns)
+    def collate(self, examples: Sequence[Example], settings: Settings) -> AudioTextBatch:
+        blueprint = self.blueprint
+        distinct = {example["audio"]: example for example in examples}
+        if cache := self.cache(settings):
+            clips = blueprint.encoded([cache.frames(example) for example in distinct.values()])
+        else:
+            clips = blueprint.heard([read_audio(Path(audio), max_samples(self._stage.data)) for audio in distinct])
+        numbers = {audio: number for number, audio in enumerate(distinct)}
+        turns = [(numbers[row["audio"]], Turn(row["prompt_ids"], row["response_ids"])) for row in examples]
+        return blueprint.batch(clips, blueprint.chat.before_audio, turns, settings)
 
-    def dummy_batch(self, sizes: Sizes, count: int) -> AudioTextBatch:
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> AudioTextBatch:
+        """Its rows share what all real rows do, the opening, and no more."""
         samples, context, targets = sizes
-        turn = Turn([0] * context, [0] * targets)
-        features = self.blueprint.encoder.blank_features(count, samples)
-        return self.blueprint.batch(features, [samples] * count, [], [turn] * count)
+        # With no context there may be no tokenizer either.
+        opening = min(context, len(self.blueprint.chat.before_audio)) if context else 0
+        turn = Turn([0] * (context - opening), [0] * targets)
+        clips = self.blueprint.blank_clips(count, samples, settings)
+        return self.blueprint.batch(clips, [0] * opening, [(clip, turn) for clip in range(count)], settings)
 
     def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:
         return model(batch)

@@ -1,15 +1,16 @@
 """All that the planner, the batcher, the loop and the engines know about what is trained."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lowres.config.settings import Settings
-from lowres.data.batching import Sizes
+from lowres.data.batching import Kinship, Sizes
 from lowres.data.index import CheckedData, Example
+from lowres.data.shards import Shards
 
 
 class Batch(Protocol):
@@ -26,6 +27,37 @@ class Tally(NamedTuple):
     count: float  # type: ignore[assignment]
 
 
+class MainThreadOnlyError(Exception):
+    """From `collate`, which runs in the background: call it again in the main thread."""
+
+
+class Cache(Protocol):
+    """The results of a frozen part of the model, computed before the rest loads. `collate` reads them."""
+
+    @property
+    def shards(self) -> Shards: ...
+
+    def entries(self, examples: Iterable[Example]) -> list[Example]:
+        """What these examples need, each thing once."""
+
+    def key(self, entry: Example) -> str:
+        """It changes whenever the result would."""
+
+    def count_bytes(self, entry: Example) -> int: ...
+
+    def build(self, device: torch.device) -> nn.Module:
+        """The frozen part. On `meta`, read no weights."""
+
+    def inputs(self, entry: Example) -> Any: ...
+
+    def dummy_inputs(self, sizes: Sizes) -> Any: ...
+
+    def compute(self, module: nn.Module, inputs: Any) -> Tensor: ...
+
+    def add(self, key: str, module: nn.Module, inputs: Any) -> object:
+        """Compute an entry, and put it in the shards."""
+
+
 class Task(Protocol[B]):
     def read(self, source: Path) -> CheckedData:
         """Check a data file and list its examples."""
@@ -33,8 +65,17 @@ class Task(Protocol[B]):
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         """The model, the same on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
 
+    def unsupported(self) -> dict[str, str]:
+        """The speed-ups among the settings that this model cannot take, each with the reason."""
+
+    def cache(self, settings: Settings) -> Cache | None:
+        """None unless `settings.encoder_cache`, with which `build` leaves the cached part out."""
+
     def sizes(self, example: Example) -> Sizes:
         """A batch must need no more memory than one whose examples all have its largest size of each kind."""
+
+    def kinship(self, example: Example) -> Kinship:
+        """What a packed batch saves by holding this example together with others."""
 
     def possible_sizes(self) -> list[Sizes]:
         """For planning with no data: sizes from small ones up to the stage's limits."""
@@ -45,9 +86,9 @@ class Task(Protocol[B]):
     def count_targets(self, example: Example) -> int:
         """How many terms the example adds to the loss."""
 
-    def collate(self, examples: Sequence[Example]) -> B: ...
+    def collate(self, examples: Sequence[Example], settings: Settings) -> B: ...
 
-    def dummy_batch(self, sizes: Sizes, count: int) -> B:
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> B:
         """A batch that runs every module, as `count` examples of these sizes would. Reads no data."""
 
     def loss(self, model: nn.Module, batch: B) -> Tensor:

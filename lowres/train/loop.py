@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowres.data.batching import shuffled_steps
 from lowres.data.index import Index
+from lowres.data.order import steps_of
 from lowres.engines.base import Engine
 from lowres.errors import ExitCode, LowresError
 from lowres.plan.plan import Plan
 from lowres.tasks.protocol import Task
+from lowres.train.loading import load_steps
 from lowres.train.reporting import Reporter, StepReport
 from lowres.train.schedule import learning_rate
 from lowres.train.step import evaluate, train_step
@@ -27,16 +28,17 @@ def train(task: Task[Any], engine: Engine, plan: Plan, reporter: Reporter) -> No
     assert plan.steps
     stage = plan.stage
     index = Index(Path(plan.train_data.index))
-    order = shuffled_steps(len(index), stage.batch_size, stage.seed)
+    loader = load_steps(task, engine, plan.budget, map(index.take, steps_of(stage, index)), lockstep=engine.lockstep)
     overflows = 0
     engine.model.train()
-    for step, positions in zip(range(1, plan.steps + 1), order, strict=False):
-        started = time.perf_counter()
+    ended = time.perf_counter()
+    for step, loaded in enumerate(loader, start=1):
         # Dropout then depends on the step and the rank, and on nothing that ran before.
         torch.manual_seed(np.random.SeedSequence([stage.seed, step, engine.rank]).generate_state(1)[0])
         rate = learning_rate(stage, step, plan.steps)
-        loss, update = train_step(task, engine, plan.budget, index.take(positions), rate)
-        reporter.step(StepReport(step, loss, update.grad_norm, rate, len(positions), time.perf_counter() - started))
+        loss, update = train_step(task, engine, loaded, rate)
+        started, ended = ended, time.perf_counter()
+        reporter.step(StepReport(step, loss, update.grad_norm, rate, len(loaded.examples), ended - started))
         if plan.dtype == "fp16" and update.skipped:
             overflows += 1
             reporter.event("overflow", step, "fp16 overflowed: the update is skipped and the loss scale halved")

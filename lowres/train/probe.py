@@ -24,7 +24,6 @@ def probe(task: Task[Any], engine: Engine, plan: Plan, meter: Meter, reporter: R
     buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in engine.model.buffers()]
     # The optimizer's state only appears at the first step.
     ballast = torch.empty(plan.memory.parts.get("optimizer", 0), dtype=torch.uint8, device=engine.device)
-    # Evaluation too is probed in training mode: in the other, bitsandbytes may repack its weights for inference.
     engine.model.train()
     for batch in plan.probes:
         count = min(batch.examples, budget.examples_that_fit(tuple(batch.sizes))) if budget else batch.examples
@@ -72,7 +71,7 @@ def _largest_that_runs(
 
 
 def _run(task: Task[Any], engine: Engine, batch: ProbeBatch, count: int) -> None:
-    inputs = task.dummy_batch(tuple(batch.sizes), count).to(engine.device)
+    inputs = task.dummy_batch(tuple(batch.sizes), count, engine.settings).to(engine.device)
     training = batch.phase == "training"
     with engine.precision(), nullcontext() if training else torch.no_grad():
         if not training:

@@ -63,7 +63,13 @@ class Reporter:
         status = self._status(report)
         if self._live:
             self._bar.update(self._bar_task, completed=report.step, description=status)
-        elif report.step == self._steps or time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
+        else:
+            self.progress(status, final=report.step == self._steps)
+
+    def progress(self, status: str, *, final: bool = False) -> None:
+        if self._live:
+            self._bar.update(self._bar_task, description=status)
+        elif self._metrics and (final or time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES):
             self._logged_at = time.monotonic()
             self._console.print(status)
 

@@ -19,6 +19,7 @@ from lowres.models.pretrained import quieten_transformers
 from lowres.models.tensor_names import by_stored_name
 from lowres.plan.plan import Plan
 from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.train.caching import fill_cache
 from lowres.train.loop import evaluate_stage, train
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
@@ -39,13 +40,15 @@ def run(plan_file: Path) -> Engine:
         _keep_configs(plan_file.parent, plan.run.path)
 
     task = AudioLlmTask(plan.stage, plan.record.lora)
-    model = task.build(plan, engine.device)
-    parameters = by_stored_name(model)
-    initial = {parameters[name]: value for name, value in carried_tensors(plan).items()}
-    engine.start(model, initial, plan.stage.weight_decay, plan.stage.max_grad_norm)
-    del initial
-
     with Reporter(plan.run.metrics if engine.rank == 0 else None, plan.steps) as reporter:
+        if cache := task.cache(plan):
+            fill_cache(cache, plan, engine, reporter)
+        model = task.build(plan, engine.device)
+        parameters = by_stored_name(model)
+        initial = {parameters[name]: value for name, value in carried_tensors(plan).items()}
+        engine.start(model, initial, plan.stage.weight_decay, plan.stage.max_grad_norm)
+        del initial
+
         reporter.event("start", 0, f"{plan.engine} on {plan.world_size} x {plan.device} is ready", **engine.facts())
         plan = plan.model_copy(update={"budget": probe(task, engine, plan, meter, reporter)})
         with watching_if_free(meter) as reading:

@@ -143,7 +143,12 @@ def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
     scheduler = hf.get_scheduler(stage.schedule, stepper, 0, stage.max_steps)
     steps = []
     for epoch in range(stage.max_steps):
-        order = np.random.RandomState([stage.seed, epoch]).permutation(len(examples))
+        random = np.random.RandomState([stage.seed, epoch])
+        order = random.permutation(len(examples))
+        if stage.data.group_by_audio:
+            clips = [json.loads(line)["audio"] for line in Path(stage.data.train).read_text().splitlines()]
+            turn = dict(zip(dict.fromkeys(clips), random.permutation(len(set(clips))), strict=True))
+            order = np.array(sorted(order, key=lambda position: turn[clips[position]]))
         steps += np.split(order, range(stage.batch_size, len(examples), stage.batch_size))
     losses, norms = [], []
     for positions in steps[: stage.max_steps]:

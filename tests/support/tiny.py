@@ -107,3 +107,8 @@ def save_data(folder):
         rows.append({"audio": f"{number}.wav", "prompt": PROMPTS[number % 3], "response": RESPONSES[number % 4]})
     write_rows(folder / "train.jsonl", rows)
     write_rows(folder / "eval.jsonl", rows[:3])
+    # Several questions of a clip, its rows far apart, and two rows just the same.
+    questions = [
+        row | {"audio": f"{clip}.wav"} for row, clip in zip(rows, [7, 2, 7, 5, 2, 7, 9, 2, 7, 2, 7], strict=True)
+    ]
+    write_rows(folder / "questions.jsonl", [*questions[:-1], questions[0]])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lowres.models.projectors.stacked import in_groups
+from lowres.models.projectors.base import Projector
 
 QUERIES = 3
 LAYERS = 2
@@ -13,10 +13,11 @@ HEAD_WIDTH = 64
 INITIAL_DEVIATION = 0.02
 
 
-class QFormerProjector(nn.Module):
+class QFormerProjector(Projector):
+    tokens_per_window = QUERIES
+
     def __init__(self, encoder_width: int, llm_width: int, stack: int) -> None:
-        super().__init__()
-        self.window = QUERIES * stack
+        super().__init__(encoder_width, llm_width, stack)
         self.queries = nn.Parameter(torch.randn(QUERIES, encoder_width) * INITIAL_DEVIATION)
         self.positions = nn.Parameter(torch.randn(self.window, encoder_width) * INITIAL_DEVIATION)
         heads = encoder_width // math.gcd(encoder_width, HEAD_WIDTH)
@@ -29,7 +30,7 @@ class QFormerProjector(nn.Module):
         self.output = nn.Linear(encoder_width, llm_width)
 
     def forward(self, frames: Tensor) -> Tensor:
-        windows = in_groups(frames, self.window).flatten(0, 1) + self.positions
+        windows = self.in_windows(frames).flatten(0, 1) + self.positions
         hidden = self.queries.repeat(len(windows), 1, 1)
         for layer in self.layers:
             hidden = layer(hidden, windows)

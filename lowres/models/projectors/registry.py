@@ -1,13 +1,10 @@
-"""A projector maps (batch, frames, width) to at least one LLM token for every `stack` frames."""
+"""The projectors, by `model.projector.type`."""
 
-from collections.abc import Callable
-
-from torch import nn
-
+from lowres.models.projectors.base import Projector
 from lowres.models.projectors.qformer import QFormerProjector
 from lowres.models.projectors.stacked import LinearProjector, MlpProjector
 
-PROJECTORS: dict[str, Callable[[int, int, int], nn.Module]] = {
+PROJECTORS: dict[str, type[Projector]] = {
     "linear": LinearProjector,
     "mlp": MlpProjector,
     "qformer": QFormerProjector,

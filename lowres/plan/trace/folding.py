@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from lowres.engines.base import SELECTIVE
 from lowres.engines.ledger import Block
 from lowres.plan.trace.hollow import Tracer
 
@@ -45,7 +46,12 @@ def _likeness(layer: nn.Module) -> Any:
     parameters = [(name, value.shape, value.requires_grad) for name, value in layer.named_parameters()]
     # Sliding-window and full attention have the same weights, and different masks.
     windows = [getattr(module, "sliding_window", None) for module in layer.modules()]
-    return type(layer), parameters, windows, getattr(layer, "gradient_checkpointing", False)
+    return (
+        type(layer),
+        parameters,
+        windows,
+        [getattr(layer, flag, False) for flag in ("gradient_checkpointing", SELECTIVE)],
+    )
 
 
 def unfolded(folds: list[Fold], tracer: Tracer) -> ExitStack:

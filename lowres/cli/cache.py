@@ -1,0 +1,50 @@
+"""`lowres cache`"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import typer
+
+from lowres.config import locations
+from lowres.config.sizes import format_bytes
+from lowres.data.shards import Shards
+from lowres.errors import LowresError, counted
+
+app = typer.Typer(help="The encoder cache.", no_args_is_help=True)
+
+
+@app.command()
+def show() -> None:
+    """List what the encoder cache holds."""
+    root = locations.encoder_cache()
+    for folder in sorted(root.glob("*/")):
+        shards = Shards(folder)
+        shards.refresh()
+        about = shards.about
+        what = f"{about['encoder']}, {about['dtype']}, {about['window']} window" if about else "unknown encoder"
+        print(f"{what}: {counted(len(shards), 'clip')}, {format_bytes(_size(folder))}, in {folder.name}")
+    print(f"{format_bytes(_size(root))} in {root}")
+
+
+@app.command()
+def clear() -> None:
+    """Delete it. Runs that are training go on, and later ones encode their clips again."""
+    root = locations.encoder_cache()
+    size = _size(root)
+    try:
+        for folder in root.glob("*/"):
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise LowresError(
+            f"cannot clear the cache: {error.strerror or error}", where=str(root), fix="check its permissions"
+        ) from error
+    print(f"{format_bytes(size)} removed from {root}")
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*.*"):
+        with suppress(OSError):  # a running launch has just renamed it
+            total += path.stat().st_size
+    return total

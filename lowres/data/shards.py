@@ -1,0 +1,132 @@
+"""Byte strings by key, in a folder of memory-mapped safetensors files that any number of processes may add to.
+
+A shard is written under a name of its own and renamed when whole, so writers need no lock and a kill loses only what
+was not yet written. Each entry's name carries its checksum.
+"""
+
+import os
+import shutil
+import time
+import uuid
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from lowres.errors import ExitCode, LowresError
+
+FORMAT_VERSION = "1"
+SHARD_BYTES = 256 * 2**20
+SHARD_SECONDS = 60
+# No live writer takes this long over one file.
+ABANDONED_SECONDS = 3600
+# The rest is left for checkpoints, and for other programs.
+SHARE_OF_FREE_DISK = 0.8
+
+
+class _Shard(NamedTuple):
+    path: Path
+    file: Any
+
+
+class Shards:
+    def __init__(self, folder: Path, about: Mapping[str, str] | None = None) -> None:
+        """`about` is written into each new shard, for people."""
+        self.folder = folder
+        self.about = dict(about or {})
+        self.damaged = 0  # the shards that were found to be, and removed
+        self._opened: set[Path] = set()
+        self._entries: dict[str, tuple[_Shard, str]] = {}
+        self._pending: dict[str, np.ndarray] = {}
+        self._pending_bytes = 0
+        self._pending_since = 0.0
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def refresh(self) -> None:
+        """Open the shards that have appeared. An open one stays readable even if it is deleted."""
+        for path in sorted(set(self.folder.glob("*.safetensors")) - self._opened):
+            try:
+                shard = _Shard(path, safe_open(path, framework="numpy"))
+            except OSError:
+                continue  # just cleared, or another user's
+            except SafetensorError:
+                self._remove_damaged(path)
+                continue
+            self._opened.add(path)
+            about = shard.file.metadata() or {}
+            if about.pop("format_version", None) == FORMAT_VERSION:
+                self.about = about | self.about
+                self._entries |= {name.partition(":")[0]: (shard, name) for name in shard.file.keys()}  # noqa: SIM118
+
+    def get(self, key: str) -> np.ndarray | None:
+        """None if it is absent or damaged."""
+        if (entry := self._entries.get(key)) is None:
+            return None
+        shard, name = entry
+        value = shard.file.get_tensor(name)
+        if name == _name(key, value):
+            return value
+        self._entries.pop(key, None)
+        self._remove_damaged(shard.path)
+        return None
+
+    def put(self, key: str, value: np.ndarray) -> None:
+        """It can be read after `flush` and `refresh`."""
+        if not self._pending:
+            self._pending_since = time.monotonic()
+        self._pending[_name(key, value)] = value
+        self._pending_bytes += value.nbytes
+        if self._pending_bytes >= SHARD_BYTES or time.monotonic() - self._pending_since >= SHARD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        pending, self._pending, self._pending_bytes = self._pending, {}, 0
+        partial = self.folder / f"{uuid.uuid4().hex}.partial"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._remove_abandoned()
+            save_file(pending, partial, metadata=self.about | {"format_version": FORMAT_VERSION})
+            partial.rename(partial.with_suffix(".safetensors"))
+        except (OSError, SafetensorError) as error:
+            with suppress(OSError):
+                partial.unlink()
+            raise LowresError(
+                f"cannot write the encoder cache: {error}",
+                where=str(self.folder),
+                fix="point XDG_CACHE_HOME at a writable folder with room, or pass `--set profile.encoder_cache=false`",
+                exit_code=ExitCode.RUN_FAILED,
+            ) from error
+
+    def _remove_damaged(self, path: Path) -> None:
+        with suppress(OSError):
+            path.unlink()
+            self.damaged += 1
+
+    def _remove_abandoned(self) -> None:
+        for path in self.folder.iterdir():
+            with suppress(OSError):
+                if path.suffix != ".safetensors" and time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                    path.unlink()
+
+
+def room_under(folder: Path) -> int:
+    """The bytes that a cache may add there."""
+    nearest = next(parent for parent in (folder, *folder.parents) if os.path.exists(parent))  # noqa: PTH110 (never raises)
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return int(shutil.disk_usage(nearest).free * SHARE_OF_FREE_DISK) if writable else 0
+
+
+def _name(key: str, value: np.ndarray) -> str:
+    return f"{key}:{zlib.crc32(value.data):08x}"

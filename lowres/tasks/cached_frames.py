@@ -1,0 +1,95 @@
+"""The frozen encoder's frames for each clip, kept on disk across rows, epochs, stages and runs."""
+
+import sys
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from lowres.config import locations
+from lowres.config.file_stamps import digest, model_files, stamps
+from lowres.config.settings import Dtype
+from lowres.data.audio import read_audio
+from lowres.data.batching import Sizes
+from lowres.data.index import Example
+from lowres.data.shards import Shards
+from lowres.engines.cuda import send
+from lowres.engines.precision import TORCH_DTYPES, autocast
+from lowres.models.blueprint import Blueprint
+from lowres.tasks.protocol import MainThreadOnlyError
+
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
+
+
+class CachedFrames:
+    def __init__(self, blueprint: Blueprint, dtype: Dtype, max_samples: int) -> None:
+        self._blueprint = blueprint
+        self._dtype = dtype
+        self._max_samples = max_samples
+
+    @cached_property
+    def shards(self) -> Shards:
+        spec = self._blueprint.spec
+        files = [path for path in model_files(spec.encoder) if path.suffix in _MODEL_SUFFIXES]
+        # A Hub model's folder is named by its commit, and fills up as its files are needed.
+        weights = list(stamps(files)) if Path(spec.encoder).is_absolute() else [str(path.parent) for path in files[:1]]
+        about = {"encoder": spec.encoder, "dtype": self._dtype, "window": spec.encoder_window}
+        shards = Shards(locations.encoder_cache() / digest([about, weights]), about)
+        shards.refresh()
+        return shards
+
+    def entries(self, examples: Iterable[Example]) -> list[Example]:
+        distinct = dict.fromkeys((example["audio"], example["samples"]) for example in examples)
+        return [{"audio": audio, "samples": samples} for audio, samples in distinct]
+
+    def key(self, entry: Example) -> str:
+        return digest([*stamps([Path(entry["audio"])]), entry["samples"]])
+
+    def count_bytes(self, entry: Example) -> int:
+        encoder = self._blueprint.encoder
+        return encoder.frames(entry["samples"]) * encoder.width * TORCH_DTYPES[self._dtype].itemsize
+
+    def build(self, device: torch.device) -> nn.Module:
+        return self._blueprint.build_encoder(TORCH_DTYPES[self._dtype], device).to(device)
+
+    def inputs(self, entry: Example) -> tuple[Tensor, list[int]]:
+        wave = read_audio(Path(entry["audio"]), self._max_samples)
+        return self._blueprint.encoder.features([wave]), [len(wave)]
+
+    def dummy_inputs(self, sizes: Sizes) -> tuple[Tensor, list[int]]:
+        return self._blueprint.encoder.blank_features(1, sizes[0]), [sizes[0]]
+
+    def compute(self, module: nn.Module, inputs: tuple[Tensor, list[int]]) -> Tensor:
+        """One clip at a time, so that what is stored cannot depend on which clips were missing."""
+        return module(*inputs)[0].to(TORCH_DTYPES[self._dtype])
+
+    def add(self, key: str, module: nn.Module, inputs: tuple[Tensor, list[int]]) -> Tensor:
+        device = next(module.parameters()).device
+        with torch.no_grad(), autocast(device, "fp32" if module is vars(self).get("_on_host") else self._dtype):
+            frames = self.compute(module, send(inputs, device)).cpu().contiguous()
+        self.shards.put(key, frames.view(torch.uint8).numpy())
+        return frames
+
+    def frames(self, example: Example) -> Tensor:
+        key = self.key(example)
+        stored = self.shards.get(key)
+        if stored is not None:
+            return torch.from_numpy(stored).view(TORCH_DTYPES[self._dtype])
+        # Loading a model changes settings that every thread shares.
+        if threading.current_thread() is not threading.main_thread():
+            raise MainThreadOnlyError
+        inputs = self.inputs(example)
+        print(f"{example['audio']} or its cached frames changed, so it is encoded again", file=sys.stderr)
+        frames = self.add(key, self._on_host, inputs)
+        self.shards.flush()
+        self.shards.refresh()
+        return frames
+
+    @cached_property
+    def _on_host(self) -> nn.Module:
+        """By now the device is full. In fp32, since most CPUs are very slow in anything else."""
+        with torch.random.fork_rng(devices=[]):
+            return self._blueprint.build_encoder(torch.float32, torch.device("cpu"))

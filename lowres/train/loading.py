@@ -1,0 +1,78 @@
+"""This rank's micro-batches, made in the background while earlier ones are computed."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, tee
+from typing import Any, NamedTuple, TypeVar
+
+from lowres.data.batching import MemoryBudget, Sizes, split_step
+from lowres.data.index import Example
+from lowres.engines.base import Engine
+from lowres.tasks.protocol import MainThreadOnlyError, Task
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_AHEAD = 2
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    weight: float  # 0 for a batch that only keeps this rank in step with the others
+    last: bool
+
+
+class Step(NamedTuple):
+    examples: Sequence[Example]  # of all ranks
+    micro_batches: Iterator[MicroBatch]  # to be used up before the next step is asked for
+
+
+class _Part(NamedTuple):
+    examples: list[Example]  # none in a filler
+    filler: Sizes
+
+
+def load_steps(
+    task: Task[Any],
+    engine: Engine,
+    budget: MemoryBudget | None,
+    steps: Iterable[Sequence[Example]],
+    *,
+    lockstep: bool,
+) -> Iterator[Step]:
+    """In `lockstep`, all ranks get the same number of micro-batches."""
+    settings = engine.settings
+
+    def split(examples: Sequence[Example]) -> list[_Part]:
+        sizes = [task.sizes(example) for example in examples]
+        kin = [task.kinship(example) for example in examples] if settings.shares_prefixes else None
+        shares = split_step(sizes, settings.world_size, settings.micro_batch_size, budget, kin)
+        own = shares[engine.rank]
+        fillers: list[list[int]] = [[]] * (max(map(len, shares)) - len(own) if lockstep else 0)
+        return [_Part([examples[at] for at in positions], min(sizes)) for positions in own + fillers]
+
+    def collate(part: _Part) -> Any:
+        return task.collate(part.examples, settings) if part.examples else task.dummy_batch(part.filler, 1, settings)
+
+    def on_device(parts: list[_Part]) -> Iterator[MicroBatch]:
+        for number, part in enumerate(parts, start=1):
+            yield MicroBatch(next(batches).to(engine.device), float(bool(part.examples)), number == len(parts))
+
+    current, coming = tee((examples, split(examples)) for examples in steps)
+    batches = (in_background if settings.background_loading else map)(
+        collate, (part for _, parts in coming for part in parts)
+    )
+    for examples, parts in current:
+        yield Step(examples, on_device(parts))
+
+
+def in_background(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """As `map`, with a thread working ahead. A failure is raised in its turn, so nothing before it is lost."""
+    remaining = iter(items)
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        started = deque((item, thread.submit(function, item)) for item in islice(remaining, _AHEAD))
+        while started:
+            item, future = started.popleft()
+            started.extend((item, thread.submit(function, item)) for item in islice(remaining, 1))
+            yield function(item) if isinstance(future.exception(), MainThreadOnlyError) else future.result()

@@ -1,0 +1,195 @@
+"""Packing, shared beginnings, chunked logits and selective checkpointing, against the stock model."""
+
+import random
+import threading
+
+import pytest
+import torch
+import transformers as hf
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from lowres.config.loading import load_stage
+from lowres.config.settings import Settings
+from lowres.engines.meter import CpuMeter
+from lowres.engines.precision import autocast
+from lowres.models import packed_attention
+from lowres.models.chunked_head import CHUNK, ChunkedHead
+from lowres.models.llm import LEAN_FAMILIES
+from lowres.models.packing import pack
+from lowres.models.tensor_names import by_stored_name
+from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.protocol import MainThreadOnlyError
+from lowres.train.loading import in_background
+from tests.support import oracle, tiny
+
+CPU = torch.device("cpu")
+PACKED = Settings(device="cpu", packing=True)
+WINDOW = {"sliding_window": 7}
+ODDITIES = {
+    "gemma3_text": WINDOW | {"final_logit_softcapping": 0.5, "layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.7},
+    "mistral": WINDOW,
+    "opt": {"word_embed_proj_dim": 32},
+    "phi3": WINDOW,
+    "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "smollm3": WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2},
+}
+
+
+def stage_with_llm(project, model_type, **changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if model_type not in ("falcon", "gpt2", "gpt_neox", "opt"):
+        sizes |= {"num_key_value_heads": 2, "head_dim": 8}
+    tokens = {"vocab_size": 320, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
+    config = hf.AutoConfig.for_model(model_type, **sizes, **tokens, **changes)
+    torch.manual_seed(0)
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(project.folder / "llm")
+    tiny.tokenizer().save_pretrained(project.folder / "llm")
+    return project.stage(llm=project.folder / "llm")
+
+
+def questions(project, stage_file, settings):
+    stage = load_stage(stage_file).stage
+    task = AudioLlmTask(stage, None if settings.tuning == "full" else stage.lora)
+    examples = task.read(project.assets / "questions.jsonl").table.to_pylist()
+    return stage, task.build(settings, CPU), task.collate(examples, settings)
+
+
+def assert_stock_loss_and_gradients(project, stage_file, settings):
+    stage, model, batch = questions(project, stage_file, settings.changed(tuning="full"))
+    loss = model.eval()(batch) / len(batch.target_ids)
+    loss.backward()
+
+    start = {f"projector.{name}": value for name, value in model.projector.state_dict().items()}
+    llm, projector, named = oracle.stock_model(stage, start, width=32, tuning="full")
+    expected = oracle.mean_loss(llm, projector, oracle.read_examples(stage, project.assets / "questions.jsonl"))
+    expected.backward()
+    torch.testing.assert_close(loss, expected)
+    gradients = {name: value.grad for name, value in by_stored_name(model).items() if value.requires_grad}
+    torch.testing.assert_close(gradients, {name: value.grad for name, value in named.items()}, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("model_type", [name for name in LEAN_FAMILIES if name != "gemma2"])
+def test_packed_rows_give_the_stock_loss_and_gradients(project, model_type):
+    assert_stock_loss_and_gradients(
+        project, stage_with_llm(project, model_type, **ODDITIES.get(model_type, {})), PACKED
+    )
+
+
+@pytest.mark.parametrize(("model_type", "reason"), [("gemma2", "caps its attention"), ("cohere", "not known to")])
+def test_other_llms_are_padded_and_the_plan_says_so(project, model_type, reason):
+    stage = stage_with_llm(project, model_type)
+    plan = project.plan(stage, encoder_cache=False)
+    assert not plan.packing
+    assert any(reason in note for note in plan.notes)
+    assert_stock_loss_and_gradients(project, stage, plan)
+
+
+def random_rows(chance):
+    rows = [[chance.randrange(3) for _ in range(chance.randint(1, 30))]]
+    for _ in range(chance.randrange(25)):
+        stem = chance.choice(rows)
+        rows.append(
+            stem[: chance.randint(0, len(stem))] + [chance.randrange(3) for _ in range(chance.choice([0, 3, 90]))]
+        )
+    return [row for row in rows if row]
+
+
+def test_a_packed_token_attends_to_its_own_row_and_no_other():
+    chance, attend = random.Random(0), hf.AttentionInterface()[packed_attention.NAME]
+    torch.manual_seed(0)
+    for _ in range(100):
+        rows, share, window = random_rows(chance), chance.random() < 0.8, chance.choice([None, 5, 50])
+        tokens, places, packing = pack(rows, share=share)
+        beginnings = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
+        assert len(tokens) == (len(beginnings) if share else sum(map(len, rows)))
+        assert all(block.keys.numel() <= len(tokens) for block in packing.blocks)
+
+        query, key, value = (torch.randn(1, heads, len(tokens), 4) for heads in (4, 2, 2))
+        result, _ = attend(None, query, key, value, None, packing=packing, sliding_window=window)
+        for row, at in zip(rows, places, strict=True):
+            assert [tokens[place] for place in at] == row
+            assert packing.positions[at].tolist() == list(range(len(row)))
+            mask = torch.ones(len(row), len(row), dtype=torch.bool).tril().triu(1 - (window or len(row)))
+            alone = [states[:, :, at] for states in (query, key, value)]
+            expected = functional.scaled_dot_product_attention(*alone, mask, enable_gqa=True)
+            torch.testing.assert_close(result[:, at], expected.transpose(1, 2))
+
+
+def test_rows_that_share_only_their_opening_need_no_mask():
+    """A mask would rule out FlashAttention."""
+    _, _, packing = pack([[0] * 20 + [clip] * (60 + clip) for clip in range(1, 40)], share=True)
+    assert all(block.causal for block in packing.blocks)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3), ("bf16", 2e-2)])
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_the_chunked_loss_has_the_gradients_of_the_whole(dtype, tolerance, cap):
+    torch.manual_seed(0)
+    stock = torch.nn.Linear(16, 500)
+    hidden, targets = torch.randn(2 * CHUNK + 5, 16, requires_grad=True), torch.randint(500, (2 * CHUNK + 5,))
+    logits = stock(hidden) / 0.3
+    expected = functional.cross_entropy(cap * (logits / cap).tanh() if cap else logits, targets, reduction="sum")
+    with autocast(CPU, dtype):
+        loss = ChunkedHead(stock, 0.3, cap)(hidden, targets)
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
+    inputs = hidden, stock.weight, stock.bias
+    for found, wanted in zip(*(torch.autograd.grad(7 * total, inputs) for total in (loss, expected)), strict=True):
+        assert (found - wanted).norm() < tolerance * wanted.norm()
+
+
+def test_the_logits_of_all_targets_never_exist_together():
+    head = ChunkedHead(torch.nn.Linear(8, 2000).requires_grad_(False), 1, None)
+    hidden, targets = torch.randn(20 * CHUNK, 8, requires_grad=True), torch.zeros(20 * CHUNK, dtype=torch.long)
+    with CpuMeter(cap=None).watching() as reading:
+        head(hidden, targets).backward()
+    assert reading.peak - reading.before < 1.5 * CHUNK * 2000 * 4
+
+
+def test_selective_checkpointing_keeps_less_and_repeats_no_large_product(project):
+    def measured(**changes):
+        stage, meter = project.stage(lora={"dropout": 0.1}), CpuMeter(cap=None)
+        _, model, batch = questions(project, stage, PACKED.changed(shared_prefixes=False, **changes))
+        torch.manual_seed(0)
+        with FlopCounterMode(display=False) as counter:
+            with meter.watching():
+                loss = model.train()(batch)
+            with meter.watching() as backward:
+                loss.backward()
+        return backward.before, counter.get_total_flops(), [p.grad for p in model.parameters() if p.requires_grad]
+
+    plain, selective, whole = measured(), measured(selective_checkpointing=True), measured(gradient_checkpointing=1.0)
+    assert whole[0] < selective[0] < plain[0]
+    assert selective[1] - plain[1] < 0.05 * (whole[1] - plain[1])
+    torch.testing.assert_close(selective[2], plain[2])
+
+
+def test_a_pass_never_reads_a_value_from_the_device(project):
+    """On the meta device, whatever would wait for a GPU raises."""
+    settings, meta = PACKED.changed(encoder_cache=True), torch.device("meta")
+    stage = load_stage(project.stage()).stage
+    task = AudioLlmTask(stage, stage.lora)
+    model = task.build(settings, meta).train()
+    task.loss(model, task.dummy_batch((4000, 9, 3), 3, settings).to(meta)).backward()
+    assert model.projector.output.weight.grad.is_meta
+
+
+def test_loading_runs_ahead_and_fails_in_its_turn():
+    reached = threading.Event()
+
+    def load(number):
+        if number == 1 and threading.current_thread() is not threading.main_thread():
+            raise MainThreadOnlyError
+        if number == 2:
+            reached.set()
+            raise ValueError(number)
+        return number
+
+    loaded = in_background(load, range(5))
+    assert next(loaded) == 0
+    assert reached.wait(30)
+    assert next(loaded) == 1
+    with pytest.raises(ValueError, match="2"):
+        next(loaded)
