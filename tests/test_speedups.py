@@ -102,7 +102,7 @@ def test_a_packed_token_attends_to_its_own_row_and_no_other():
     torch.manual_seed(0)
     for _ in range(100):
         rows, share, window = random_rows(chance), chance.random() < 0.8, chance.choice([None, 5, 50])
-        tokens, places, packing = pack(rows, share=share)
+        tokens, places, packing = pack(rows, chance.choice([0, 30]), share=share)
         beginnings = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
         assert len(tokens) == (len(beginnings) if share else sum(map(len, rows)))
         assert all(block.keys.numel() <= len(tokens) for block in packing.blocks)
@@ -120,7 +120,7 @@ def test_a_packed_token_attends_to_its_own_row_and_no_other():
 
 def test_rows_that_share_only_their_opening_need_no_mask():
     """A mask would rule out FlashAttention."""
-    _, _, packing = pack([[0] * 20 + [clip] * (60 + clip) for clip in range(1, 40)], share=True)
+    _, _, packing = pack([[0] * 20 + [clip] * (60 + clip) for clip in range(1, 40)], 20, share=True)
     assert all(block.causal for block in packing.blocks)
 
 
@@ -164,6 +164,13 @@ def test_selective_checkpointing_keeps_less_and_repeats_no_large_product(project
     assert whole[0] < selective[0] < plain[0]
     assert selective[1] - plain[1] < 0.05 * (whole[1] - plain[1])
     torch.testing.assert_close(selective[2], plain[2])
+
+
+def test_generation_after_a_training_pass_runs_the_last_layer_everywhere(project):
+    _, model, batch = questions(project, project.stage(), Settings(device="cpu"))
+    before = model.eval().fill_cache(batch).logits
+    model(batch)
+    assert model.fill_cache(batch).logits.equal(before)
 
 
 def test_a_pass_never_reads_a_value_from_the_device(project):

@@ -20,8 +20,8 @@ GATHER_WHOLE = "gather_whole"
 # For the planner: a module that ZeRO-3 shards only once it has loaded, and a layer whose weight quantization shrinks.
 LOADED_WHOLE = "loaded_whole"
 QUANTIZABLE = "quantizable"
-# And a checkpointed layer that keeps its costly results.
-SELECTIVE = "selective"
+# And a layer that works otherwise than those with the same weights: the attribute says how.
+VARIANT = "variant"
 
 
 @dataclass(frozen=True)

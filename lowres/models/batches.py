@@ -34,6 +34,7 @@ class AudioTextBatch(NamedTuple):
     audio_tokens: Tensor  # among the projector's outputs
     audio_places: Tensor
     target_places: Tensor  # those that predict the targets
+    predicting: Tensor  # the same, each once: rows that begin alike share some
     target_ids: Tensor
 
     def to(self, device: torch.device) -> "AudioTextBatch":
@@ -62,7 +63,7 @@ def lay_out(clips: Clips, opening: list[int], rows: Sequence[Row], settings: Set
     ]
     packing = None
     if settings.packing:
-        packed, places, packing = pack(sequences, share=settings.shared_prefixes)
+        packed, places, packing = pack(sequences, len(opening), share=settings.shared_prefixes)
         tokens = np.array([packed])
     else:
         longest = max(map(len, sequences))
@@ -77,5 +78,6 @@ def lay_out(clips: Clips, opening: list[int], rows: Sequence[Row], settings: Set
         audio_tokens=torch.tensor(~tokens.flatten()[audio_places]),
         audio_places=torch.tensor(audio_places),
         target_places=torch.tensor(np.concatenate(predicting)),
+        predicting=torch.tensor(np.unique(np.concatenate(predicting))),
         target_ids=torch.tensor(np.array([token for _, turn in rows for token in turn.response], dtype=np.int64)),
     )

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lowres.engines.base import SELECTIVE
+from lowres.engines.base import VARIANT
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _QUANTIZED_PRODUCTS = ("bitsandbytes::gemm_4bit", "bitsandbytes::int8_scaled_mm", "bitsandbytes::int8_mixed_scaled_mm")
@@ -36,7 +36,7 @@ def _keep_only_products(layer: GradientCheckpointingLayer, width: int) -> None:
     contexts = partial(create_selective_checkpoint_contexts, partial(_policy, width))
     function: Any = partial(checkpoint, use_reentrant=False, context_fn=contexts)
     layer._gradient_checkpointing_func = function
-    setattr(layer, SELECTIVE, True)
+    setattr(layer, VARIANT, "selective")
 
 
 def _policy(width: int, _: Any, operation: Any, *args: Any, **__: Any) -> CheckpointPolicy:

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from lowres.models.batches import AudioTextBatch, Clips, end_to_end
 from lowres.models.chunked_head import ChunkedHead
+from lowres.models.last_layer import LastMlp
 from lowres.models.packed_attention import packed_inputs
 from lowres.models.projectors.base import Projector
 
@@ -20,6 +21,7 @@ class ComposedModel(nn.Module):
         self.encoder = encoder
         self.projector = projector
         self.llm = llm
+        self._last_mlp = LastMlp(llm) if isinstance(llm.get_output_embeddings(), ChunkedHead) else None
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -34,7 +36,8 @@ class ComposedModel(nn.Module):
             return embedding(batch.target_places, hidden.flatten(0, 1))
 
         head = self.llm.get_output_embeddings()
-        if isinstance(head, ChunkedHead):
+        if self._last_mlp:
+            self._last_mlp.places = batch.predicting
             packed = packed_inputs(batch.packing) if batch.packing else {}
             hidden = self.llm.base_model(inputs_embeds=self.embed(batch), use_cache=False, **packed).last_hidden_state
             return head(at_targets(hidden), batch.target_ids)
@@ -56,14 +59,20 @@ class ComposedModel(nn.Module):
         frames = [row[:count] for row, count in zip(encoded, clips.frames, strict=True)]
         return end_to_end(frames, self.projector.window)
 
+    def _everywhere(self) -> None:
+        if self._last_mlp:
+            self._last_mlp.places = None
+
     def fill_cache(self, batch: AudioTextBatch) -> Any:
         """One pass that leaves the keys and values which generating the batch's rows would."""
+        self._everywhere()
         with self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:]):
             return self.llm(inputs_embeds=self.embed(batch), use_cache=True)
 
     @torch.no_grad()
     def continue_row(self, batch: AudioTextBatch, stop_ids: list[int], max_new_tokens: int) -> list[int]:
         """Greedy tokens after a batch of one row."""
+        self._everywhere()
         embeddings = self.embed(batch)
         # Replacing the LLM's own defaults drops its sampling and penalties, which training never saw.
         self.llm.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])

@@ -1,5 +1,6 @@
 """Attention over packed rows, registered with transformers. With no `packing` it is the stock SDPA."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,11 +34,9 @@ def _attention(
         return _stock_attention(module, query, key, value, attention_mask, **options)
     dropout = options.get("dropout", 0.0)
     settings = packing.positions, options.get("sliding_window"), dropout, options.get("scaling")
-    # Gathered again in the backward pass: kept, the copies of a shared stem would cost what sharing saved.
-    results = [
-        checkpoint(_attend, query, key, value, block, *settings, use_reentrant=False, preserve_rng_state=dropout > 0)
-        for block in packing.blocks
-    ]
+    # Kept for the backward pass, the masks and the copies of a shared stem would cost what sharing saved.
+    again = partial(checkpoint, _attend, use_reentrant=False, preserve_rng_state=dropout > 0)
+    results = [(_attend if block.causal else again)(query, key, value, block, *settings) for block in packing.blocks]
     result = results[0] if len(results) == 1 else torch.cat(results)
     return functional.embedding(packing.order, result).view(1, -1, query.shape[1], value.shape[-1]), None
 

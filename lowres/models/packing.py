@@ -14,8 +14,8 @@ from torch import Tensor
 
 # Branches of one stem attend under one mask, whose cost grows with the square of their number, up to this many tokens.
 _SPAN_TOKENS = 256
-# Spans are padded to be attended together only while that adds at most a quarter.
-_PADDING = 1.25
+# Spans are padded to be attended together only while that adds at most an eighth.
+_PADDING = 1.125
 
 
 class Block(NamedTuple):
@@ -38,12 +38,7 @@ class _Span:
     stem: np.ndarray  # the places of the earlier tokens that it attends to
     start: int
     stop: int
-    rows: int = 1
-
-    @property
-    def causal(self) -> bool:
-        """Attending a short stem over again costs less than a mask does."""
-        return self.rows == 1 and len(self.stem) <= self.stop - self.start
+    causal: bool
 
     @property
     def keys(self) -> np.ndarray:
@@ -54,8 +49,11 @@ class _Span:
         return len(self.stem) + self.stop - self.start
 
 
-def pack(rows: Sequence[list[int]], *, share: bool) -> tuple[list[int], list[np.ndarray], Packing]:
-    """The tokens to compute, each row's places among them, and how they attend."""
+def pack(rows: Sequence[list[int]], opening: int, *, share: bool) -> tuple[list[int], list[np.ndarray], Packing]:
+    """The tokens to compute, each row's places among them, and how they attend.
+
+    All rows begin with the same `opening` tokens.
+    """
     tokens: list[int] = []
     places = [np.arange(0)] * len(rows)
     spans: list[_Span] = []
@@ -69,10 +67,10 @@ def pack(rows: Sequence[list[int]], *, share: bool) -> tuple[list[int], list[np.
         places[number], previous = np.concatenate([stem, np.arange(start, len(tokens))]), number
         is_branch = len(stem) > len(tokens) - start
         if is_branch and len(tokens) - spans[-1].start <= max(_SPAN_TOKENS, len(stem)):
-            spans[-1].stop = len(tokens)
-            spans[-1].rows += 1
+            spans[-1].stop, spans[-1].causal = len(tokens), False
         elif len(tokens) > start:
-            spans.append(_Span(stem, start, len(tokens)))
+            # Attending a short opening over again costs less than a mask does.
+            spans.append(_Span(stem, start, len(tokens), causal=not is_branch and len(stem) <= opening))
 
     positions, ends = np.zeros((2, len(tokens)), dtype=np.int64)
     for row_places in places:

@@ -1,5 +1,6 @@
 """Hugging Face models by name or folder, with failures put in the user's terms."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -78,3 +79,5 @@ def quieten_transformers() -> None:
     """Its load reports and progress bars would repeat on every rank; `Pretrained.model` checks what matters in them."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # It warns, on import, of an optional CPU kernel that only inference would use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

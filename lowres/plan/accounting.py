@@ -11,6 +11,7 @@ from lowres.engines.memory_share import FP32, engine_share
 from lowres.plan.forecast import Forecaster, Pass
 from lowres.plan.hardware import PROCESS_BYTES, Hardware
 from lowres.plan.plan import Memory, ProbeBatch
+from lowres.plan.speed import CPU_MICRO_BATCH_BYTES
 from lowres.plan.workload import Workload, landmarks
 
 
@@ -86,8 +87,9 @@ class Accountant:
         one, many = (self._trace("training", smallest, count) for count in (1, most))
         # What a pass takes whatever its batch, such as a dequantized layer.
         constant = one - (many - one) / (most - 1)
+        room = self._hardware.tensor_bytes - self._beside_pass - constant
         return MemoryBudget(
-            room_bytes=int(self._hardware.tensor_bytes - self._beside_pass - constant),
+            room_bytes=int(room if self._hardware.gpu else min(room, CPU_MICRO_BATCH_BYTES)),
             grid=grid,
             padded=padded,
             example_bytes=[

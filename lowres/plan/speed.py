@@ -13,6 +13,8 @@ INT8_SLOWDOWN = 2
 DEEPSPEED_SLOWDOWN = 1.05
 # What selective checkpointing recomputes, as a share of the forward pass's time.
 SELECTIVE_PASS = 0.2
+# A larger micro-batch makes a CPU no busier, and outgrows its caches.
+CPU_MICRO_BATCH_BYTES = 2**30
 SECONDS_PER_OPERATION = 10e-6
 LINK_BYTES_PER_SECOND = 10e9  # PCIe, between cards and to the host
 

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, tee
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from lowres.data.batching import MemoryBudget, Sizes, split_step
 from lowres.data.index import Example
 from lowres.engines.base import Engine
@@ -70,7 +72,9 @@ def load_steps(
 def in_background(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """As `map`, with a thread working ahead. A failure is raised in its turn, so nothing before it is lost."""
     remaining = iter(items)
-    with ThreadPoolExecutor(max_workers=1) as thread:
+    torch.get_num_threads()  # settles this thread's own number, before the other sets one
+    # With a second team of OpenMP threads, all of the main thread's operations slow down.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as thread:
         started = deque((item, thread.submit(function, item)) for item in islice(remaining, _AHEAD))
         while started:
             item, future = started.popleft()

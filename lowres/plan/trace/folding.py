@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from lowres.engines.base import SELECTIVE
+from lowres.engines.base import VARIANT
 from lowres.engines.ledger import Block
 from lowres.plan.trace.hollow import Tracer
 
@@ -50,7 +50,7 @@ def _likeness(layer: nn.Module) -> Any:
         type(layer),
         parameters,
         windows,
-        [getattr(layer, flag, False) for flag in ("gradient_checkpointing", SELECTIVE)],
+        [getattr(layer, flag, False) for flag in ("gradient_checkpointing", VARIANT)],
     )
 
 

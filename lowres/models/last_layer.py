@@ -1,0 +1,39 @@
+"""Nothing attends to the last layer's output, so its MLP need only run where there is a target."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lowres.engines.base import VARIANT
+
+
+class LastMlp:
+    """`places` must stay as it is until the backward pass has ended, since a checkpointed layer runs again."""
+
+    def __init__(self, llm: Any) -> None:
+        self.places: Tensor | None = None  # with None, the MLP runs everywhere
+        self._shape = (0, 0)
+        layers = [module for module in llm.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if mlp := getattr(layers[-1], "mlp", None):
+            mlp.register_forward_pre_hook(self._gather)
+            mlp.register_forward_hook(self._scatter)
+            setattr(layers[-1], VARIANT, "last")
+
+    def _gather(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        if self.places is None:
+            return None
+        (hidden,) = inputs
+        self._shape = hidden.shape[0], hidden.shape[1]
+        return embedding(self.places, hidden.flatten(0, 1))[None]
+
+    def _scatter(self, _: nn.Module, __: Any, output: Tensor) -> Tensor | None:
+        if self.places is None:
+            return None
+        rows, length = self._shape
+        return (
+            output.new_zeros(rows * length, output.shape[-1])
+            .index_put((self.places,), output[0])
+            .view(rows, length, -1)
+        )

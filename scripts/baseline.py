@@ -1,0 +1,167 @@
+"""The benchmark's baseline: a plan's stage as transformers' Trainer and peft would run it. Prints its figures as JSON.
+
+From lowres it takes only what makes the work the same: token ids, starting weights and, if asked, each step's rows.
+"""
+
+import argparse
+import json
+import math
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import peft
+import torch
+import transformers as hf
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from lowres.config.run_folder import read_stored
+from lowres.data.audio import SAMPLE_RATE, read_audio
+from lowres.data.index import Index
+from lowres.data.order import steps_of
+from lowres.engines.meter import make_meter
+from lowres.engines.precision import TORCH_DTYPES, autocast
+from lowres.models.pretrained import quieten_transformers
+from lowres.plan.plan import Plan
+from lowres.tasks.audio_llm import AudioLlmTask
+
+SAMPLES_PER_FRAME = 320
+IGNORED = -100
+AUDIO = -1
+
+
+class AudioLlm(nn.Module):
+    accepts_loss_kwargs = True  # so that Trainer divides by the targets of the whole step
+
+    def __init__(self, plan: Plan, start: nn.Module) -> None:
+        super().__init__()
+        spec, lora, dtype = plan.stage.model, plan.record.lora, TORCH_DTYPES[plan.dtype]
+        self.stack = spec.projector.stack
+        self.encoder = hf.WhisperModel.from_pretrained(spec.encoder, dtype=dtype).encoder.requires_grad_(False)
+        self.projector = nn.Sequential(start.projector.hidden, nn.GELU(), start.projector.output)
+        config = peft.LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=lora.targets
+        )
+        self.llm = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(spec.llm, dtype=dtype), config)
+        for name, value in start.llm.named_parameters():
+            if value.requires_grad:
+                self.llm.base_model.model.get_parameter(name).data.copy_(value)
+
+    def forward(
+        self, mels: Tensor, frames: Tensor, input_ids: Tensor, labels: Tensor, num_items_in_batch: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        with torch.no_grad():
+            encoded = self.encoder.eval()(mels.to(self.encoder.dtype)).last_hidden_state[:, : int(frames.max())]
+            heard = torch.arange(encoded.shape[1], device=frames.device) < frames[:, None]
+            encoded = nn.functional.pad(encoded * heard[..., None], (0, 0, 0, -encoded.shape[1] % self.stack))
+        audio = self.projector(encoded.unflatten(1, (-1, self.stack)).flatten(2))[heard[:, :: self.stack]]
+        text = self.llm.get_input_embeddings()(input_ids.clamp(min=0))
+        inputs = text.masked_scatter((input_ids == AUDIO)[..., None], audio.to(text.dtype))
+        # Padding on the right needs no mask, which leaves the baseline the fastest kernel.
+        output = self.llm(inputs_embeds=inputs, labels=labels, use_cache=False, num_items_in_batch=num_items_in_batch)
+        return {"loss": output.loss}
+
+
+class Collator:
+    def __init__(self, encoder: hf.WhisperConfig) -> None:
+        self._extractor = hf.WhisperFeatureExtractor(feature_size=encoder.num_mel_bins)
+        self._window = encoder.max_source_positions * SAMPLES_PER_FRAME
+
+    def __call__(self, rows: list[dict]) -> dict[str, Tensor]:
+        waves = [read_audio(Path(row["audio"])) for row in rows]
+        mels = self._extractor(waves, sampling_rate=SAMPLE_RATE, max_length=self._window, return_tensors="pt")
+        padded = {
+            name: pad_sequence([torch.tensor(row[name]) for row in rows], batch_first=True, padding_value=filler)
+            for name, filler in (("input_ids", 0), ("labels", IGNORED))
+        }
+        return {"mels": mels.input_features, "frames": torch.tensor([row["frames"] for row in rows]), **padded}
+
+
+class Clock(hf.TrainerCallback):
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.times: list[float] = []
+        self.losses: list[float] = []
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def on_log(self, _: object, __: object, control: hf.TrainerControl, logs: dict, **___: object) -> None:
+        if "loss" in logs:  # reading it has waited for the device
+            self.times.append(time.perf_counter())
+            self.losses.append(logs["loss"])
+            control.should_training_stop = len(self.losses) == self.steps
+
+
+def rows_of(plan: Plan, opening: list[int], *, same_steps: bool) -> list[dict]:
+    index, rows = Index(Path(plan.train_data.index)), []
+    for positions in steps_of(plan.stage, index) if same_steps else [list(range(len(index)))]:
+        step = []
+        for example in index.take(positions):
+            frames = math.ceil(example["samples"] / SAMPLES_PER_FRAME)
+            context = opening + [AUDIO] * math.ceil(frames / plan.stage.model.projector.stack) + example["prompt_ids"]
+            ids = {
+                "input_ids": context + example["response_ids"],
+                "labels": [IGNORED] * len(context) + example["response_ids"],
+            }
+            step.append({"audio": example["audio"], "frames": frames, **ids})
+        rows += sorted(step, key=lambda row: -len(row["input_ids"])) if same_steps else step
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("plan", type=Path)
+    parser.add_argument("--micro-batch", type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--same-steps", action="store_true", help="lowres's steps, each sorted by length")
+    parser.add_argument("--memory", action="store_true", help="count it, which slows a CPU down")
+    given = parser.parse_args()
+    quieten_transformers()
+    plan = read_stored(Plan, given.plan)
+    stage, device = plan.stage, torch.device(plan.device)
+    meter = make_meter(device)
+    task = AudioLlmTask(stage, plan.record.lora)
+    model = AudioLlm(plan, task.build(plan.changed(encoder_cache=True), torch.device("cpu"))).to(device)
+    rows = rows_of(plan, task.blueprint.chat.before_audio, same_steps=given.same_steps)
+    collate, clock = Collator(model.encoder.config), Clock(given.steps)
+    with autocast(device, plan.dtype):  # a pass to warm up, as lowres has its probe
+        model(**{name: value.to(device) for name, value in collate(rows[: given.micro_batch]).items()})[
+            "loss"
+        ].backward()
+    model.zero_grad()
+    arguments = hf.TrainingArguments(
+        output_dir=str(given.plan.parent / "trainer"),
+        per_device_train_batch_size=given.micro_batch,
+        gradient_accumulation_steps=stage.batch_size // given.micro_batch,
+        num_train_epochs=1,
+        learning_rate=stage.learning_rate,
+        lr_scheduler_type=stage.schedule,
+        max_grad_norm=stage.max_grad_norm,
+        train_sampling_strategy="sequential" if given.same_steps else "group_by_length",
+        use_cpu=plan.device == "cpu",
+        bf16=plan.dtype == "bf16",
+        fp16=plan.dtype == "fp16",
+        dataloader_num_workers=0 if plan.device == "cpu" else 4,
+        remove_unused_columns=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = hf.Trainer(model, arguments, collate, rows, callbacks=[clock])
+    with meter.watching() if given.memory else nullcontext() as reading:
+        trainer.train()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    figures = {
+        "examples": min(len(rows), len(clock.losses) * stage.batch_size),
+        "seconds": clock.times[-1] - clock.times[0],
+        "losses": clock.losses,
+        "above_weights": reading and reading.peak - weights,
+    }
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()
