@@ -130,6 +130,7 @@ def main() -> None:
     report = {"gpus": gpus, "torch": torch.__version__, "toy": arguments.toy, "cases": []}
     print("| Case | Plan | Predicted | Measured | Reserved | Error | Samples/s | Outcome |\n" + "|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder  # these clips' frames are of no use afterwards
         stage = save_inputs(Path(folder), arguments.toy)
         for case in arguments.cases or (TOY_CASES if arguments.toy else CASES):
             now = time.monotonic()

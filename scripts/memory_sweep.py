@@ -57,6 +57,9 @@ def random_plan(folder: Path, chance: random.Random, devices: int, zero_stage: i
         if tuning == "full"
         else pick(["none", "none", "nf4", "nf4" if zero_stage == 3 else "int8"]),
         "offload": pick(["none", "none", "optimizer"]) if zero_stage else "none",
+        "encoder_cache": pick(["true", "true", "false"]),
+        "packing": pick(["true", "true", "false"]),
+        "selective_checkpointing": "false" if zero_stage == 3 else pick(["true", "false"]),
     }
     profile = load_profile("cpu", [f"profile.{key}={value}" for key, value in settings.items()])
     return plan_stages([load_stage(stage)], profile, rehearse=False, dry_run=False)[0].plan
@@ -79,12 +82,13 @@ def errors_of(folder: Path, engine: str, cases: int, seed: int) -> list[float]:
     return errors
 
 
-def main(cases: int = 10, seed: int = 3) -> None:
+def main(cases: int = 10, seed: int = 4) -> None:
     quieten_transformers()
     os.environ["OMP_NUM_THREADS"] = "1"
     print("| Engine | Runs | Median error | Most under | Most over |\n|---|---|---|---|---|")
     for engine in ENGINES:
         with tempfile.TemporaryDirectory() as folder:
+            os.environ["XDG_CACHE_HOME"] = folder
             errors = errors_of(Path(folder), engine, cases, seed)
         median = statistics.median(map(abs, errors))
         print(f"| {engine} | {cases} | {median:.1%} | {min(errors):+.1%} | {max(errors):+.1%} |", flush=True)

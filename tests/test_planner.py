@@ -16,7 +16,7 @@ from lowres.plan.planner import Planner
 from lowres.tasks.audio_llm import AudioLlmTask
 from scripts.model_shapes import SHAPES, save_config, save_stage
 from tests.support import tiny
-from tests.support.project import REPOSITORY, profile_overrides, set_flags
+from tests.support.project import profile_overrides, set_flags
 
 
 @pytest.fixture(scope="module")
@@ -189,14 +189,3 @@ def test_a_repeated_dry_run_needs_no_torch_until_something_changes(project, outl
     assert dry_run() == (first, False)
     soundfile.write(project.folder / "long.wav", tiny.tone(7), 16_000)
     assert dry_run()[0]["memory"]["peak_bytes"] < first["memory"]["peak_bytes"]
-
-
-def test_gpu_check_runs_at_toy_size(tmp_path):
-    command = [sys.executable, REPOSITORY / "scripts" / "gpu_check.py", "--toy"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    alone, sharded, absent = json.loads((tmp_path / "gpu_check.json").read_text())["cases"]
-    assert alone["predicted_bytes"] == pytest.approx(alone["measured_bytes"], rel=0.03)
-    assert sharded["predicted_bytes"] == pytest.approx(sharded["measured_bytes"], rel=0.1)
-    assert alone["samples_per_second"] > 0
-    assert absent["outcome"].startswith("skipped")

@@ -1,0 +1,85 @@
+"""The FLOPs of one step at 7B, counted on the meta device: as Trainer and peft run it, and as lowres does.
+
+python -m scripts.count_flops DATA.jsonl [--group-by-audio]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from lowres.config.loading import load_stage
+from lowres.config.settings import Settings
+from lowres.data.index import Example
+from lowres.data.order import shuffled_steps
+from lowres.models.batches import AudioTextBatch, Clips
+from lowres.models.chat import Turn
+from lowres.models.pretrained import quieten_transformers
+from lowres.tasks.audio_llm import AudioLlmTask
+from scripts.model_shapes import SHAPES, save_config, save_stage
+
+META = torch.device("meta")
+PLAIN = Settings(device="cpu")
+LEAN = Settings(device="cpu", encoder_cache=True, packing=True)
+BATCH, MICRO_BATCH = 32, 4
+
+
+def task_of(folder: Path, encoder: Path | str, llm: Path | str, data: Path) -> AudioLlmTask:
+    stage = load_stage(save_stage(folder / "stage.yaml", encoder, llm, data={"train": str(data.resolve())})).stage
+    return AudioLlmTask(stage, stage.lora)
+
+
+def batch_of(task: AudioLlmTask, opening: list[int], rows: list[Example], settings: Settings) -> AudioTextBatch:
+    blueprint = task.blueprint
+    owners = [row["audio"] for row in rows] if settings.packing else list(range(len(rows)))
+    samples = {owner: row["samples"] for owner, row in zip(owners, rows, strict=True)}
+    frames = [blueprint.encoder.frames(count) for count in samples.values()]
+    if settings.encoder_cache:
+        clips = blueprint.encoded([torch.zeros(count, blueprint.encoder.width) for count in frames])
+    else:
+        clips = Clips(blueprint.encoder.blank_features(len(rows), 1), list(samples.values()), frames)
+    turns = [
+        (list(samples).index(owner), Turn(row["prompt_ids"], row["response_ids"]))
+        for owner, row in zip(owners, rows, strict=True)
+    ]
+    return blueprint.batch(clips, opening, turns, settings).to(META)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--group-by-audio", action="store_true")
+    given = parser.parse_args()
+    quieten_transformers()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        # The small models give the tokens, and the large ones only their shapes.
+        small = task_of(folder, "openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", given.data)
+        shapes = (save_config(folder / model, SHAPES[model]) for model in ("whisper-large-v1", "Vicuna-7B"))
+        large = task_of(folder, *shapes, given.data)
+    table, opening = small.read(given.data).table, small.blueprint.chat.before_audio
+    groups = table["audio"].combine_chunks().dictionary_encode().indices.to_numpy() if given.group_by_audio else None
+    rows = table.take(next(shuffled_steps(len(table), BATCH, 0, groups))).to_pylist()
+    rows.sort(key=lambda row: small.blueprint.audio_tokens(row["samples"]) + sum(small.sizes(row)[1:]))
+
+    model = large.build(PLAIN, META).train()
+    with FlopCounterMode(display=False) as baseline:
+        for start in range(0, len(rows), MICRO_BATCH):
+            batch = batch_of(large, opening, rows[start : start + MICRO_BATCH], PLAIN)
+            model.llm(inputs_embeds=model.embed(batch), use_cache=True).logits.sum().backward()
+    with FlopCounterMode(display=False) as encoding:
+        model.encoder(large.blueprint.encoder.blank_features(1, 1).to(META), [1])
+    model = large.build(LEAN, META).train()
+    with FlopCounterMode(display=False) as lean:
+        model(batch_of(large, opening, rows, LEAN)).backward()
+
+    plain, warm = baseline.get_total_flops(), lean.get_total_flops()
+    cold = warm + encoding.get_total_flops() * len({row["audio"] for row in rows})
+    for label, flops in {"Trainer and peft": plain, "lowres, cold cache": cold, "lowres, warm cache": warm}.items():
+        print(f"{label}: {flops / len(rows) / 1e12:.2f} TFLOP a row, {1 - flops / plain:.0%} saved")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""The scripts behind the manual's figures, at toy size."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.project import REPOSITORY
+
+
+def run_script(name, *arguments, cwd):
+    done = subprocess.run([sys.executable, REPOSITORY / "scripts" / name, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_gpu_check_predicts_what_it_measures(tmp_path):
+    run_script("gpu_check.py", "--toy", cwd=tmp_path)
+    alone, sharded, absent = json.loads((tmp_path / "gpu_check.json").read_text())["cases"]
+    assert alone["predicted_bytes"] == pytest.approx(alone["measured_bytes"], rel=0.03)
+    assert sharded["predicted_bytes"] == pytest.approx(sharded["measured_bytes"], rel=0.1)
+    assert alone["samples_per_second"] > 0
+    assert absent["outcome"].startswith("skipped")
+
+
+def test_the_benchmark_finds_the_losses_of_trainer_and_peft(tmp_path, assets):
+    models = f"--encoder={assets / 'whisper'}", f"--llm={assets / 'llama'}"
+    stage = "--set=data.max_seconds=1", "--set=learning_rate=0.01", "--batch-size=4", "--group-by-audio"
+    brief = "--micro-batches=2", "--memory-micro-batch=2", "--skip", "gains", "memory"
+    output = run_script("benchmark.py", assets / "questions.jsonl", *models, *stage, *brief, cwd=tmp_path)
+    assert "lowres, warm cache" in output
+    assert "The losses agree" in output
