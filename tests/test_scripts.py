@@ -10,7 +10,9 @@ from tests.support.project import REPOSITORY
 
 
 def run_script(name, *arguments, cwd):
-    done = subprocess.run([sys.executable, REPOSITORY / "scripts" / name, *arguments], cwd=cwd, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, REPOSITORY / "scripts" / name, *arguments], cwd=cwd, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
