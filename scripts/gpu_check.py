@@ -82,7 +82,8 @@ def run_case(stage: Path, case: str) -> dict:
     launch = prepare_launch(plan, plan.run.path)
     launch.write()
     try:
-        run_workers(launch)
+        if run_workers(launch):
+            return result | {"outcome": "FAILED"}  # out of memory
     except LowresError as error:
         if error.exit_code > 128:
             raise
@@ -95,7 +96,7 @@ def measurements(plan: Plan) -> dict:
     events = {line["event"]: line for line in lines if "event" in line}
     warm = [line for line in lines if "loss" in line][1:]
     return {
-        "outcome": "ran, after the probe lowered the budget" if "budget" in events else "ran",
+        "outcome": "ran, with a lower budget" if events.keys() & {"budget", "oom"} else "ran",
         "measured_bytes": events["memory"]["measured_bytes"],
         "reserved_bytes": events["memory"]["reserved_bytes"],
         "samples_per_second": sum(line["examples"] for line in warm) / sum(line["seconds"] for line in warm),

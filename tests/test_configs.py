@@ -78,7 +78,7 @@ def test_the_users_environment_is_respected(project, monkeypatch):
 def test_the_machine_must_be_the_profiles(monkeypatch, profile, cards, problem):
     monkeypatch.setattr(cuda, "visible_gpus", lambda: [find_gpu(card) for card in cards])
     if problem is None:
-        assert require_machine(load_profile(profile)) is None
+        assert require_machine(load_profile(profile)) == load_profile(profile)
         return
     with pytest.raises(LowresError, match=problem) as caught:
         require_machine(load_profile(profile))

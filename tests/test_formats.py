@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from lowres.config.checkpoints import Checkpoint
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.run_folder import RunFolder, read_stored
 from lowres.config.settings import Settings
@@ -18,6 +19,7 @@ from lowres.launch.stages import plan_stages
 from lowres.models.blueprint import Blueprint
 from lowres.plan.plan import Plan
 from lowres.tasks.answering import Answerer
+from lowres.train.checkpoints import Saved
 from tests.support.project import REPOSITORY, Project
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
@@ -50,6 +52,16 @@ def test_a_finished_run_still_starts_a_stage_and_answers(stored):
 def test_a_plan_still_opens(stored):
     plan = read_stored(Plan, stored.folder / "run" / "plan.json")
     assert (plan.zero_stage, plan.stage) == (2, load_stage(stored.folder / "stage.yaml").stage)
+
+
+def test_a_checkpoint_still_opens(tmp_path):
+    checkpoint = Checkpoint(shutil.copytree(V1.with_name("checkpoint-v1"), tmp_path / "step-3"))
+    tensors = bytes.fromhex((checkpoint.path / "tensors-0.hex").read_text())
+    (checkpoint.path / "tensors-0.safetensors").write_bytes(tensors)
+    checkpoint.verify()
+    saved = Saved(checkpoint)
+    assert (saved.state.progress.step, saved.state.counters.optimizer_steps) == (3, 2)
+    assert saved.tensor("projector.output.bias", "exp_avg").tolist() == [2, -1]
 
 
 def test_a_cache_shard_still_opens(tmp_path):

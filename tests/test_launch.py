@@ -3,11 +3,9 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 
@@ -80,6 +78,17 @@ def test_a_moved_run_is_known_and_a_changed_one_is_refused(taught, tmp_path, fil
         project.plans(*stages, dry_run=False)
 
 
+def test_restart_sets_the_old_run_aside_and_nothing_else(taught, tmp_path):
+    project = Project(shutil.copytree(taught[0].folder, tmp_path / "moved"), taught[0].assets)
+    run = project.folder / "runs" / "one"
+    (run / "notes.txt").write_text("mine")
+    before = final_weights(run)
+    project.lowres("launch", "--profile", "cpu", "one.yaml", "--set", "max_steps=2", "--restart")
+    assert (len(log_lines(run)), len(log_lines(run / "set-aside" / "1"))) == (2, 40)
+    torch.testing.assert_close(final_weights(run / "set-aside" / "1"), before, rtol=0, atol=0)
+    assert (run / "notes.txt").read_text() == "mine"
+
+
 def test_a_machine_without_the_gpus_is_told_of_cpu(project):
     assert "--cpu" in project.lowres("launch", "--profile", "4X24G", project.stage(), code=3).stderr
     assert not (project.folder / "runs").exists()
@@ -142,28 +151,6 @@ def test_a_worker_refuses_an_engine_that_silently_fell_back(project):
     environment = os.environ | {"ACCELERATE_USE_CPU": "true"}
     arguments = ["launch", "--profile", "cpu", project.stage(), *set_flags(devices=2, zero_stage=2)]
     assert "the plan is for ZeRO-2" in project.lowres(*arguments, code=1, env=environment).stderr
-    assert not (project.folder / "runs" / "stage" / "final").exists()
-
-
-@pytest.mark.parametrize(("number", "devices"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
-def test_a_signal_ends_the_workers_too(project, number, devices):
-    arguments = [
-        "launch",
-        "--profile",
-        "cpu",
-        project.stage(max_steps=10**6, learning_rate=1e-5),
-        *set_flags(devices=devices),
-    ]
-    with subprocess.Popen([sys.executable, "-m", "lowres", *arguments], stderr=subprocess.PIPE, text=True) as launcher:
-        try:
-            assert any(line.startswith("step 1/") for line in launcher.stderr)
-            family = psutil.Process(launcher.pid).children(recursive=True)
-        finally:
-            launcher.send_signal(number)
-        launcher.communicate(timeout=90)
-    assert launcher.returncode == 128 + number
-    assert len(family) > devices
-    assert psutil.wait_procs(family, timeout=10)[1] == []
     assert not (project.folder / "runs" / "stage" / "final").exists()
 
 

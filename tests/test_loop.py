@@ -1,17 +1,29 @@
 """The loop in this process, with a task that has nothing to do with audio."""
 
 import math
+import resource
+import shutil
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from lowres.config import metrics_log
+from lowres.config.checkpoints import Progress, latest_state, newest_first
+from lowres.config.run_folder import RunFolder
 from lowres.data import index
+from lowres.data.batching import Limits
+from lowres.engines.meter import CpuMeter
 from lowres.engines.selection import join
 from lowres.errors import LowresError
 from lowres.plan.plan import PlannedData
+from lowres.train.checkpoints import find_saved, restore_optimizer
+from lowres.train.control import Control
+from lowres.train.job import Job
 from lowres.train.loop import train
+from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
 from lowres.train.schedule import learning_rate
 from tests.support.project import log_lines
@@ -34,6 +46,9 @@ class FitSlope:
     def sizes(self, example):
         return (1,)
 
+    def describe(self, example):
+        return f"x = {example['x']}"
+
     def count_targets(self, example):
         return 1
 
@@ -48,15 +63,26 @@ class FitSlope:
 def fit(project):
     from accelerate.state import AcceleratorState
 
-    def fit(dtype, factors=()):
-        plan = project.plan(project.stage(max_steps=30, schedule="constant"), dtype=dtype, optimizer="sgd")
+    def fit(dtype, factors=(), task=None, optimizer="sgd", **stage):
+        stage = project.stage(**{"max_steps": 30, "schedule": "constant"} | stage)
+        plan = project.plan(stage, dtype=dtype, optimizer=optimizer, packing=False, micro_batch_size=2)
         data = PlannedData(index=str(index.store(pa.table({"x": [-1.0, 1.0]}))), examples=2)
-        plan = plan.model_copy(update={"train_data": data, "budget": None, "packing": False})
-        model = torch.nn.Linear(1, 1, bias=False)
+        plan = plan.model_copy(update={"train_data": data})
         engine = join(plan)
-        engine.start(model, {model.weight: torch.zeros(1, 1)}, weight_decay=0, max_grad_norm=0)
-        with Reporter(project.folder / "metrics.jsonl", plan.steps) as reporter:
-            train(FitSlope(factors), engine, plan, reporter)
+        meter = CpuMeter(cap=2**30)
+        model = torch.nn.Linear(1, 1, bias=False)
+        saved, warnings = find_saved(plan, engine)
+        start = saved.tensor("weight") if saved else torch.zeros(1, 1)
+        engine.start(model, {model.weight: start}, weight_decay=0, max_grad_norm=0)
+        with Reporter(project.folder / "metrics.jsonl", plan.steps) as reporter, meter.watching():
+            trained = {"weight": model.weight}
+            job = Job(plan, task or FitSlope(factors), engine, trained, meter, reporter, Control(), Limits(2, None))
+            if hasattr(task, "dummy_batch"):
+                probe(job)
+            if saved:
+                restore_optimizer(job, saved)
+            print(*warnings)
+            train(job, saved.state.progress if saved else Progress())
         return model.weight.item()
 
     yield fit
@@ -85,10 +111,109 @@ def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(fit, project):
 
 
 @pytest.mark.parametrize(("dtype", "problem"), [("fp32", "not finite at step 3"), ("fp16", "up to step 12")])
-def test_a_lasting_nan_stops_the_run(fit, dtype, problem):
-    with pytest.raises(LowresError, match=problem) as caught:
-        fit(dtype, [1, 1] + [math.nan] * 28)
+def test_a_lasting_nan_stops_the_run_and_names_the_rows(fit, project, dtype, problem):
+    with pytest.raises(LowresError, match=f"{problem}(.|\n)*x = -1.0") as caught:
+        fit(dtype, [1, 1] + [math.nan] * 28, save_steps=1)
     assert caught.value.exit_code == 1
+    assert sorted(log_lines(project.folder, "diverged")[0]["rows"]) == ["x = -1.0", "x = 1.0"]
+    assert load_file(newest_first(run_of(project))[0].tensor_files[0])["weight/weight"].item() == pytest.approx(
+        0.72, abs=1e-3
+    )
+
+
+def test_a_part_that_gets_no_gradient_is_found_before_step_1(fit):
+    class Detached(FitSlope):
+        def dummy_batch(self, sizes, count, settings):
+            return Points(torch.ones(count, 1))
+
+        def loss(self, model, batch):
+            return model(batch.x).detach().requires_grad_().sum()
+
+    with pytest.raises(LowresError, match="no gradient reaches weight"):
+        fit("fp32", task=Detached(()))
+
+
+def run_of(project):
+    return RunFolder(project.folder / "runs" / "stage")
+
+
+def saved_steps(project):
+    return [checkpoint.step for checkpoint in newest_first(run_of(project))]
+
+
+def test_checkpoints_rotate_and_come_on_a_timer(fit, project):
+    fit("fp32", save_steps=7)
+    assert saved_steps(project) == [28, 21]
+    fit("fp32", save_minutes=1e-9)
+    assert saved_steps(project) == [30, 29]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "state.json").write_text("{"),
+        lambda folder: (folder / "tensors-0.safetensors").unlink(),
+        lambda folder: (path := folder / "tensors-0.safetensors").write_bytes(path.read_bytes()[:-1] + b"\x01"),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(fit, project, capsys, damage):
+    undisturbed = fit("fp32", optimizer="adamw", save_steps=10)
+    damage(run_of(project).checkpoints / "step-30")
+    assert fit("fp32", optimizer="adamw", save_steps=10) == undisturbed
+    assert [line["step"] for line in log_lines(project.folder, "resume")] == [20]
+    assert "step-30.damaged" in capsys.readouterr().out
+    assert saved_steps(project) == [30, 20]
+
+
+def test_the_loss_scale_and_the_count_of_overflows_are_resumed(fit, project):
+    fit("fp16", [5, 5], save_steps=15)
+    expected = latest_state(run_of(project))
+    assert (expected.counters.loss_scale, expected.progress.overflows) == (2048, 1)
+    shutil.rmtree(run_of(project).checkpoints / "step-30")
+    fit("fp16", save_steps=15)
+    assert latest_state(run_of(project)) == expected
+
+
+def test_a_full_disk_costs_neither_the_last_checkpoint_nor_the_run(fit, project, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def factors():
+        for step in range(1, 31):
+            # From step 15 to step 29, no file can grow past 50 bytes.
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50, limits[1]) if 15 <= step < 30 else limits)
+            yield 1
+
+    try:
+        assert fit("fp32", factors(), save_steps=7) == pytest.approx(2 * (1 - 0.8**30))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(path.name for path in run_of(project).checkpoints.iterdir()) == ["step-14", "step-7"]
+    newest_first(run_of(project))[0].verify()
+    assert [line["step"] for line in log_lines(project.folder, "checkpoint_failed")] == [21, 28]
+    assert [line["step"] for line in log_lines(project.folder)] == list(range(1, 31))
+    assert "no checkpoint could be written" in capsys.readouterr().out
+
+
+def test_a_log_is_rewound_past_a_line_that_was_cut_short(tmp_path):
+    log = tmp_path / "metrics.jsonl"
+    log.write_text('{"step": 1}\n{"step": 2}\n{"step": 3, "lo')
+    metrics_log.append(log, metrics_log.as_line({"event": "oom", "step": 3}))
+    metrics_log.rewind(log, 1)
+    assert (log_lines(tmp_path), len(log_lines(tmp_path, "oom"))) == ([{"step": 1}], 1)
+
+
+def test_memory_stays_flat_and_a_leak_is_named(fit, project):
+    class Leaky(FitSlope):
+        def loss(self, model, batch):
+            kept.append(torch.zeros(1000))
+            return super().loss(model, batch)
+
+    kept = []
+    fit("fp32", max_steps=200)
+    assert len({line["live_bytes"] for line in log_lines(project.folder)[2:]}) == 1
+    assert not log_lines(project.folder, "leak")
+    fit("fp32", task=Leaky(()), max_steps=70)
+    assert len(log_lines(project.folder, "leak")) == 1
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,6 @@ def test_a_change_that_shapes_do_not_show_is_noted(project):
         ({"train": ["llm"]}, {}, "projector is random and stays frozen"),
         ({"epochs": 2}, {}, "`epochs` is ignored"),
         ({"warmup_steps": 9}, {}, "inside its warm-up"),
-        ({"save_steps": 2}, {}, "`save_steps` has no effect"),
         ({}, {"quantization": "nf4"}, "lossy"),
     ],
 )

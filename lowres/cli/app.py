@@ -9,6 +9,7 @@ import typer
 from lowres import __version__
 from lowres.cli import cache, profile
 from lowres.cli.compare import compare
+from lowres.cli.doctor import doctor
 from lowres.cli.estimate import estimate
 from lowres.cli.generate import generate
 from lowres.cli.init import init
@@ -17,7 +18,7 @@ from lowres.cli.output import say
 from lowres.errors import LowresError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (launch, compare, estimate, generate, init):
+for command in (launch, compare, estimate, generate, init, doctor):
     app.command()(command)
 app.add_typer(profile.app, name="profile")
 app.add_typer(cache.app, name="cache")

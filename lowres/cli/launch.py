@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -13,15 +14,20 @@ from lowres.config import locations
 from lowres.config.loading import ProfileFile, load_profile, load_stage
 from lowres.config.locations import absolute, shown
 from lowres.config.run_folder import PLAN_FILE, RunFolder
+from lowres.config.run_lock import locked
 from lowres.config.sizes import memory_cap
 from lowres.errors import ExitCode, LowresError
 from lowres.launch.cache_room import cache_shortfall
 from lowres.launch.configs import prepare_launch
-from lowres.launch.preflight import host_shortfall, require_machine
+from lowres.launch.preflight import require_machine, require_room
 from lowres.launch.sequence import check_sequence
 from lowres.launch.stages import PlannedStage, plan_stages, without_cache
-from lowres.launch.workers import run_workers
+from lowres.launch.supervisor import supervise
+from lowres.launch.workers import stall_seconds
 from lowres.plan.explain import describe, refusal
+
+# For the workers of a launcher that has just been killed to end.
+_SECONDS_FOR_ORPHANS = 5
 
 
 def launch(
@@ -31,38 +37,53 @@ def launch(
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="With --dry-run: write the configs here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print only each plan, as JSON.")] = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Rehearse a GPU profile on the CPU, in fp32.")] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Set each stage's earlier run aside, and start over.")
+    ] = False,
     no_data: NoData = False,
     assignments: Assignments = None,
 ) -> None:
-    """Train each stage in turn, skipping those that have finished."""
+    """Train each stage in turn, skipping those that have finished and resuming one that has not."""
     for flag, given in {"--dump": dump, "--json": as_json, "--no-data": no_data}.items():
         if given and not dry_run:
             raise LowresError(f"{flag} is for a dry run", fix="add --dry-run")
     source = load_profile(profile, assignments or ())
     files = [load_stage(path, assignments or (), need_data=not no_data) for path in stages]
     check_sequence(files, source, dry_run=dry_run)
-    memory_cap()  # a mistake in it is reported now, not by each worker
+    # Mistakes in the environment are reported now, not by each worker.
+    memory_cap()
+    stall_seconds()
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # while no step runs, there is nothing to save
     if not (dry_run or cpu):
-        require_machine(source)
-    planned = plan_stages(files, source, rehearse=cpu, dry_run=dry_run, no_data=no_data)
+        source = require_machine(source, note)
+    planned = plan_stages(files, source, rehearse=cpu, dry_run=dry_run, no_data=no_data, restart=restart)
     if dry_run:
         for stage in planned:
             _show(stage, _dump_folder(stage, planned, dump), as_json)
     for stage in planned:
-        if stage.plan.fits is False and (dry_run or not stage.plan.run.finished):
+        if stage.plan.fits is False and (dry_run or restart or not stage.plan.run.finished):
             if not dry_run:
                 _announce(stage)
             raise refusal(stage.plan, shown(stage.file.path))
     if not dry_run:
         for stage in planned:
-            _train_if_unfinished(stage, source, rehearse=cpu)
+            _train_if_unfinished(stage, source, rehearse=cpu, restart=restart)
 
 
-def _train_if_unfinished(stage: PlannedStage, source: ProfileFile, *, rehearse: bool) -> None:
+def _train_if_unfinished(stage: PlannedStage, source: ProfileFile, *, rehearse: bool, restart: bool) -> None:
     run, name = stage.plan.run, shown(stage.file.path)
-    if run.finished:
-        say(f"{name} has finished already, in {shown(run.path)}: skipped")
-        return
+    # A finished run may lie where it cannot be locked.
+    if restart or not run.finished:
+        with locked(run, "launcher"):
+            with locked(run, "workers", _SECONDS_FOR_ORPHANS):
+                if restart and (old := run.set_aside()):
+                    note(f"the earlier run is now in {shown(old)}")
+            if not run.finished:
+                return _train_with_or_without_cache(stage, source, rehearse=rehearse)
+    return say(f"{name} has finished already, in {shown(run.path)}: skipped")
+
+
+def _train_with_or_without_cache(stage: PlannedStage, source: ProfileFile, *, rehearse: bool) -> None:
     # Only now, since earlier stages take room too.
     if not (shortfall := cache_shortfall(stage.plan)):
         try:
@@ -79,11 +100,8 @@ def _train(stage: PlannedStage) -> None:
     _announce(stage)
     if stage.plan.fits is False:
         raise refusal(stage.plan, name)
-    if shortfall := host_shortfall(stage.plan):
-        note(shortfall)
-    prepared = prepare_launch(stage.plan, run.path)
-    prepared.write()
-    run_workers(prepared)
+    require_room(stage.plan, note)
+    supervise(stage.plan, say)
     say(f"{name} finished: {shown(run.weights)}")
 
 

@@ -21,6 +21,7 @@ class Gpu:
     # Only the catalogue knows these: dense half-precision FLOPs, and bytes of its own memory, a second.
     flops: float = 0.0
     bandwidth: float = 0.0
+    free_bytes: int | None = None  # only a real card has this
 
     @property
     def has_bf16(self) -> bool:

@@ -28,6 +28,11 @@ def absolute(path: str | Path, base: Path | None = None) -> Path:
     return ((base or Path.cwd()) / expanded).resolve()
 
 
+def nearest_existing(path: Path) -> Path:
+    # Unlike Path.exists(), this never raises.
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110
+
+
 def shown(path: Path) -> str:
     """A path as messages give it: relative if it is under the current folder."""
     here = Path.cwd()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -24,6 +25,12 @@ RECORD_FILE = "model.json"
 
 Shapes = dict[str, tuple[int, ...]]
 M = TypeVar("M", bound=BaseModel)
+
+
+class DamagedError(LowresError):
+    def __init__(self, path: Path, reason: str) -> None:
+        fix = "restore it from a copy, or train that stage again"
+        super().__init__(f"missing or damaged ({reason})", where=shown(path), fix=fix)
 
 
 class ModelRecord(Schema):
@@ -58,6 +65,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
     def final(self) -> Path:
         return self.path / "final"
 
@@ -69,6 +80,19 @@ class RunFolder:
     def finished(self) -> bool:
         return self.final.exists()
 
+    def set_aside(self) -> Path | None:
+        """Move the run, if there is one, into a subfolder. Whatever else the folder holds stays."""
+        configs = [self.path / name for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE)]
+        # `final` goes last, so that a kill cannot leave a finished run looking unfinished.
+        parts = [path for path in (self.checkpoints, self.metrics, self.final) if path.exists()]
+        if not parts:
+            return None
+        target = next(path for number in count(1) if not (path := self.path / "set-aside" / str(number)).exists())
+        target.mkdir(parents=True)
+        for path in [*filter(Path.exists, configs), *parts]:
+            path.rename(target / path.name)
+        return target
+
     def read_record(self) -> ModelRecord:
         return read_stored(ModelRecord, self.final / RECORD_FILE)
 
@@ -77,7 +101,7 @@ class RunFolder:
             with safe_open(self.weights, framework="numpy") as file:
                 return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
-            raise _damaged(self.weights, str(error)) from error
+            raise DamagedError(self.weights, str(error)) from error
 
 
 def read_stored(schema: type[M], path: Path) -> M:
@@ -94,12 +118,6 @@ def read_stored(schema: type[M], path: Path) -> M:
         return schema.model_validate(values)
     except ValidationError as error:
         detail = error.errors()[0]
-        raise _damaged(path, f"`{'.'.join(map(str, detail['loc']))}`: {detail['msg']}") from error
+        raise DamagedError(path, f"`{'.'.join(map(str, detail['loc']))}`: {detail['msg']}") from error
     except (OSError, ValueError) as error:
-        raise _damaged(path, str(error)) from error
-
-
-def _damaged(path: Path, reason: str) -> LowresError:
-    return LowresError(
-        f"missing or damaged ({reason})", where=shown(path), fix="restore it from a copy, or train that stage again"
-    )
+        raise DamagedError(path, str(error)) from error

@@ -22,9 +22,11 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**20:.{0 if count >= 10 * 2**20 else 1}f} MiB"
 
 
-def memory_cap() -> int | None:
+def memory_cap(rank: int = 0) -> int | None:
+    """Several amounts, with commas between, go to the ranks in turn."""
     text = os.environ.get("LOWRES_MEMORY_CAP")
     try:
-        return parse_bytes(text) if text else None
+        caps = [parse_bytes(amount) for amount in text.split(",")] if text else []
     except ValueError as error:
         raise LowresError(f"LOWRES_MEMORY_CAP cannot be `{text}`", fix=str(error)) from None
+    return caps[rank % len(caps)] if caps else None

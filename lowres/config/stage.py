@@ -58,5 +58,6 @@ class Stage(Schema):
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     save_steps: PositiveInt | None = None
+    save_minutes: PositiveFloat = 30.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     output_dir: Name

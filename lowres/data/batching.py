@@ -51,6 +51,22 @@ class MemoryBudget(Schema):
         return max(1, int(self.room_bytes / self.cost(sizes)))
 
 
+class Limits(NamedTuple):
+    """On a micro-batch."""
+
+    most: int
+    budget: MemoryBudget | None
+
+    def below(self, sizes: Sequence[Sizes], kin: Sequence[Kinship] | None, share: float) -> "Limits":
+        """Limits that allow only this share of a micro-batch that ran out of memory."""
+        if len(sizes) <= 1:
+            return self
+        if self.budget is None:
+            return Limits(max(1, int(len(sizes) * share)), None)
+        cost = min(_Costs(sizes, kin, self.budget).total(list(range(len(sizes)))), self.budget.room_bytes)
+        return Limits(self.most, self.budget.model_copy(update={"room_bytes": int(cost * share)}))
+
+
 def split_step(
     sizes: Sequence[Sizes],
     world_size: int,
@@ -62,7 +78,7 @@ def split_step(
 
     Going from the costliest family down evens out the ranks, and keeps like lengths together, for less padding.
     """
-    costs = _Costs(sizes, kin or [Kinship(position, own) for position, own in enumerate(sizes)], budget)
+    costs = _Costs(sizes, kin, budget)
     families: dict[Hashable, list[int]] = {}
     for position, kinship in enumerate(costs.kin):
         families.setdefault(kinship.family, []).append(position)
@@ -78,8 +94,8 @@ def split_step(
 
 
 class _Costs:
-    def __init__(self, sizes: Sequence[Sizes], kin: Sequence[Kinship], budget: MemoryBudget | None) -> None:
-        self.kin = kin
+    def __init__(self, sizes: Sequence[Sizes], kin: Sequence[Kinship] | None, budget: MemoryBudget | None) -> None:
+        self.kin = kin = kin or [Kinship(position, own) for position, own in enumerate(sizes)]
         self._sizes = sizes
         self._budget = budget
         self._whole = [budget.cost(own) if budget else 1.0 for own in sizes]
@@ -90,14 +106,16 @@ class _Costs:
         firsts = {self.kin[position].family: position for position in batch}.values()
         return sum(self._rest[at] for at in batch) + sum(self._whole[at] - self._rest[at] for at in firsts)
 
-    def allow(self, batch: list[int]) -> bool:
-        budget = self._budget
-        if budget is None:
-            return True
-        if not budget.padded:
-            return self.unpadded(batch) <= budget.room_bytes
+    def total(self, batch: list[int]) -> float:
+        if self._budget is None or not self._budget.padded:
+            return self.unpadded(batch)
         largest = tuple(map(max, zip(*(self._sizes[position] for position in batch), strict=True)))
-        return len(batch) * budget.cost(largest) <= min(budget.room_bytes, MAX_PADDED_COST * self.unpadded(batch))
+        return len(batch) * self._budget.cost(largest)
+
+    def allow(self, batch: list[int]) -> bool:
+        if self._budget is None:
+            return True
+        return self.total(batch) <= min(self._budget.room_bytes, MAX_PADDED_COST * self.unpadded(batch))
 
 
 def _filled(share: list[int], most: int, costs: _Costs) -> Iterator[list[int]]:

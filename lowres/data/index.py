@@ -66,8 +66,8 @@ class Index:
     def take(self, positions: list[int]) -> list[Example]:
         return self._table.take(pa.array(positions, pa.int64())).to_pylist()
 
-    def in_chunks(self) -> Iterator[list[Example]]:
-        for start in range(0, len(self), _CHUNK):
+    def in_chunks(self, done: int = 0) -> Iterator[list[Example]]:
+        for start in range(done * _CHUNK, len(self), _CHUNK):
             yield self._table.slice(start, _CHUNK).to_pylist()
 
     def numbered(self, column: str) -> np.ndarray:

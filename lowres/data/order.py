@@ -14,10 +14,12 @@ def count_steps(stage: Stage, examples: int) -> int:
     return stage.max_steps or (stage.epochs or 1) * math.ceil(examples / stage.batch_size)
 
 
-def steps_of(stage: Stage, index: Index) -> Iterator[list[int]]:
-    """Each step's positions in the index, to the end of the stage."""
+def steps_of(stage: Stage, index: Index, done: int = 0) -> Iterator[list[int]]:
+    """Each step's positions in the index, from after the first `done` to the end of the stage."""
     groups = index.numbered("audio") if stage.data.group_by_audio else None
-    return islice(shuffled_steps(len(index), stage.batch_size, stage.seed, groups), count_steps(stage, len(index)))
+    return islice(
+        shuffled_steps(len(index), stage.batch_size, stage.seed, groups), done, count_steps(stage, len(index))
+    )
 
 
 def shuffled_steps(examples: int, batch_size: int, seed: int, groups: np.ndarray | None = None) -> Iterator[list[int]]:

@@ -18,6 +18,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from lowres.config.locations import nearest_existing
 from lowres.errors import ExitCode, LowresError
 
 FORMAT_VERSION = "1"
@@ -123,7 +124,7 @@ class Shards:
 
 def room_under(folder: Path) -> int:
     """The bytes that a cache may add there."""
-    nearest = next(parent for parent in (folder, *folder.parents) if os.path.exists(parent))  # noqa: PTH110 (never raises)
+    nearest = nearest_existing(folder)
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     return int(shutil.disk_usage(nearest).free * SHARE_OF_FREE_DISK) if writable else 0
 

@@ -1,7 +1,7 @@
 """What the loop needs from a way of spreading a step over processes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, PartialState
 from torch import Tensor, nn
 
+from lowres.config.checkpoints import Counters
 from lowres.config.settings import Settings
 from lowres.errors import ExitCode, LowresError
 
@@ -81,8 +82,14 @@ class Engine(ABC):
             dist.all_reduce(tensor)
         return tensor
 
+    def of_each_rank(self, values: Sequence[int]) -> list[list[int]]:
+        if self.settings.world_size == 1:
+            return [list(map(int, values))]
+        rows = [values if rank == self.rank else [0] * len(values) for rank in range(self.settings.world_size)]
+        return self.sum_over_ranks(torch.tensor(rows, dtype=torch.long, device=self.device)).tolist()
+
     def total_of_ranks(self, value: int) -> int:
-        return int(self.sum_over_ranks(torch.tensor(value, device=self.device)))
+        return int(self.sum_over_ranks(torch.tensor(int(value), device=self.device)))
 
     def least_of_ranks(self, value: int) -> int:
         tensor = torch.tensor(value, device=self.device)
@@ -115,3 +122,21 @@ class Engine(ABC):
     @abstractmethod
     def full_value(self, parameter: nn.Parameter) -> Tensor:
         """A trainable parameter, whole and in fp32. Every rank calls it, in the same order."""
+
+    @abstractmethod
+    def moment(self, name: str, parameters: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        """One of the optimizer's moments for each parameter, whole and in fp32. Every rank reads it to the end."""
+
+    @abstractmethod
+    def set_moment(self, name: str, values: Iterable[tuple[nn.Parameter, Tensor]], steps: int) -> None:
+        """For all trainable parameters, on every rank."""
+
+    @abstractmethod
+    def counters(self) -> Counters: ...
+
+    @abstractmethod
+    def set_loss_scale(self, scale: float, steps_at_scale: int) -> None: ...
+
+    def discard_gradients(self) -> None:
+        """Only an engine that is not in lockstep can take back part of a step."""
+        raise NotImplementedError

@@ -1,5 +1,7 @@
 """All that lowres asks of CUDA directly. Tests replace `visible_gpus`."""
 
+import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +16,26 @@ def visible_gpus() -> list[Gpu]:
     if not torch.cuda.is_available():
         return []
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    return [Gpu(card.name, card.total_memory, card.major + card.minor / 10) for card in cards]
+    free = _free_bytes()
+    return [
+        Gpu(card.name, card.total_memory, card.major + card.minor / 10, free_bytes=free.get(f"GPU-{card.uuid}"))
+        for card in cards
+    ]
+
+
+def built_for() -> list[str]:
+    """Such as `sm_80`, and `compute_120` for code that is compiled when first run."""
+    return [name for name in torch.cuda.get_arch_list() if name.startswith(("sm_", "compute_"))]
+
+
+def _free_bytes() -> dict[str, int]:
+    """By each card's UUID. Asking torch would leave the launcher holding a CUDA context on every card."""
+    command = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    return {uuid: int(mib) * 2**20 for uuid, mib in re.findall(r"(GPU-[\w-]+), (\d+)", output)}
 
 
 def send(value: Any, device: torch.device) -> Any:
@@ -41,6 +62,9 @@ class CudaMeter:
         free, _ = torch.cuda.mem_get_info()
         reachable = free + torch.cuda.memory_reserved()
         return min(reachable, self._cap or reachable)
+
+    def live(self) -> int:
+        return torch.cuda.memory_allocated()
 
     @contextmanager
     def watching(self) -> Iterator[Reading]:

@@ -1,11 +1,11 @@
-"""The one place that relies on undocumented parts of DeepSpeed and its glue. tests/test_engines.py covers them."""
+"""The one place that relies on undocumented parts of DeepSpeed and its glue. The engine and resume tests cover it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from accelerate.state import AcceleratorState
-from torch import nn
+from torch import Tensor, nn
 from transformers.integrations import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
 
@@ -43,6 +43,28 @@ def shard_length(parameter: nn.Parameter) -> int | None:
     """The elements that this rank holds, or None if ZeRO-3 has not sharded the parameter."""
     shard = getattr(parameter, "ds_tensor", None)
     return None if shard is None else shard.numel()
+
+
+def fp32_partitions(engine: Any) -> list[Tensor]:
+    """The flat tensors that this rank's optimizer updates."""
+    zero = engine.optimizer
+    return (
+        zero.fp32_partitioned_groups_flat
+        if engine.zero_optimization_stage() == 3
+        else zero.single_partition_of_fp32_groups
+    )
+
+
+def loss_scale(engine: Any) -> tuple[float, int]:
+    """With the steps since it last changed."""
+    scaler = engine.optimizer.loss_scaler
+    since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
+    return float(scaler.cur_scale), since_overflow and (since_overflow - 1) % scaler.scale_window + 1
+
+
+def set_loss_scale(engine: Any, scale: float, steps_at_scale: int) -> None:
+    scaler = engine.optimizer.loss_scaler
+    scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, steps_at_scale, -1
 
 
 def full_shape(parameter: nn.Parameter) -> tuple[int, ...]:

@@ -28,6 +28,10 @@ class CpuMeter(TorchDispatchMode):
     def capacity(self) -> int | None:
         return self._cap
 
+    def live(self) -> int | None:
+        """None without a cap, since training is then not watched."""
+        return self._ledger.live if self._cap else None
+
     @contextmanager
     def watching(self) -> Iterator[Reading]:
         self._take_census()
@@ -58,8 +62,8 @@ class CpuMeter(TorchDispatchMode):
 Meter = CpuMeter | CudaMeter
 
 
-def make_meter(device: torch.device) -> Meter:
-    cap = memory_cap()
+def make_meter(device: torch.device, rank: int = 0) -> Meter:
+    cap = memory_cap(rank)
     return CudaMeter(cap) if device.type == "cuda" else CpuMeter(cap)
 
 

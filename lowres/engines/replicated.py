@@ -6,14 +6,16 @@ need a backward pass from ranks that have no examples.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 
+from lowres.config.checkpoints import Counters
 from lowres.engines.base import Engine, Update
 from lowres.engines.loss_scale import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
+from lowres.engines.moments import read_moment, steps_taken, write_moment
 from lowres.engines.optimizers import make_optimizer
 from lowres.engines.precision import autocast
 
@@ -66,6 +68,28 @@ class ReplicatedEngine(Engine):
 
     def full_value(self, parameter: nn.Parameter) -> Tensor:
         return parameter.detach()
+
+    def moment(self, name: str, parameters: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        return (read_moment(self._optimizer, parameter, name) for parameter in parameters)
+
+    def set_moment(self, name: str, values: Iterable[tuple[nn.Parameter, Tensor]], steps: int) -> None:
+        for parameter, value in values:
+            write_moment(self._optimizer, parameter, name, value, steps)
+
+    def counters(self) -> Counters:
+        scaler = self._scaler.state_dict()  # empty unless in fp16
+        return Counters(
+            optimizer_steps=steps_taken(self._optimizer),
+            loss_scale=scaler.get("scale"),
+            steps_at_scale=scaler.get("_growth_tracker", 0),
+        )
+
+    def set_loss_scale(self, scale: float, steps_at_scale: int) -> None:
+        steps = min(steps_at_scale, SCALE_GROWTH_STEPS - 1)  # DeepSpeed counts one further before it grows the scale
+        self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": steps})
+
+    def discard_gradients(self) -> None:
+        self._gradients.zero_()
 
 
 def share_gradient_buffer(parameters: list[nn.Parameter]) -> Tensor:

@@ -1,17 +1,20 @@
 """DeepSpeed ZeRO: optimizer state (stage 1), gradients (2) and weights (3) are sharded over the ranks."""
 
 import math
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import deepspeed
 import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, set_z3_leaf_module
 from torch import Tensor, nn
 
+from lowres.config.checkpoints import Counters
 from lowres.config.settings import Settings
+from lowres.engines import deepspeed_internals
 from lowres.engines.base import GATHER_WHOLE, Engine, Update
 from lowres.engines.deepspeed_internals import adapt_to_cpu, full_shape, shard_length
+from lowres.engines.moments import read_moment, steps_taken, write_moment
 from lowres.engines.optimizers import make_optimizer
 from lowres.engines.precision import TORCH_DTYPES
 
@@ -93,6 +96,42 @@ class ZeroEngine(Engine):
 
     def full_value(self, parameter: nn.Parameter) -> Tensor:
         return safe_get_full_fp32_param(parameter)
+
+    def moment(self, name: str, parameters: Sequence[nn.Parameter]) -> Iterator[Tensor]:
+        with self._borrowed_partitions() as partitions:
+            for partition in partitions:
+                partition.data.copy_(read_moment(self._engine.basic_optimizer, partition, name))
+            yield from map(safe_get_full_fp32_param, parameters)
+
+    def set_moment(self, name: str, values: Iterable[tuple[nn.Parameter, Tensor]], steps: int) -> None:
+        with self._borrowed_partitions() as partitions:
+            for parameter, value in values:
+                safe_set_full_fp32_param(parameter, value.to(self.device))
+            for partition in partitions:
+                write_moment(self._engine.basic_optimizer, partition, name, partition, steps)
+
+    @contextmanager
+    def _borrowed_partitions(self) -> Iterator[list[Tensor]]:
+        """A moment is sharded as the fp32 weights are, so in their place DeepSpeed gathers and scatters it.
+
+        Its own functions for moments need a step to have been taken, and cannot read 8-bit ones.
+        """
+        partitions = deepspeed_internals.fp32_partitions(self._engine)
+        weights = [partition.detach().cpu().numpy().copy() for partition in partitions]
+        try:
+            yield partitions
+        finally:
+            for partition, values in zip(partitions, weights, strict=True):
+                partition.data.copy_(torch.from_numpy(values))
+
+    def counters(self) -> Counters:
+        scale, steps = deepspeed_internals.loss_scale(self._engine) if self.settings.dtype == "fp16" else (None, 0)
+        return Counters(
+            optimizer_steps=steps_taken(self._engine.basic_optimizer), loss_scale=scale, steps_at_scale=steps
+        )
+
+    def set_loss_scale(self, scale: float, steps_at_scale: int) -> None:
+        deepspeed_internals.set_loss_scale(self._engine, scale, steps_at_scale)
 
 
 def _share_attention_weights(model: nn.Module) -> None:

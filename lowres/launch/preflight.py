@@ -1,46 +1,49 @@
-"""Whether this machine is the one that the profile describes."""
+"""Before a launch: refuse a machine that cannot run it, and mend what can be mended."""
 
-import psutil
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from lowres.config.gpus import BF16_CAPABILITY
+from lowres.config.checkpoints import KEPT
 from lowres.config.loading import ProfileFile
-from lowres.config.sizes import format_bytes
-from lowres.errors import ExitCode, LowresError, counted
+from lowres.config.settings import Settings
+from lowres.engines.memory_share import FP32
+from lowres.errors import ExitCode, LowresError
+from lowres.launch.findings import Finding, about_disk, about_gpus, about_host_memory, about_library
 from lowres.plan.plan import Plan
 
-_OTHER_WAYS = "choose another profile, or pass --cpu to rehearse this one on the CPU; --dry-run needs no GPU"
-# One model of card reports slightly different totals under different drivers.
-_MEMORY_TOLERANCE = 0.97
+
+def require_machine(source: ProfileFile, note: Callable[[str], None] = print) -> ProfileFile:
+    """The profile, for the memory that is really free."""
+    findings = list(about_gpus(source.profile))
+    _act_on(findings, source.name, note)
+    free = [finding.memory_bytes for finding in findings if finding.memory_bytes is not None]
+    if not free:
+        return source
+    return replace(source, profile=source.profile.changed(memory=f"{max(1, min(free) // 2**20)}MiB"))
 
 
-def require_machine(source: ProfileFile) -> None:
-    profile = source.profile
-    if profile.device == "cpu":
-        return
-    from lowres.engines import cuda  # imports torch
-
-    gpus = cuda.visible_gpus()
-    if len(gpus) < profile.devices:
-        raise _mismatch(source, f"{counted(profile.devices, 'GPU')}, and torch sees {len(gpus) or 'none'} here")
-    for number, gpu in enumerate(gpus[: profile.devices]):
-        found = f"and GPU {number} ({gpu.name}) has"
-        if gpu.memory_bytes < profile.memory_bytes * _MEMORY_TOLERANCE:
-            needed = f"{format_bytes(profile.memory_bytes)} a GPU, {found} {format_bytes(gpu.memory_bytes)}"
-            raise _mismatch(source, needed, f"pass `--set profile.memory={gpu.memory_bytes // 2**20}MiB`, ")
-        if any(choice.dtype == "bf16" for choice in profile.choices()) and not gpu.has_bf16:
-            needed = f"compute capability {BF16_CAPABILITY} for bf16, {found} {gpu.compute_capability}"
-            raise _mismatch(source, needed, "pass `--set profile.dtype=fp16`, ")
+def require_room(plan: Plan, note: Callable[[str], None]) -> None:
+    weights = FP32 * plan.parameters.trainable
+    checkpoint = weights * (1 if plan.optimizer == "sgd" else 3)
+    findings = [
+        about_host_memory(plan.memory.host_bytes or 0),
+        about_disk(plan.run.path, weights, weights + (KEPT + 1) * checkpoint),
+        *map(about_library, libraries_for(plan)),
+    ]
+    _act_on(findings, plan.profile, note)
 
 
-def host_shortfall(plan: Plan) -> str | None:
-    """A note, not an error: the estimate is rough, and swap may cover it."""
-    needed, total = plan.memory.host_bytes or 0, psutil.virtual_memory().total
-    if needed <= total:
-        return None
-    return f"the workers may need {format_bytes(needed)} of host memory, and this machine has {format_bytes(total)}"
+def libraries_for(settings: Settings) -> list[str]:
+    eight_bits = settings.quantization != "none" or "8bit" in settings.optimizer
+    return ["bitsandbytes"] * eight_bits + ["deepspeed"] * bool(settings.zero_stage)
 
 
-def _mismatch(source: ProfileFile, needed: str, first_way: str = "") -> LowresError:
-    return LowresError(
-        f"the profile `{source.name}` needs {needed}", fix=first_way + _OTHER_WAYS, exit_code=ExitCode.WRONG_MACHINE
-    )
+def _act_on(findings: Iterable[Finding], profile: str, note: Callable[[str], None]) -> None:
+    for finding in findings:
+        if finding.level == "error":
+            where = f"`{profile}`, {finding.topic}"
+            raise LowresError(finding.text, where=where, fix=finding.fix, exit_code=ExitCode.WRONG_MACHINE)
+        if finding.level == "warning":
+            note(f"{finding.topic}: {finding.text}; {finding.fix}")
+            os.environ.update(finding.environment)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lowres.config.checkpoints import latest_state
 from lowres.config.loading import ProfileFile, StageFile
 from lowres.config.locations import shown
 from lowres.config.run_folder import RunFolder
@@ -25,7 +26,13 @@ class PlannedStage:
 
 
 def plan_stages(
-    files: Sequence[StageFile], source: ProfileFile, *, rehearse: bool, dry_run: bool, no_data: bool = False
+    files: Sequence[StageFile],
+    source: ProfileFile,
+    *,
+    rehearse: bool,
+    dry_run: bool,
+    no_data: bool = False,
+    restart: bool = False,
 ) -> list[PlannedStage]:
     outcomes: dict[Path, Outcome] = {}
     planned = []
@@ -38,9 +45,10 @@ def plan_stages(
             if cache and not cached:
                 cache.write(plan, outcome)
             if not dry_run:
-                _require_launchable(plan)
-            outcomes[plan.run.path] = Outcome.of(plan.run) if plan.run.finished and not _changes(plan) else outcome
-            planned.append(PlannedStage(file, plan, [*plan.notes, *_state_on_disk(plan, parent)]))
+                _require_launchable(plan, restart)
+            kept = plan.run.finished and not restart and not _changes(plan)
+            outcomes[plan.run.path] = Outcome.of(plan.run) if kept else outcome
+            planned.append(PlannedStage(file, plan, [*plan.notes, *_state_on_disk(plan, parent, restart)]))
     return planned
 
 
@@ -76,24 +84,28 @@ def _parent(file: StageFile, outcomes: dict[Path, Outcome]) -> Outcome | None:
 
 
 def _changes(plan: Plan) -> list[str]:
-    return differences(plan.run.read_record().learnt, plan.record.learnt)
+    """From the run in its folder, if that has saved anything."""
+    if plan.run.finished:
+        return differences(plan.run.read_record().learnt, plan.record.learnt)
+    state = latest_state(plan.run)
+    return differences(state.record.learnt, plan.record.learnt) if state else []
 
 
-def _require_launchable(plan: Plan) -> None:
+def _require_launchable(plan: Plan, restart: bool) -> None:
     from lowres.models.pretrained import Pretrained
 
-    if not plan.run.finished and plan.fits is not False:
+    if (restart or not plan.run.finished) and plan.fits is not False:
         Pretrained(plan.stage.model.encoder, "model.encoder").require_weights()
         Pretrained(plan.stage.model.llm, "model.llm").require_weights()
-    elif plan.run.finished and (changes := _changes(plan)):
+    if not restart and (changes := _changes(plan)):
         raise LowresError(
-            f"{shown(plan.run.path)} holds a finished run of a different stage:{first_few(changes)}",
+            f"{shown(plan.run.path)} holds a run of a different stage:{first_few(changes)}",
             key="output_dir",
-            fix="choose another `output_dir`, or move that folder away",
+            fix="pass --restart, which sets that run aside, or choose another `output_dir`",
         )
 
 
-def _state_on_disk(plan: Plan, parent: Outcome | None) -> Iterator[str]:
+def _state_on_disk(plan: Plan, parent: Outcome | None, restart: bool) -> Iterator[str]:
     if plan.train_data is None:
         yield "the command needs a plan made with the data, so leave out --no-data before you paste it"
     if plan.parent and parent is None:
@@ -101,8 +113,13 @@ def _state_on_disk(plan: Plan, parent: Outcome | None) -> Iterator[str]:
             f"there is no finished run in {shown(plan.parent.path)} yet, so its tensors are not checked; "
             "list that stage first for a command that works once it has run"
         )
-    if plan.run.finished:
-        if changes := _changes(plan):
-            yield f"{shown(plan.run.path)} holds a different finished run, so a launch would stop:{first_few(changes)}"
+    if restart:
+        return
+    if changes := _changes(plan):
+        yield f"{shown(plan.run.path)} holds a different run, so a launch would need --restart:{first_few(changes)}"
+    elif plan.run.finished:
+        return
+    elif state := latest_state(plan.run):
+        yield f"the run in {shown(plan.run.path)} has a checkpoint of step {state.progress.step}, and resumes"
     elif plan.run.metrics.exists():
-        yield f"the unfinished run in {shown(plan.run.path)} saved no weights, so training starts at step 1"
+        yield f"the unfinished run in {shown(plan.run.path)} has no checkpoint, so training starts at step 1"

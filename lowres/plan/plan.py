@@ -53,6 +53,7 @@ class Plan(Settings):
     # With None, micro-batches hold `micro_batch_size` examples whatever their sizes.
     budget: MemoryBudget | None = None
     probes: list[ProbeBatch] = Field(default=[])
+    may_checkpoint: bool = False  # the profile and the model allow every layer to be, if memory runs out
     rejected: list[str] = Field(default=[])  # faster ways, and why they were not taken
     advice: list[str] = Field(default=[])  # if it does not fit, changes with which it would
     steps: int | None  # None if planned with no data

@@ -88,6 +88,7 @@ class Planner:
             memory=fitted.account.memory,
             budget=fitted.account.budget,
             probes=fitted.account.probes,
+            may_checkpoint=True in profile.gradient_checkpointing and self._forecaster.layers(settings) > 0,
             rejected=fitted.rejected,
             advice=fitted.advice,
             steps=steps,
@@ -157,5 +158,3 @@ def _surprises(stage: Stage, settings: Settings, steps: int | None) -> Iterator[
         yield "`max_steps` is set, so `epochs` is ignored"
     if steps and stage.warmup_steps > steps:
         yield f"the stage ends at step {steps}, inside its warm-up, so it never reaches `learning_rate`"
-    if stage.save_steps:
-        yield "`save_steps` has no effect in this version: weights are saved when the stage ends"

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from lowres.config.locations import shown
 from lowres.config.settings import Dtype, Settings
 from lowres.config.stage import LoraSpec, Stage
 from lowres.data.audio import SAMPLE_RATE, read_audio
@@ -71,6 +72,11 @@ class AudioLlmTask:
     def against_limits(self, sizes: Sizes) -> dict[str, float]:
         samples, context, targets = sizes
         return {"data.max_seconds": ceil(samples * 100 / SAMPLE_RATE) / 100, "data.max_tokens": context + targets}
+
+    def describe(self, example: Example) -> str:
+        samples, context, targets = self.sizes(example)
+        lengths = f"{samples / SAMPLE_RATE:.2f} s, {context + targets} tokens"
+        return f"row {example.get('row', '?')} ({shown(Path(example['audio']))}, {lengths})"
 
     def count_targets(self, example: Example) -> int:
         return len(example["response_ids"])

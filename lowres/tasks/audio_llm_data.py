@@ -21,6 +21,7 @@ _COLUMNS = pa.schema(
         "samples": pa.int64(),
         "prompt_ids": pa.large_list(pa.int32()),
         "response_ids": pa.large_list(pa.int32()),
+        "row": pa.int64(),
     }
 )
 
@@ -37,7 +38,7 @@ def read_examples(manifest: Path, spec: DataSpec, blueprint: Blueprint) -> Check
         if problem:
             problems[row.number] = problem
         if turn:
-            examples.append((str(clip.path), clip.samples, turn.prompt, turn.response))
+            examples.append((str(clip.path), clip.samples, turn.prompt, turn.response, row.number))
             digest.update(json.dumps([clip.path.name, clip.samples, prompt, row.response, len(turn.response)]).encode())
     notes = judge(list(problems.values()), spec)
     if not examples:

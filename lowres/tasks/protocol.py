@@ -83,6 +83,9 @@ class Task(Protocol[B]):
     def against_limits(self, sizes: Sizes) -> dict[str, float]:
         """For each stage key that limits a length, the value at which these sizes would just pass."""
 
+    def describe(self, example: Example) -> str:
+        """For messages: how the user can find it."""
+
     def count_targets(self, example: Example) -> int:
         """How many terms the example adds to the loss."""
 

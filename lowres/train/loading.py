@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from lowres.data.batching import MemoryBudget, Sizes, split_step
+from lowres.config.settings import Settings
+from lowres.data.batching import Kinship, Limits, Sizes, split_step
 from lowres.data.index import Example
 from lowres.engines.base import Engine
 from lowres.tasks.protocol import MainThreadOnlyError, Task
@@ -27,6 +28,7 @@ class MicroBatch(NamedTuple):
 
 class Step(NamedTuple):
     examples: Sequence[Example]  # of all ranks
+    parts: list[list[Example]]  # of each of this rank's micro-batches
     micro_batches: Iterator[MicroBatch]  # to be used up before the next step is asked for
 
 
@@ -38,7 +40,7 @@ class _Part(NamedTuple):
 def load_steps(
     task: Task[Any],
     engine: Engine,
-    budget: MemoryBudget | None,
+    limits: Limits,
     steps: Iterable[Sequence[Example]],
     *,
     lockstep: bool,
@@ -48,8 +50,7 @@ def load_steps(
 
     def split(examples: Sequence[Example]) -> list[_Part]:
         sizes = [task.sizes(example) for example in examples]
-        kin = [task.kinship(example) for example in examples] if settings.shares_prefixes else None
-        shares = split_step(sizes, settings.world_size, settings.micro_batch_size, budget, kin)
+        shares = split_step(sizes, settings.world_size, *limits, kin_of(task, examples, settings))
         own = shares[engine.rank]
         fillers: list[list[int]] = [[]] * (max(map(len, shares)) - len(own) if lockstep else 0)
         return [_Part([examples[at] for at in positions], min(sizes)) for positions in own + fillers]
@@ -66,7 +67,11 @@ def load_steps(
         collate, (part for _, parts in coming for part in parts)
     )
     for examples, parts in current:
-        yield Step(examples, on_device(parts))
+        yield Step(examples, [part.examples for part in parts], on_device(parts))
+
+
+def kin_of(task: Task[Any], examples: Sequence[Example], settings: Settings) -> list[Kinship] | None:
+    return [task.kinship(example) for example in examples] if settings.shares_prefixes else None
 
 
 def in_background(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -1,64 +1,100 @@
 """The training loop."""
 
-import math
 import time
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
+from lowres.config.checkpoints import Progress
+from lowres.config.locations import shown
 from lowres.data.index import Index
 from lowres.data.order import steps_of
-from lowres.engines.base import Engine
 from lowres.errors import ExitCode, LowresError
-from lowres.plan.plan import Plan
-from lowres.tasks.protocol import Task
-from lowres.train.loading import load_steps
-from lowres.train.reporting import Reporter, StepReport
+from lowres.train.checkpoints import save_checkpoint
+from lowres.train.control import Stopped
+from lowres.train.job import Job
+from lowres.train.leaks import LeakWatch
+from lowres.train.numerics import judge_step
+from lowres.train.reporting import StepReport
 from lowres.train.schedule import learning_rate
-from lowres.train.step import evaluate, train_step
-
-# By then the loss scale has fallen a thousandfold, so the scale is not the cause.
-MAX_OVERFLOWS_IN_A_ROW = 10
+from lowres.train.step import add_gradient, evaluate
+from lowres.train.survival import OutOfRoomError, PeerOutOfRoomError, surviving
 
 
-def train(task: Task[Any], engine: Engine, plan: Plan, reporter: Reporter) -> None:
+def train(job: Job, progress: Progress) -> None:
+    """From `progress` to the stage's last step, or to the one after which the launcher wants a pause."""
+    plan, engine = job.plan, job.engine
     assert plan.train_data
     assert plan.steps
-    stage = plan.stage
-    index = Index(Path(plan.train_data.index))
-    loader = load_steps(task, engine, plan.budget, map(index.take, steps_of(stage, index)), lockstep=engine.lockstep)
-    overflows = 0
-    engine.model.train()
-    ended = time.perf_counter()
-    for step, loaded in enumerate(loader, start=1):
-        # Dropout then depends on the step and the rank, and on nothing that ran before.
-        torch.manual_seed(np.random.SeedSequence([stage.seed, step, engine.rank]).generate_state(1)[0])
-        rate = learning_rate(stage, step, plan.steps)
-        loss, update = train_step(task, engine, loaded, rate)
-        started, ended = ended, time.perf_counter()
-        reporter.step(StepReport(step, loss, update.grad_norm, rate, len(loaded.examples), ended - started))
-        if plan.dtype == "fp16" and update.skipped:
-            overflows += 1
-            reporter.event("overflow", step, "fp16 overflowed: the update is skipped and the loss scale halved")
-            if overflows == min(MAX_OVERFLOWS_IN_A_ROW, plan.steps):
-                raise _diverged(f"fp16 overflowed in {overflows} steps running, up to step {step}", plan)
-        elif update.skipped or not (math.isfinite(loss) and math.isfinite(update.grad_norm)):
-            raise _diverged(f"the loss or its gradient is not finite at step {step}", plan)
-        else:
-            overflows = 0
-
-
-def evaluate_stage(task: Task[Any], engine: Engine, plan: Plan, reporter: Reporter) -> None:
-    if plan.eval_data and plan.steps:
-        metrics = evaluate(task, engine, plan.budget, Index(Path(plan.eval_data.index)))
-        summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        reporter.event("eval", plan.steps, f"on `data.eval`, {summary}", metrics=metrics)
-
-
-def _diverged(problem: str, plan: Plan) -> LowresError:
-    wider = ", or train in bf16 or fp32" if plan.dtype == "fp16" else ""
-    return LowresError(
-        problem, fix=f"lower `learning_rate` or add `warmup_steps`{wider}", exit_code=ExitCode.RUN_FAILED
+    index, saver, leaks = Index(Path(plan.train_data.index)), _Saver(job, progress), LeakWatch()
+    steps = surviving(
+        job,
+        lambda done: map(index.take, steps_of(plan.stage, index, done)),
+        partial(add_gradient, job),
+        done=progress.step,
     )
+    engine.model.train()
+    try:
+        started = time.perf_counter()
+        for examples, losses in steps:
+            rate = learning_rate(plan.stage, progress.step + 1, plan.steps)
+            update = engine.step(rate)
+            total = sum((loss for _, loss in losses), torch.zeros((), device=engine.device))
+            loss, seconds = engine.sum_over_ranks(total).item(), time.perf_counter() - started
+            live = job.meter.live()
+            job.reporter.step(StepReport(progress.step + 1, loss, update.grad_norm, rate, len(examples), seconds, live))
+            progress = judge_step(job, progress, examples, losses, loss, update)
+            if warning := leaks.warning(live):
+                job.reporter.event("leak", progress.step, warning)
+            saver.after_step(progress)
+            if progress.step == job.control.pause_after:
+                return
+            started = time.perf_counter()
+    except (OutOfRoomError, PeerOutOfRoomError):
+        # Under ZeRO the other ranks are inside a collective.
+        if not engine.lockstep:
+            saver.save(progress)
+        raise
+
+
+class _Saver:
+    def __init__(self, job: Job, start: Progress) -> None:
+        self._job = job
+        self._saved_step = start.step
+        self._tried_at = time.monotonic()
+
+    def after_step(self, progress: Progress) -> None:
+        job, step = self._job, progress.step
+        plan, control = job.plan, job.control
+        asked, control.save_wanted = control.save_wanted, False
+        timed = time.monotonic() - self._tried_at >= 60 * plan.stage.save_minutes
+        # Signals and clocks differ from rank to rank.
+        stop, wanted = map(max, zip(*job.engine.of_each_rank([control.stop_signal, asked or timed]), strict=True))
+        due = plan.stage.save_steps and step % plan.stage.save_steps == 0
+        # Whatever befalls evaluation must not cost the training.
+        due = due or step == control.pause_after or (step == plan.steps and plan.eval_data is not None)
+        saved = (stop or wanted or due) and self.save(progress)
+        if stop and saved:
+            raise Stopped(stop)
+        if stop:
+            raise LowresError(
+                "stopped, and no checkpoint could be written",
+                where=shown(plan.run.checkpoints),
+                fix="make room on that disk; the same command resumes from the last good one",
+                exit_code=ExitCode.RUN_FAILED,
+            )
+
+    def save(self, progress: Progress) -> bool:
+        if progress.step > self._saved_step and save_checkpoint(self._job, progress):
+            self._saved_step = progress.step
+        self._tried_at = time.monotonic()
+        return self._saved_step == progress.step
+
+
+def evaluate_stage(job: Job) -> None:
+    plan = job.plan
+    if plan.eval_data and plan.steps:
+        metrics = evaluate(job, Index(Path(plan.eval_data.index)), plan.steps)
+        summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        job.reporter.event("eval", plan.steps, f"on `data.eval`, {summary}", metrics=metrics)

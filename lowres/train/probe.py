@@ -1,36 +1,46 @@
 """Before step 1, run the worst batches that the plan foresees, and correct its budget by what they take."""
 
 import gc
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lowres.config.sizes import format_bytes
-from lowres.data.batching import MemoryBudget
+from lowres.data.batching import Limits, MemoryBudget
+from lowres.data.index import Index
 from lowres.engines.base import Engine
-from lowres.engines.meter import Meter
 from lowres.engines.reading import Reading
-from lowres.errors import counted
+from lowres.errors import ExitCode, LowresError, counted
 from lowres.plan.hardware import FRAGMENTATION
-from lowres.plan.plan import Plan, ProbeBatch
+from lowres.plan.plan import ProbeBatch
 from lowres.tasks.protocol import Task
-from lowres.train.reporting import Reporter
+from lowres.train.job import Job
+from lowres.train.survival import AFTER_RESTART, OutOfRoomError
 
 
-def probe(task: Task[Any], engine: Engine, plan: Plan, meter: Meter, reporter: Reporter) -> MemoryBudget | None:
+def probe(job: Job) -> None:
     """Weights, gradients and buffers are left as they were; the loop seeds each step, so no random state matters."""
-    budget = plan.budget
+    plan, engine, reporter = job.plan, job.engine, job.reporter
+    most, budget = job.limits
     buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in engine.model.buffers()]
     # The optimizer's state only appears at the first step.
     ballast = torch.empty(plan.memory.parts.get("optimizer", 0), dtype=torch.uint8, device=engine.device)
     engine.model.train()
     for batch in plan.probes:
-        count = min(batch.examples, budget.examples_that_fit(tuple(batch.sizes))) if budget else batch.examples
-        tried, reading = _largest_that_runs(task, engine, meter, batch, count, can_shrink=budget is not None)
+        count = min(batch.examples, most, budget.examples_that_fit(tuple(batch.sizes)) if budget else most)
+        with _requiring_gradients(job) if batch.phase == "training" else nullcontext():
+            tried, reading = _largest_that_runs(job, batch, count)
         if budget:
-            room = _room(budget, batch, tried, reading, meter.capacity(), ran_out=tried < count)
+            room = _room(budget, batch, tried, reading, job.meter.capacity(), ran_out=tried < count)
             budget = budget.model_copy(update={"room_bytes": engine.least_of_ranks(room)})
+        else:
+            most = engine.least_of_ranks(tried if tried < count else most)
+        job.limits = Limits(most, budget)
         predicted = batch.predicted_bytes if tried == batch.examples else None
         against = f"{format_bytes(predicted)} predicted" if predicted else f"{batch.examples} were planned"
         reporter.event(
@@ -51,23 +61,53 @@ def probe(task: Task[Any], engine: Engine, plan: Plan, meter: Meter, reporter: R
         reporter.event(
             "budget", 0, f"the room for a micro-batch is lowered from {change}", room_bytes=budget.room_bytes
         )
-    return budget
+    elif most < plan.micro_batch_size:
+        message = f"micro-batches of {plan.micro_batch_size} run out of memory, so they are lowered to {most}"
+        reporter.event("budget", 0, message, micro_batch_size=most)
 
 
-def _largest_that_runs(
-    task: Task[Any], engine: Engine, meter: Meter, batch: ProbeBatch, count: int, *, can_shrink: bool
-) -> tuple[int, Reading]:
+@contextmanager
+def _requiring_gradients(job: Job) -> Iterator[None]:
+    """A part that the backward pass never reaches would train to the end, and learn nothing."""
+    unreached = {name.partition(".")[0] for name in job.trained}
+
+    def reach(name: str, _: torch.Tensor) -> None:
+        unreached.discard(name.partition(".")[0])
+
+    with ExitStack() as hooks:
+        for name, parameter in job.trained.items():
+            hooks.enter_context(parameter.register_hook(partial(reach, name)))
+        yield
+    if unreached:
+        raise LowresError(
+            f"no gradient reaches {' or '.join(sorted(unreached))}",
+            fix="check `train` and `lora.targets`",
+            exit_code=ExitCode.RUN_FAILED,
+        )
+
+
+def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Reading]:
     while True:
         try:
-            with meter.watching() as reading:
-                _run(task, engine, batch, count)
+            with job.meter.watching() as reading:
+                _run(job.task, job.engine, batch, count)
             return count, reading
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             # Under ZeRO the other ranks are inside a collective, and cannot wait for a second try.
-            if engine.lockstep or count == 1 or not can_shrink:
-                raise
+            if job.engine.lockstep or count == 1:
+                limits = job.limits.below([tuple(batch.sizes)] * count, None, AFTER_RESTART)
+                rows = _rows_like(job, batch) if count == 1 else []
+                raise OutOfRoomError(0, count, rows, limits, training=batch.phase == "training") from error
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles
         count //= 2
+
+
+def _rows_like(job: Job, batch: ProbeBatch) -> list[str]:
+    data = job.plan.train_data if batch.phase == "training" else job.plan.eval_data
+    assert data
+    examples = (example for chunk in Index(Path(data.index)).in_chunks() for example in chunk)
+    alike = (example for example in examples if list(job.task.sizes(example)) == batch.sizes)
+    return [job.task.describe(example) for example in islice(alike, 5)]
 
 
 def _run(task: Task[Any], engine: Engine, batch: ProbeBatch, count: int) -> None:

@@ -1,6 +1,5 @@
 """metrics.jsonl and the progress bar."""
 
-import json
 import math
 import time
 from collections import deque
@@ -12,7 +11,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from lowres.config.run_folder import FORMAT_VERSION
+from lowres.config import metrics_log
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _STEPS_IN_SPEED = 20
@@ -26,6 +25,7 @@ class StepReport:
     learning_rate: float
     examples: int
     seconds: float
+    live_bytes: int | None  # in tensors after the step, where that is measured
 
 
 class Reporter:
@@ -36,6 +36,7 @@ class Reporter:
         self._steps = steps
         self._recent: deque[StepReport] = deque(maxlen=_STEPS_IN_SPEED)
         self._logged_at = -math.inf
+        self._unwritten = ""
         # Standard output, because accelerate pipes standard error. `lowres launch` points it at its own standard error.
         self._console = Console(markup=False, highlight=False, soft_wrap=True)
         self._live = metrics is not None and self._console.is_terminal
@@ -45,8 +46,6 @@ class Reporter:
         self._bar_task = self._bar.add_task("starting", total=steps)
 
     def __enter__(self) -> Self:
-        if self._metrics:
-            self._metrics.write_text("")
         if self._live:
             self._bar.start()
         return self
@@ -84,14 +83,13 @@ class Reporter:
         left = timedelta(seconds=round((self._steps - report.step) * seconds / len(self._recent)))
         return f"step {report.step}/{self._steps}  loss {report.loss:.4f}  {speed:.1f} examples/s  {left} left"
 
-    @staticmethod
-    def _append(path: Path, line: dict[str, Any]) -> None:
-        with path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(_finite(line) | {"format_version": FORMAT_VERSION}) + "\n")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, so it is written as null."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    def _append(self, path: Path, values: dict[str, Any]) -> None:
+        """On a full disk, lines wait until there is room."""
+        failing = bool(self._unwritten)
+        self._unwritten += metrics_log.as_line(values)
+        try:
+            metrics_log.append(path, self._unwritten)
+            self._unwritten = ""
+        except OSError as error:
+            if not failing:
+                self._console.print(f"warning: cannot write {path} for now: {error.strerror}")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowres.config.locations import shown
 from lowres.config.run_folder import FORMAT_VERSION, RECORD_FILE, WEIGHTS_FILE
-from lowres.engines.base import Engine
 from lowres.errors import ExitCode, LowresError
 from lowres.plan.plan import Plan
+from lowres.train.job import Job
 
 
 def carried_tensors(plan: Plan) -> dict[str, Tensor]:
@@ -29,15 +29,17 @@ def carried_tensors(plan: Plan) -> dict[str, Tensor]:
     return load_file(parent.weights)
 
 
-def save_final(plan: Plan, engine: Engine, parameters: dict[str, nn.Parameter]) -> None:
+def save_final(job: Job) -> None:
     """Every rank calls it. Tensors that this stage left frozen go on exactly as they came."""
+    plan, engine = job.plan, job.engine
     writes = engine.rank == 0
     tensors = carried_tensors(plan) if writes else {}
-    for name, parameter in parameters.items():
-        if parameter.requires_grad:
-            value = engine.full_value(parameter)
-            if writes:
-                tensors[name] = value.to("cpu", copy=True).contiguous()
+    for name, parameter in job.trained.items():
+        job.control.beat()
+        value = engine.full_value(parameter)
+        if writes:
+            tensors[name] = value.to("cpu", copy=True).contiguous()
+    job.control.tell(state="finishing")  # writing a large model may take longer than a stall
     if not writes:
         return
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
@@ -52,7 +54,7 @@ def save_final(plan: Plan, engine: Engine, parameters: dict[str, nn.Parameter]) 
         # safetensors leaves its file readable by the owner alone.
         shutil.copymode(partial / RECORD_FILE, partial / WEIGHTS_FILE)
         for path in partial.iterdir():
-            _flush(path)
+            flush(path)
         partial.rename(plan.run.final)
     except (OSError, SafetensorError) as error:
         raise LowresError(
@@ -63,6 +65,10 @@ def save_final(plan: Plan, engine: Engine, parameters: dict[str, nn.Parameter]) 
         ) from error
 
 
-def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+def flush(path: Path) -> None:
+    """A file, or a folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,5 +1,6 @@
 """The real worker on many plans in one `accelerate launch`, since starting one costs far more than a tiny run."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,11 +9,15 @@ from pathlib import Path
 from lowres.launch.configs import prepare_launch
 
 
-def launch_together(plans, environment=None):
-    """The plans must agree on the number of processes, and on whether they use ZeRO."""
+def launch_together(plans, environment=None, extras=None):
+    """The plans must agree on the number of processes, and on whether they use ZeRO.
+
+    `extras` has a `cap` or a `pause_after` for the runs with given folder names.
+    """
     launches = [prepare_launch(plan, plan.run.path) for plan in plans]
     for launch in launches:
         launch.write()
+        (launch.folder / "test.json").write_text(json.dumps((extras or {}).get(launch.folder.name, {})))
     first = launches[0]
     command = [*first.command[: first.command.index("-m")], __file__, *(str(launch.folder) for launch in launches)]
     done = subprocess.run(
@@ -26,9 +31,11 @@ def main():
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     from lowres.models.pretrained import quieten_transformers
-    from lowres.train import worker
+    from lowres.train.control import Control
+    from lowres.train.stage_run import run
 
     quieten_transformers()
+    default_cap = os.environ.get("LOWRES_MEMORY_CAP", "")
     for folder in map(Path, sys.argv[1:]):
         print("starting", folder.name, flush=True)
         AcceleratorState._reset_state(True)
@@ -36,7 +43,12 @@ def main():
         unset_hf_deepspeed_config()
         if "ACCELERATE_DEEPSPEED_CONFIG_FILE" in os.environ:
             os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = str(folder / "deepspeed.json")
-        engine = worker.run(folder / "plan.json")
+        control = Control()
+        # What a launcher would have put in the environment of this run alone.
+        extra = json.loads((folder / "test.json").read_text())
+        control.pause_after = extra.get("pause_after", 0)
+        os.environ["LOWRES_MEMORY_CAP"] = extra.get("cap", default_cap)
+        engine = run(folder / "plan.json", control)
         engine.accelerator.wait_for_everyone()
     engine.close()
 

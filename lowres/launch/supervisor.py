@@ -1,0 +1,72 @@
+"""See a plan through, starting its workers again with less memory when they run out."""
+
+from collections.abc import Callable
+
+from lowres.config import metrics_log
+from lowres.config.checkpoints import latest_state
+from lowres.config.locations import shown
+from lowres.config.rank_status import Shortage
+from lowres.errors import ExitCode, LowresError, counted, first_few
+from lowres.launch.configs import prepare_launch
+from lowres.launch.workers import run_workers
+from lowres.plan.plan import Plan
+
+# Enough to halve the largest micro-batch down to one example, and then to checkpoint every layer.
+MAX_RESTARTS = 8
+
+
+def supervise(plan: Plan, say: Callable[[str], None]) -> None:
+    if latest_state(plan.run) is None:
+        plan.run.metrics.unlink(missing_ok=True)  # of a run that saved nothing
+    restarts = 0
+    while shortage := _run(plan):
+        leaner, how = _leaner(plan, shortage)
+        if restarts == MAX_RESTARTS:
+            leaner, how = None, f"{MAX_RESTARTS} restarts have not helped"
+        say(f"step {shortage.step}: out of memory on {counted(shortage.examples, 'example')}; {how}")
+        event = {"event": "oom", **shortage.model_dump(), "restart": leaner is not None}
+        metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
+        if leaner is None:
+            raise _give_up(plan, shortage, say)
+        plan, restarts = leaner, restarts + 1
+
+
+def _run(plan: Plan, pause_after: int = 0) -> Shortage | None:
+    launch = prepare_launch(plan, plan.run.path)
+    launch.write()
+    return run_workers(launch, pause_after=pause_after)
+
+
+def _leaner(plan: Plan, shortage: Shortage) -> tuple[Plan | None, str]:
+    if shortage.examples > 1:
+        budget = plan.budget and plan.budget.model_copy(update={"room_bytes": shortage.room_bytes})
+        changes = {"micro_batch_size": shortage.micro_batch_size, "budget": budget}
+        return plan.model_copy(update=changes), "starting again from the last checkpoint, with smaller micro-batches"
+    if shortage.training and plan.may_checkpoint and plan.gradient_checkpointing < 1:
+        whole = {"gradient_checkpointing": 1.0, "selective_checkpointing": False}
+        return plan.model_copy(update=whole), "starting again from the last checkpoint, with every layer checkpointed"
+    return None, "the profile allows nothing leaner"
+
+
+def _give_up(plan: Plan, shortage: Shortage, say: Callable[[str], None]) -> LowresError:
+    state = latest_state(plan.run)
+    # ZeRO's ranks could not save when it happened.
+    if plan.zero_stage and shortage.step - 1 > (state.progress.step if state else 0):
+        say(f"training up to step {shortage.step - 1} again, to save it")
+        _run(plan, pause_after=shortage.step - 1)
+        state = latest_state(plan.run)
+    ways = [
+        "free the device of other programs",
+        "pass `--set profile.memory=...` with what is really free, so that the planner takes a leaner way",
+        "choose a profile with more memory",
+        "lower `data.max_seconds` or `data.max_tokens`, with `data.too_long: skip`; for training rows, add --restart",
+    ]
+    if shortage.training and not plan.may_checkpoint:
+        ways.insert(0, "pass `--set profile.gradient_checkpointing=auto`")
+    kept = f"the run is saved at step {state.progress.step}, and the same command resumes it. " if state else ""
+    return LowresError(
+        f"out of memory on {counted(shortage.examples, 'example')}:{first_few(shortage.rows)}",
+        where=shown(plan.run.path),
+        fix=f"{kept}The ways out:{first_few(ways)}",
+        exit_code=ExitCode.WRONG_MACHINE,
+    )

@@ -1,0 +1,154 @@
+"""Write and restore checkpoints. Tensors are whole and go by name, so any engine and world size can read them."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+from torch import Tensor
+
+from lowres.config.checkpoints import KEPT, STATE_FILE, Checkpoint, Progress, State, checksum, newest_first
+from lowres.config.locations import shown
+from lowres.config.run_folder import FORMAT_VERSION, DamagedError
+from lowres.engines.base import Engine
+from lowres.engines.moments import MOMENTS
+from lowres.errors import ExitCode, LowresError, first_few
+from lowres.plan.lineage import differences
+from lowres.plan.plan import Plan
+from lowres.train.job import Job
+from lowres.train.weights import flush
+
+_WEIGHT = "weight"
+# The host holds about this much at a time.
+_FILE_BYTES = 2**30
+
+
+class Saved:
+    """A checkpoint that has been verified."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.state = checkpoint.read_state()
+        files = [safe_open(path, framework="pt") for path in checkpoint.tensor_files]
+        self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+    def tensor(self, name: str, kind: str = _WEIGHT) -> Tensor:
+        return self._files[f"{kind}/{name}"].get_tensor(f"{kind}/{name}")
+
+
+def find_saved(plan: Plan, engine: Engine) -> tuple[Saved | None, list[str]]:
+    """The newest good checkpoint, and a warning for each that was passed over. Every rank calls it."""
+    step, warnings = 0, []
+    for checkpoint in newest_first(plan.run) if engine.rank == 0 else ():
+        try:
+            checkpoint.verify()
+            step = checkpoint.step
+            break
+        except DamagedError as error:
+            warnings.append(f"warning: passing over a checkpoint that is {error.problem}: {checkpoint.set_aside()}")
+    step = engine.total_of_ranks(step)
+    saved = Saved(Checkpoint.at(plan.run, step)) if step else None
+    if saved and (changes := differences(saved.state.record.learnt, plan.record.learnt)):
+        raise LowresError(
+            f"these checkpoints are of a different stage:{first_few(changes)}",
+            where=shown(plan.run.path),
+            fix="use `lowres launch --restart`, or another `output_dir`",
+        )
+    return saved, warnings
+
+
+def restore_optimizer(job: Job, saved: Saved) -> None:
+    """The weights were given to the engine when it started."""
+    plan, state = job.plan, saved.state
+    counters = state.counters
+    has_moments, needs_moments = counters.optimizer_steps > 0, plan.optimizer != "sgd"
+    for kind in MOMENTS if has_moments and needs_moments else ():
+        values = ((parameter, saved.tensor(name, kind)) for name, parameter in job.trained.items())
+        job.engine.set_moment(kind, values, counters.optimizer_steps)
+    if plan.dtype == "fp16" and counters.loss_scale:
+        job.engine.set_loss_scale(counters.loss_scale, counters.steps_at_scale)
+    changes = [
+        f"`{key}` is {getattr(plan, key)} (it was {getattr(state.record, key)})"
+        for key in ("dtype", "quantization")
+        if getattr(plan, key) != getattr(state.record, key)
+    ]
+    if has_moments != needs_moments:
+        changes.append(f"{plan.optimizer} starts with no state")
+    message = "; ".join(["resumed from this step's checkpoint", *changes])
+    job.reporter.event("resume", state.progress.step, message, changes=changes)
+
+
+def save_checkpoint(job: Job, progress: Progress) -> bool:
+    """Every rank calls it. Whether it was written: if not, the older ones are as they were."""
+    engine, run = job.engine, job.plan.run
+    counters = engine.counters()
+    tensors = _gathered(job, with_moments=counters.optimizer_steps > 0)
+    problem = None
+    if engine.rank == 0:
+        partial = Checkpoint(run.checkpoints / "partial")
+        try:
+            shutil.rmtree(partial.path, ignore_errors=True)
+            partial.path.mkdir(parents=True)
+            (partial.path / STATE_FILE).touch()
+            checksums = {path.name: checksum(path) for path in _write(tensors, partial.path)}
+            state = State(progress=progress, counters=counters, record=job.plan.record, checksums=checksums)
+            (partial.path / STATE_FILE).write_text(state.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            flush(partial.path / STATE_FILE)
+            partial.read_state()
+            partial.path.rename(Checkpoint.at(run, progress.step).path)
+            flush(run.checkpoints)
+            for old in newest_first(run)[KEPT:]:
+                # Renamed first, so that a kill leaves no half of one.
+                shutil.rmtree(old.path.rename(partial.path))
+        except (OSError, SafetensorError, DamagedError) as error:
+            problem = str(error)
+            shutil.rmtree(partial.path, ignore_errors=True)
+    for _ in tensors:  # gathering takes all ranks, to the end
+        pass
+    if engine.total_of_ranks(problem is not None):
+        message = f"warning: no checkpoint could be written ({problem}); the earlier ones are whole"
+        job.reporter.event("checkpoint_failed", progress.step, message, reason=problem)
+        return False
+    job.reporter.event("checkpoint", progress.step, f"saved {shown(Checkpoint.at(run, progress.step).path)}")
+    return True
+
+
+def _gathered(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tensor]]:
+    engine, parameters = job.engine, list(job.trained.values())
+    kinds = {_WEIGHT: map(engine.full_value, parameters)}
+    moments = {kind: engine.moment(kind, parameters) for kind in MOMENTS if with_moments}
+    for kind, values in chain(kinds.items(), moments.items()):
+        for name, value in zip(job.trained, values, strict=True):
+            job.control.beat()
+            yield f"{kind}/{name}", value
+
+
+def _write(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path]:
+    held: dict[str, np.ndarray] = {}
+    size = number = 0
+    for key, tensor in tensors:
+        if size >= _FILE_BYTES:
+            yield _write_file(held, folder / f"tensors-{number}.safetensors")
+            held, size, number = {}, 0, number + 1
+        held[key] = tensor.detach().cpu().numpy().copy()
+        size += tensor.nbytes
+        if not math.isfinite(np.abs(held[key]).max()):
+            raise LowresError(
+                f"{key} is not finite, so no checkpoint was written",
+                fix="lower `learning_rate`, and launch with --restart",
+                exit_code=ExitCode.RUN_FAILED,
+            )
+    yield _write_file(held, folder / f"tensors-{number}.safetensors")
+
+
+def _write_file(arrays: dict[str, np.ndarray], path: Path) -> Path:
+    save_file(arrays, path, metadata={"format_version": str(FORMAT_VERSION)})
+    shutil.copymode(path.with_name(STATE_FILE), path)  # safetensors leaves it readable by the owner alone
+    flush(path)
+    with safe_open(path, framework="numpy") as file:
+        if not all(np.array_equal(file.get_tensor(key), value) for key, value in arrays.items()):
+            raise DamagedError(path, "it reads back otherwise than it was written")
+    return path

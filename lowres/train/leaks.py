@@ -1,0 +1,31 @@
+"""Notice memory that creeps up between steps, well before it runs out."""
+
+from collections import deque
+
+from lowres.config.sizes import format_bytes
+
+_WINDOW = 20
+
+
+class LeakWatch:
+    """Between steps a run holds only its weights and optimizer, so the least of many steps should never rise."""
+
+    def __init__(self) -> None:
+        self._live: deque[int] = deque(maxlen=3 * _WINDOW)
+        self._warned = False
+
+    def warning(self, live: int | None) -> str | None:
+        if live is None or self._warned:
+            return None
+        self._live.append(live)
+        if len(self._live) < 3 * _WINDOW:
+            return None
+        readings = list(self._live)
+        first, second, third = (min(readings[at : at + _WINDOW]) for at in range(0, 3 * _WINDOW, _WINDOW))
+        self._warned = first < second < third
+        if not self._warned:
+            return None
+        return (
+            f"warning: live tensors grow from step to step, by {format_bytes(third - first)} in {2 * _WINDOW} steps; "
+            "this is a leak, not fragmentation, and smaller micro-batches will not cure it"
+        )

@@ -1,0 +1,112 @@
+"""One rank's part in a stage, from its plan to `final/`."""
+
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+
+from lowres.config import metrics_log
+from lowres.config.checkpoints import Progress
+from lowres.config.locations import shown
+from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE, read_stored
+from lowres.config.run_lock import locked
+from lowres.config.sizes import format_bytes
+from lowres.data.batching import Limits
+from lowres.engines.base import Engine
+from lowres.engines.meter import Meter, make_meter, watching_if_free
+from lowres.engines.reading import Reading
+from lowres.engines.selection import join
+from lowres.errors import LowresError
+from lowres.models.tensor_names import by_stored_name
+from lowres.plan.plan import Plan
+from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.train.caching import fill_cache
+from lowres.train.checkpoints import Saved, find_saved, restore_optimizer
+from lowres.train.control import Control
+from lowres.train.job import Job
+from lowres.train.loop import evaluate_stage, train
+from lowres.train.probe import probe
+from lowres.train.reporting import Reporter
+from lowres.train.weights import carried_tensors, save_final
+
+
+def run(plan_file: Path, control: Control) -> Engine:
+    plan = read_stored(Plan, plan_file)
+    if plan.run.finished:
+        raise LowresError(
+            "this stage has finished already", where=shown(plan.run.path), fix="choose another `output_dir`"
+        )
+    if plan.steps is None:
+        raise LowresError("this plan was made with --no-data", where=shown(plan_file), fix="make it again without")
+    engine = join(plan)
+    meter, first = make_meter(engine.device, engine.rank), engine.rank == 0
+    with locked(plan.run, "workers") if first else nullcontext():
+        saved, warnings = find_saved(plan, engine)
+        progress = saved.state.progress if saved else Progress()
+        if first:
+            _keep_configs(plan_file.parent, plan.run.path)
+            metrics_log.rewind(plan.run.metrics, progress.step)
+        with Reporter(plan.run.metrics if first else None, plan.steps) as reporter:
+            for warning in warnings:
+                reporter.event("damaged", progress.step, warning)
+            job = _start(plan, engine, meter, reporter, control, saved)
+            del saved  # whose files may soon be rotated away
+            _see_through(job, progress)
+    return engine
+
+
+def _start(plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control: Control, saved: Saved | None) -> Job:
+    task = AudioLlmTask(plan.stage, plan.record.lora)
+    if cache := task.cache(plan):
+        fill_cache(cache, plan, engine, reporter)
+    model = task.build(plan, engine.device)
+    parameters = by_stored_name(model)
+    trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+    values = carried_tensors(plan) | ({name: saved.tensor(name) for name in trained} if saved else {})
+    engine.start(
+        model,
+        {parameters[name]: value for name, value in values.items()},
+        plan.stage.weight_decay,
+        plan.stage.max_grad_norm,
+    )
+    del values
+    reporter.event("start", 0, f"{plan.engine} on {plan.world_size} x {plan.device} is ready", **engine.facts())
+    job = Job(plan, task, engine, trained, meter, reporter, control, Limits(plan.micro_batch_size, plan.budget))
+    probe(job)
+    if saved:
+        restore_optimizer(job, saved)
+    return job
+
+
+def _see_through(job: Job, progress: Progress) -> None:
+    plan, control = job.plan, job.control
+    with control.deferring_stops():
+        with watching_if_free(job.meter) as reading:
+            train(job, progress)
+        if control.pause_after:
+            return
+        if reading:
+            _report_memory(job, reading)
+        if not plan.eval_data:
+            save_final(job)
+            return
+    # There is a checkpoint of the last step, so a stop need not wait.
+    with watching_if_free(job.meter):
+        evaluate_stage(job)
+    save_final(job)
+
+
+def _report_memory(job: Job, reading: Reading) -> None:
+    plan, peak = job.plan, -job.engine.least_of_ranks(-reading.peak)
+    predicted = max((plan.memory.phases.get(phase, 0) for phase in ("training", "optimizer step")), default=0) or None
+    details = {"predicted_bytes": predicted, "measured_bytes": peak, "reserved_bytes": reading.reserved}
+    job.reporter.event("memory", plan.steps or 0, f"tensors peaked at {format_bytes(peak)} in training", **details)
+
+
+def _keep_configs(source: Path, run_folder: Path) -> None:
+    """A command pasted from a dry run reads its files from outside the run folder."""
+    if source.samefile(run_folder):
+        return
+    for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE):
+        (run_folder / name).unlink(missing_ok=True)
+        if (source / name).exists():
+            shutil.copyfile(source / name, run_folder / name)

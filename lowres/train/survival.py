@@ -1,0 +1,105 @@
+"""Run steps so that running out of memory costs only time."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from lowres.config.rank_status import Shortage
+from lowres.data.batching import Limits
+from lowres.data.index import Example
+from lowres.errors import counted
+from lowres.train.job import Job
+from lowres.train.loading import MicroBatch, Step, kin_of, load_steps
+
+R = TypeVar("R")
+
+# The share of a failed micro-batch's cost that is tried next. A restart is dear, so it gives up more.
+_AFTER_REDO = 0.75
+AFTER_RESTART = 0.5
+
+
+class OutOfRoomError(Exception):
+    """For the launcher to deal with."""
+
+    def __init__(self, step: int, examples: int, rows: list[str], limits: Limits, *, training: bool) -> None:
+        super().__init__(f"out of memory on {counted(examples, 'example')} at step {step}")
+        room = limits.budget.room_bytes if limits.budget else None
+        self.shortage = Shortage(
+            step=step, training=training, examples=examples, rows=rows, micro_batch_size=limits.most, room_bytes=room
+        )
+
+
+class PeerOutOfRoomError(Exception):
+    """Another rank has raised OutOfRoomError. Both are raised between collectives, so the ranks can still save."""
+
+
+def surviving(
+    job: Job,
+    steps: Callable[[int], Iterable[Sequence[Example]]],
+    attempt: Callable[[int, Step], R],
+    *,
+    done: int = 0,
+    evaluating_at: int | None = None,
+) -> Iterator[tuple[Sequence[Example], R]]:
+    """Each step after the first `done`, and what `attempt` makes of it and its number. `steps` skips as many.
+
+    Without ZeRO an attempt has no collectives, so a rank that runs out of memory can redo its share by itself.
+    """
+    engine, training = job.engine, evaluating_at is None
+    failures: list[int] = []  # the sizes of this step's micro-batches that ran out
+
+    def watched(step: Step) -> Iterator[MicroBatch]:
+        for part in step.parts:
+            in_hand[:] = part
+            job.control.beat(shared=engine.lockstep)
+            yield next(step.micro_batches)
+
+    in_hand: list[Example] = []
+    while True:
+        # Evaluation is in lockstep on every engine, so that a rank with no examples still learns the metrics' names.
+        lockstep = engine.lockstep or not training
+        for step in load_steps(job.task, engine, job.limits, steps(done), lockstep=lockstep):
+            number = evaluating_at or done + 1
+            job.control.beat(shared=not failures, state="working", step=number)
+            try:
+                result = attempt(number, step._replace(micro_batches=watched(step)))
+            except torch.OutOfMemoryError:
+                failures.append(len(in_hand))
+                break
+            _compare_notes(job, number, failures, gave_up=False)
+            failures.clear()
+            done += 1
+            yield step.examples, result
+        else:
+            return
+        gc.collect()  # the failed pass's tensors are held by its traceback's cycles
+        sizes, kin = [job.task.sizes(example) for example in in_hand], kin_of(job.task, in_hand, engine.settings)
+        job.limits = job.limits.below(sizes, kin, AFTER_RESTART if engine.lockstep else _AFTER_REDO)
+        if not engine.lockstep:
+            engine.discard_gradients()
+            if len(in_hand) > 1:
+                continue
+            _compare_notes(job, number, failures, gave_up=True)
+        rows = [job.task.describe(example) for example in in_hand]
+        raise OutOfRoomError(number, len(in_hand), rows, job.limits, training=training)
+
+
+def _compare_notes(job: Job, step: int, failures: list[int], *, gave_up: bool) -> None:
+    """The first rank logs for all, and all learn whether the step can be taken."""
+    if job.engine.lockstep:
+        return
+    job.control.beat()
+    budget = job.limits.budget
+    own = [len(failures), failures[0] if failures else 0, job.limits.most, budget.room_bytes if budget else 0, gave_up]
+    notes = job.engine.of_each_rank(own)
+    for rank, (count, examples, most, room, stuck) in enumerate(notes):
+        if count and not stuck:
+            message = (
+                f"rank {rank} ran out of memory on {counted(examples, 'example')}, and redid its share in smaller parts"
+            )
+            limits = {"micro_batch_size": most, "room_bytes": room or None}
+            job.reporter.event("oom", step, message, rank=rank, examples=examples, tries=count, **limits)
+    if not gave_up and any(stuck for *_, stuck in notes):
+        raise PeerOutOfRoomError

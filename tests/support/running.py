@@ -1,0 +1,84 @@
+"""A launcher in the background, to be disturbed."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from lowres.launch.configs import prepare_launch
+
+# The real supervisor, spared the seconds that planning takes.
+SUPERVISE = """
+import pathlib, sys
+from lowres.config.run_folder import read_stored
+from lowres.errors import LowresError
+from lowres.launch.supervisor import supervise
+from lowres.plan.plan import Plan
+try:
+    supervise(read_stored(Plan, pathlib.Path(sys.argv[1])), lambda text: print(text, file=sys.stderr))
+except LowresError as error:
+    print(f"error: {error}", file=sys.stderr)
+    sys.exit(int(error.exit_code))
+"""
+
+
+class Running:
+    def __init__(self, plan, command=None, **environment):
+        if command is None:
+            prepare_launch(plan, plan.run.path).write()
+            command = ["-c", SUPERVISE, plan.run.path / "plan.json"]
+        self.plan = plan
+        self._log = plan.run.path.parent.parent / f"{plan.run.path.name}.log"
+        with self._log.open("w") as log:
+            self.launcher = subprocess.Popen([sys.executable, *command], stderr=log, env=os.environ | environment)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(psutil.NoSuchProcess):
+            for process in self.family() if self.launcher.poll() is None else ():
+                process.kill()
+        self.launcher.kill()
+        self.launcher.wait()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def family(self):
+        return psutil.Process(self.launcher.pid).children(recursive=True)
+
+    def worker(self, rank):
+        leaves = [process for process in self.family() if "--config_file" not in process.cmdline()]
+        return next(process for process in leaves if process.environ().get("RANK", "0") == str(rank))
+
+    def until(self, condition, pause=0.01):
+        deadline = time.monotonic() + 200
+        while not condition():
+            assert self.launcher.poll() is None, self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(pause)
+
+    def until_training(self):
+        self.until(lambda: "examples/s" in self.output)
+
+    def ends_with(self, code):
+        assert self.launcher.wait(300) == code, self.output
+        return self.output
+
+
+def are_gone(processes):
+    """An orphan stays a zombie where nothing reaps it, as in a container."""
+
+    def running(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 30
+    while any(map(running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return not any(map(running, processes))

@@ -1,0 +1,133 @@
+"""Runs that change machines or run out of memory, in real processes, against an undisturbed one."""
+
+import pytest
+import torch
+
+from lowres.config.checkpoints import latest_state
+from lowres.config.loading import load_profile, load_stage
+from lowres.errors import LowresError
+from lowres.launch.stages import plan_stages
+from tests.support.many_plans import launch_together
+from tests.support.project import Project, final_weights, log_lines
+from tests.support.running import Running
+
+ONE, DDP = {"devices": 1}, {"devices": 2}
+ZERO1, ZERO2, ZERO3 = ({"devices": 2, "zero_stage": stage} for stage in (1, 2, 3))
+EIGHT_BITS, FP16, OFFLOAD = {"optimizer": "adamw_8bit"}, {"dtype": "fp16"}, {"offload": "optimizer"}
+# Two steps under the first settings, and five, over an epoch's end, under the second.
+MOVES = {
+    "zero3-to-one": (ZERO3, ONE),
+    "one-to-zero3": (ONE, ZERO3),
+    "zero2-to-zero3": (ZERO2, ZERO3 | {"offload": "parameters"}),
+    "offloaded-zero3-to-zero1": (ZERO3 | OFFLOAD, ZERO1),
+    "one-to-offloaded-zero2": (ONE, ZERO2 | OFFLOAD),
+    "offloaded-zero2-to-one": (ZERO2 | OFFLOAD, ONE),
+}
+LOSSY_MOVES = {
+    "8-bit-zero2-to-one": (ZERO2 | EIGHT_BITS, ONE | EIGHT_BITS),
+    "8-bit-one-to-zero3": (ONE | EIGHT_BITS, ZERO3 | EIGHT_BITS),
+    "fp16-zero3-to-one": (ZERO3 | FP16, ONE | FP16),
+    "fp16-one-to-zero2": (ONE | FP16, ZERO2 | FP16),
+}
+# With the ranks' caps: the share of the planned activations that each has room for.
+SHORT = {
+    "short-one": (ONE, [0.5]),
+    "short-fixed": (ONE | {"micro_batch_size": 8}, [0.5]),
+    "short-second-rank": (DDP, [10, 0.6]),
+}
+STAGE = {"batch_size": 8, "max_steps": 7, "learning_rate": 1e-3, "warmup_steps": 3, "max_grad_norm": 1.0}
+
+
+def cap(plan, *shares):
+    activations = plan.memory.parts["activations"]
+    return ",".join(f"{(plan.memory.phases['training'] - (1 - share) * activations) / 1024:f}KiB" for share in shares)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, assets):
+    project = Project(tmp_path_factory.mktemp("resume"), assets)
+
+    def plan(name, settings):
+        stage = project.stage(name, **STAGE, data={"eval": str(assets / "train.jsonl")})
+        return project.plan(stage, **{"gradient_checkpointing": False} | settings)
+
+    def launch(plans, extras):
+        for kind in {(plan.world_size, plan.zero_stage > 0) for plan in plans}:
+            alike = [plan for plan in plans if (plan.world_size, plan.zero_stage > 0) == kind]
+            outputs.append(launch_together(alike, extras=extras))
+
+    moves, outputs = MOVES | LOSSY_MOVES, []
+    # Without the probe, which would find the shortage before a step could.
+    short = {name: plan(name, settings).changed(probes=[]) for name, (settings, _) in SHORT.items()}
+    caps = {name: {"cap": cap(short[name], *shares)} for name, (_, shares) in SHORT.items()}
+    begun = [plan(name, first) for name, (first, _) in moves.items()] + [plan("short-zero2", ONE), plan("refused", ONE)]
+    pauses = {plan.run.path.name: {"pause_after": 2} for plan in begun}
+    launch([plan("undisturbed", ONE), *begun, *short.values()], pauses | caps)
+    launch([plan(name, second) for name, (_, second) in moves.items()], {})
+
+    def finished(name):
+        assert (project.folder / "runs" / name / "final").exists(), "\n".join(outputs)
+        return project.folder / "runs" / name
+
+    finished.plan, finished.project = plan, project
+    return finished
+
+
+def assert_undisturbed(runs, name):
+    run, expected = runs(name), runs("undisturbed")
+    torch.testing.assert_close(final_weights(run), final_weights(expected), rtol=0, atol=1e-5)
+    for key in ("step", "examples", "learning_rate", "loss"):
+        assert [line[key] for line in log_lines(run)] == pytest.approx(
+            [line[key] for line in log_lines(expected)], rel=1e-5
+        )
+    (found,), (wanted,) = (log_lines(folder, "eval") for folder in (run, expected))
+    assert found["metrics"] == pytest.approx(wanted["metrics"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_a_run_resumes_under_another_engine(runs, name):
+    assert_undisturbed(runs, name)
+    assert [line["step"] for line in log_lines(runs(name), "resume")] == [2]
+
+
+@pytest.mark.parametrize("name", LOSSY_MOVES)
+def test_lossy_state_resumes_too(runs, name):
+    def flat(tensors):
+        return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
+
+    miss = flat(final_weights(runs(name))) - flat(final_weights(runs("undisturbed")))
+    # Without its moments, Adam's next steps would be out by about the learning rate.
+    assert miss.abs().mean() < 0.1 * STAGE["learning_rate"]
+    counters = latest_state(runs.plan(name, ONE).run).counters
+    assert counters.optimizer_steps == 7
+    assert (counters.loss_scale, counters.steps_at_scale) == ((4096, 7) if "fp16" in name else (None, 0))
+
+
+@pytest.mark.parametrize("name", SHORT)
+def test_a_rank_that_runs_out_of_memory_redoes_its_share(runs, name):
+    assert_undisturbed(runs, name)
+    events = log_lines(runs(name), "oom")
+    assert {event["rank"] for event in events} == {len(SHORT[name][1]) - 1}
+    assert len(events) <= 3, "the budget did not learn"
+
+
+@pytest.mark.parametrize(("name", "settings", "probed"), [("short-zero2", ZERO2, False), ("short-zero3", ZERO3, True)])
+def test_zero_starts_again_with_smaller_micro_batches(runs, name, settings, probed):
+    plan = runs.plan(name, settings)
+    with Running(plan if probed else plan.changed(probes=[]), LOWRES_MEMORY_CAP=cap(plan, 0.68)) as running:
+        assert "Traceback" not in running.ends_with(0)
+    assert_undisturbed(runs, name)
+    assert log_lines(runs(name), "oom")[0]["step"] == (0 if probed else 3)
+
+
+def test_a_changed_stage_is_refused_unless_it_restarts(runs):
+    def planned(*changes, **options):
+        file = load_stage(runs.project.folder / "refused.yaml", changes)
+        return plan_stages([file], load_profile("cpu"), rehearse=False, dry_run=False, **options)[0]
+
+    assert "resumes" in planned("save_steps=3", "save_minutes=1", "data.eval=null").notes[-1]
+    with pytest.raises(LowresError, match=r"`learning_rate` is 0.5 \(it was 0.001\)(.|\n)*--restart"):
+        planned("learning_rate=0.5")
+    with pytest.raises(LowresError, match="training data has changed"):
+        planned(f"data.train={runs.project.assets / 'eval.jsonl'}")
+    assert planned("learning_rate=0.5", restart=True).plan.fits
