@@ -67,9 +67,9 @@ class CachedFrames:
         return module(*inputs)[0].to(TORCH_DTYPES[self._dtype])
 
     def add(self, key: str, module: nn.Module, inputs: tuple[Tensor, list[int]]) -> Tensor:
-        device = next(module.parameters()).device
-        with torch.no_grad(), autocast(device, "fp32" if module is vars(self).get("_on_host") else self._dtype):
-            frames = self.compute(module, send(inputs, device)).cpu().contiguous()
+        weight = next(module.parameters())
+        with torch.no_grad(), autocast(weight.device, "fp32" if weight.dtype == torch.float32 else self._dtype):
+            frames = self.compute(module, send(inputs, weight.device)).cpu().contiguous()
         self.shards.put(key, frames.view(torch.uint8).numpy())
         return frames
 
