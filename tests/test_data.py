@@ -108,7 +108,7 @@ def test_rows_without_a_prompt_get_the_stages(plan_rows):
 
 def test_a_windows_path_finds_its_file(plan_rows):
     clean, windows = examples(plan_rows({}, {"audio": ".\\short.wav"}))
-    assert clean == windows
+    assert clean | {"row": 2} == windows
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -143,14 +143,14 @@ def outlier(project):
 
 
 def test_micro_batches_hold_many_short_clips_or_one_long(project, outlier):
-    made = project.plan(outlier, memory="6MiB", gradient_checkpointing=False, encoder_cache=False, packing=False)
+    made = project.plan(outlier, memory="5MiB", gradient_checkpointing=False, encoder_cache=False, packing=False)
     task = AudioLlmTask(made.stage, made.record.lora)
     sizes = [task.sizes(row) for row in task.read(project.folder / "rows.jsonl").table.to_pylist()]
     (batches,) = split_step(sizes, 1, made.micro_batch_size, made.budget)
     assert batches[0] == [30]
     assert len(batches[1]) >= 5
     assert sorted(probe.examples for probe in made.probes) == [1, len(batches[1])]
-    assert all(probe.predicted_bytes * 1.1 <= 6 * 2**20 for probe in made.probes)
+    assert all(probe.predicted_bytes * 1.1 <= 5 * 2**20 for probe in made.probes)
     with_long, without = (sum(map(len, share)) for share in split_step(sizes, 2, 64, made.budget))
     assert with_long < without
 
