@@ -49,7 +49,7 @@ CASES = [
 TOY_CASES = ["cpu memory=24MiB", "cpu memory=24MiB devices=2 zero_stage=3", "1x80g"]
 
 
-def save_inputs(folder: Path, toy: bool) -> Path:
+def save_inputs(folder: Path, models: Path, toy: bool) -> Path:
     if toy:
         shapes = (
             whisper(32, 2, 2, max_source_positions=100, vocab_size=8, pad_token_id=0),
@@ -59,7 +59,10 @@ def save_inputs(folder: Path, toy: bool) -> Path:
     else:
         shapes = SHAPES["whisper-large-v1"], SHAPES["Vicuna-7B"]
         dtype, device, seconds, tokens = torch.float16, "cuda", 10, 108
-    encoder, llm = (save_random_model(folder / shape["model_type"], shape, dtype, device) for shape in shapes)
+    encoder, llm = (models / shape["model_type"] for shape in shapes)
+    if not (llm / "tokenizer.json").exists():  # which is written last
+        for path, shape in zip((encoder, llm), shapes, strict=True):
+            save_random_model(path, shape, dtype, device)
     torch.cuda.empty_cache()
     data = {"train": str(save_rows(folder, 8 * EXAMPLES_FOR_EACH_DEVICE, seconds, tokens)), "max_seconds": seconds}
     return save_stage(folder / "stage.yaml", encoder, llm, data=data, max_steps=3)
@@ -97,6 +100,7 @@ def measurements(plan: Plan) -> dict:
     warm = [line for line in lines if "loss" in line][1:]
     return {
         "outcome": "ran, with a lower budget" if events.keys() & {"budget", "oom"} else "ran",
+        "events": [line for line in lines if line.get("event") in ("cache", "probe", "budget", "oom")],
         "measured_bytes": events["memory"]["measured_bytes"],
         "reserved_bytes": events["memory"]["reserved_bytes"],
         "samples_per_second": sum(line["examples"] for line in warm) / sum(line["seconds"] for line in warm),
@@ -122,6 +126,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help='such as "1x24g zero_stage=3"; by default, all')
     parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, to test this script")
     parser.add_argument("--out", type=Path, default=Path("gpu_check.json"))
+    parser.add_argument("--models", type=Path, help="keep the random models in this folder, for another run")
     arguments = parser.parse_args()
     started, longest = time.monotonic(), 0.0
     gpus = [gpu.name for gpu in cuda.visible_gpus()]
@@ -132,7 +137,7 @@ def main() -> None:
     print("| Case | Plan | Predicted | Measured | Reserved | Error | Samples/s | Outcome |\n" + "|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder  # these clips' frames are of no use afterwards
-        stage = save_inputs(Path(folder), arguments.toy)
+        stage = save_inputs(Path(folder), (arguments.models or Path(folder)).absolute(), arguments.toy)
         for case in arguments.cases or (TOY_CASES if arguments.toy else CASES):
             now = time.monotonic()
             in_time = now - started + 1.25 * longest < SECONDS_ALLOWED

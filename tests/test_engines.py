@@ -5,13 +5,10 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import BitsAndBytesConfig
 
-from lowres.models.tensor_names import by_stored_name
-from lowres.tasks.audio_llm import AudioLlmTask
-from tests.support import oracle
+from tests.support.against_plain_loop import distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
-from tests.support.project import Project, final_weights, log_lines, merged
+from tests.support.project import Project, final_weights, log_lines
 
 ENGINES = {
     "one": {"devices": 1, "zero_stage": 0},
@@ -23,18 +20,6 @@ ENGINES = {
     "zero3-alone": {"devices": 1, "zero_stage": 3},
 }
 MAIN = ("one", "ddp", "zero1", "zero2", "zero3")
-STAGES = {
-    "lora": {},
-    "clipped": {"max_grad_norm": 0.5, "weight_decay": 0.1, "schedule": "cosine", "seed": 7},
-    "gentle": {"learning_rate": 1e-3, "max_grad_norm": 1.0, "weight_decay": 0.1},
-    "trim-linear": {"train": ["projector"], "model": {"encoder_window": "trim", "projector": {"type": "linear"}}},
-    "wav2vec2-qformer-gpt2": {"encoder": "wav2vec2", "llm": "gpt2", "model": {"projector": {"type": "qformer"}}},
-    "wavlm-gpt2": {"encoder": "wavlm", "llm": "gpt2"},
-    "llm-only": {"train": ["llm"]},
-    "questions": {"data": {"train": "questions.jsonl"}},
-    "grouped": {"data": {"train": "questions.jsonl", "group_by_audio": True}},
-}
-NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
 @dataclass
@@ -137,8 +122,7 @@ def trained(tmp_path_factory, assets, request):
     @cache
     def plan(name):
         case = ALL[name]
-        changes = merged({"data": {"train": "train.jsonl", "eval": str(assets / "eval.jsonl")}}, STAGES[case.stage])
-        changes["data"]["train"] = str(assets / changes["data"]["train"])
+        changes = stage_changes(case.stage, assets)
         if case.after:
             changes["init_from"] = str(finished(case.after).run.path)
         settings = {"optimizer": "sgd", "micro_batch_size": 2, **ENGINES[case.engine], **case.settings}
@@ -155,30 +139,6 @@ def trained(tmp_path_factory, assets, request):
         return plan(str(case))
 
     return finished
-
-
-def plain_loop(plan):
-    """The weights at the start, and the oracle's result from there."""
-    plain = plan.model_copy(update={"zero_stage": 0, "dtype": "fp32", "quantization": "none"})
-    model = AudioLlmTask(plan.stage, plan.record.lora).build(plain, torch.device("cpu"))
-    start = {
-        name: value.detach()
-        for name, value in by_stored_name(model).items()
-        if value.requires_grad or name.startswith("projector.")
-    }
-    start |= final_weights(plan.parent.path) if plan.parent else {}
-    quantization = {"none": None, "int8": {"load_in_8bit": True}, "nf4": NF4}[plan.quantization]
-    return start, oracle.train(
-        plan.stage,
-        start,
-        tuning=plan.tuning,
-        optimizer="sgd" if plan.optimizer == "sgd" else "adamw",
-        quantization=quantization and BitsAndBytesConfig(**quantization),
-    )
-
-
-def distance(these, those):
-    return torch.cat([(value - those[name]).flatten() for name, value in these.items()]).norm().item()
 
 
 @pytest.mark.parametrize("case", EXACT, ids=str)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lowres.config.checkpoints import Counters
 from lowres.config.settings import Settings
+from lowres.engines.cuda import configure_kernels
 from lowres.errors import ExitCode, LowresError
 
 # A module with this attribute set is gathered whole by ZeRO-3. It is for modules that read their children's
@@ -51,6 +52,8 @@ class Engine(ABC):
         device = self.accelerator.device
         # With one process, accelerate gives no index, and some of the libraries need one.
         self.device: torch.device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+        if self.device.type == "cuda":
+            configure_kernels()
         self.rank: int = self.accelerator.process_index
         self.expect("device", settings.device, self.device.type)
         self.expect("number of processes", settings.world_size, self.accelerator.num_processes)

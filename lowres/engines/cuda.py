@@ -38,6 +38,11 @@ def _free_bytes() -> dict[str, int]:
     return {uuid: int(mib) * 2**20 for uuid, mib in re.findall(r"(GPU-[\w-]+), (\d+)", output)}
 
 
+def configure_kernels() -> None:
+    # Otherwise a convolution in fp32 keeps only 10 bits of its inputs, and the card would change what is learnt.
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def send(value: Any, device: torch.device) -> Any:
     """Copy the tensors in nested lists and tuples to the device, without waiting for it to catch up."""
     if isinstance(value, torch.Tensor):
@@ -53,9 +58,8 @@ class CudaMeter:
 
     def __init__(self, cap: int | None) -> None:
         self._cap = cap
-        if cap:
-            total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total))
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (cap or total) / total))
 
     def capacity(self) -> int:
         """What torch can hold, beside the CUDA context and other programs."""

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 from lowres.launch.configs import prepare_launch
@@ -19,11 +20,12 @@ def launch_together(plans, environment=None, extras=None):
         launch.write()
         (launch.folder / "test.json").write_text(json.dumps((extras or {}).get(launch.folder.name, {})))
     first = launches[0]
-    command = [*first.command[: first.command.index("-m")], __file__, *(str(launch.folder) for launch in launches)]
+    command = [*first.command[: first.command.index("--quiet")], __file__, *(str(launch.folder) for launch in launches)]
     done = subprocess.run(
         command, env=os.environ | first.environment | (environment or {}), capture_output=True, text=True, timeout=600
     )
-    return done.stdout[-3000:] + done.stderr[-8000:]
+    errors = [path.read_text() for launch in launches for path in launch.folder.glob("error.txt")]
+    return done.stdout[-3000:] + done.stderr[-8000:] + "".join(errors)
 
 
 def main():
@@ -48,7 +50,13 @@ def main():
         extra = json.loads((folder / "test.json").read_text())
         control.pause_after = extra.get("pause_after", 0)
         os.environ["LOWRES_MEMORY_CAP"] = extra.get("cap", default_cap)
-        engine = run(folder / "plan.json", control)
+        try:
+            engine = run(folder / "plan.json", control)
+        except Exception:
+            (folder / "error.txt").write_text(traceback.format_exc())
+            if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+                raise  # the other ranks are inside a collective
+            continue
         engine.accelerator.wait_for_everyone()
     engine.close()
 

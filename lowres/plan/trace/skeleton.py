@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import redispatch_function
+from torch.autograd.graph import get_gradient_edge
 
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Dtype, Quantization, Settings
@@ -65,8 +65,9 @@ class Skeleton:
                 output = forward(self._model, batch)
             tracer.repeats = 0
             if gradients:
-                # A plain backward() would switch `kernels` off, and checkpointed layers are run again inside it.
-                redispatch_function(torch.autograd.backward, (), (getattr(output, "loss", output),), {})
+                # Given the tensor, backward() would switch `kernels` off, and checkpointed layers run again inside it.
+                loss = getattr(output, "loss", output)
+                torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
         return Trace(tracer.ledger.peak, tracer.operations, tracer.frozen_flops, tracer.differentiated_flops)
 
 
