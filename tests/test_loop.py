@@ -22,10 +22,12 @@ from lowres.plan.plan import PlannedData
 from lowres.train.checkpoints import find_saved, restore_optimizer
 from lowres.train.control import Control
 from lowres.train.job import Job
+from lowres.train.leaks import fragmentation_warning
 from lowres.train.loop import train
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
 from lowres.train.schedule import learning_rate
+from lowres.train.weights import save_final
 from tests.support.project import log_lines
 
 
@@ -63,7 +65,7 @@ class FitSlope:
 def fit(project):
     from accelerate.state import AcceleratorState
 
-    def fit(dtype, factors=(), task=None, optimizer="sgd", **stage):
+    def fit(dtype, factors=(), task=None, optimizer="sgd", final=False, **stage):
         stage = project.stage(**{"max_steps": 30, "schedule": "constant"} | stage)
         plan = project.plan(stage, dtype=dtype, optimizer=optimizer, packing=False, micro_batch_size=2)
         data = PlannedData(index=str(index.store(pa.table({"x": [-1.0, 1.0]}))), examples=2)
@@ -71,6 +73,8 @@ def fit(project):
         engine = join(plan)
         meter = CpuMeter(cap=2**30)
         model = torch.nn.Linear(1, 1, bias=False)
+        # For a quantized model, that would copy every frozen weight.
+        model.register_state_dict_pre_hook(lambda *_: pytest.fail("state_dict() was called"))
         saved, warnings = find_saved(plan, engine)
         start = saved.tensor("weight") if saved else torch.zeros(1, 1)
         engine.start(model, {model.weight: start}, weight_decay=0, max_grad_norm=0)
@@ -83,6 +87,8 @@ def fit(project):
                 restore_optimizer(job, saved)
             print(*warnings)
             train(job, saved.state.progress if saved else Progress())
+            if final:
+                save_final(job)
         return model.weight.item()
 
     yield fit
@@ -90,7 +96,8 @@ def fit(project):
 
 
 def test_any_task_trains(fit, project, capsys):
-    assert fit("fp32") == pytest.approx(2 * (1 - 0.8**30))
+    run_of(project).path.mkdir(parents=True)
+    assert fit("fp32", final=True) == load_file(run_of(project).weights)["weight"] == pytest.approx(2 * (1 - 0.8**30))
     lines = log_lines(project.folder)
     assert [line["step"] for line in lines] == list(range(1, 31))
     assert lines[0].keys() >= {"loss", "grad_norm", "learning_rate", "examples", "seconds"}
@@ -214,6 +221,11 @@ def test_memory_stays_flat_and_a_leak_is_named(fit, project):
     assert not log_lines(project.folder, "leak")
     fit("fp32", task=Leaky(()), max_steps=70)
     assert len(log_lines(project.folder, "leak")) == 1
+
+
+def test_fragmentation_is_told_from_a_full_device():
+    assert "4.0 GiB lies unused" in fragmentation_warning(live=12 * 2**30, reserved=16 * 2**30)
+    assert fragmentation_warning(live=15 * 2**30, reserved=16 * 2**30) is None
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Encoders and the composed model, in this process."""
 
+import json
 import shutil
 
 import pytest
@@ -108,3 +109,14 @@ def test_weights_missing_from_a_model_are_not_left_random(project):
     task = AudioLlmTask(project.plan(project.stage(encoder=folder)).stage, None)
     with pytest.raises(LowresError, match=r"conv2\.weight"):
         task.build(Settings(device="cpu"), CPU)
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_no_part_reaches_for_flash_attention_whatever_its_config_says(project, key):
+    for name in ("whisper", "llama"):
+        config = shutil.copytree(project.assets / name, project.folder / name) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {key: "flash_attention_2"}))
+    stage = project.stage(encoder=project.folder / "whisper", llm=project.folder / "llama")
+    plan = project.plan(stage, profile="2x32g-v100", packing=False, encoder_cache=False)
+    model = AudioLlmTask(plan.stage, plan.record.lora).build(plan, torch.device("cpu"))
+    assert {module.config._attn_implementation for module in model.modules() if hasattr(module, "config")} == {"sdpa"}

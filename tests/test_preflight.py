@@ -4,16 +4,22 @@ import os
 import shutil
 from collections import namedtuple
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from lowres.config.gpus import find_gpu
-from lowres.config.loading import load_profile
+from lowres.config.loading import load_profile, load_stage
 from lowres.config.sizes import GIB
 from lowres.engines import cuda
 from lowres.errors import LowresError
+from lowres.launch import findings
 from lowres.launch.findings import about_host_memory, about_library
 from lowres.launch.preflight import require_machine, require_room
+from lowres.launch.stages import plan_stages
+from scripts.model_shapes import SHAPES, save_config
+from tests.support.project import profile_overrides
 
 Usage = namedtuple("Usage", "free")
 
@@ -71,6 +77,18 @@ def test_disk_is_needed_for_the_weights_and_wanted_for_checkpoints(project, monk
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Usage(1000))
     with pytest.raises(LowresError, match="trained weights take"):
         require_room(plan, notes.append)
+
+
+@pytest.mark.parametrize(("offload", "warned"), [("none", False), ("parameters", True)])
+def test_eight_ranks_of_13b_are_weighed_against_64_gb_of_host_memory(project, monkeypatch, offload, warned):
+    llm = save_config(project.folder / "13b", SHAPES["Llama-13B"])
+    source = load_profile("4x24g", profile_overrides(devices=8, zero_stage=3, offload=offload, quantization="none"))
+    (planned,) = plan_stages([load_stage(project.stage(llm=llm))], source, rehearse=False, dry_run=True, no_data=True)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * 10**9))
+    monkeypatch.setattr(findings, "_CGROUP_LIMITS", ())
+    notes = []
+    require_room(planned.plan, notes.append)
+    assert any("host memory" in note and "-9" in note for note in notes) == warned
 
 
 def test_host_memory_and_libraries():

@@ -1,5 +1,7 @@
 """Runs that change machines or run out of memory, in real processes, against an undisturbed one."""
 
+import json
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from lowres.config.checkpoints import latest_state
 from lowres.config.loading import load_profile, load_stage
 from lowres.errors import LowresError
 from lowres.launch.stages import plan_stages
+from tests.support import tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines
 from tests.support.running import Running
@@ -43,6 +46,14 @@ def cap(plan, *shares):
     return ",".join(f"{(plan.memory.phases['training'] - (1 - share) * activations) / 1024:f}KiB" for share in shares)
 
 
+def evaluating(project, name, count):
+    """On rows so long that evaluation takes more memory than training."""
+    clips = [str(project.assets / f"{number % 8}.wav") for number in range(count)]
+    rows = tiny.write_rows(project.folder / f"{name}.jsonl", [{"audio": at, "response": "low " * 100} for at in clips])
+    stage = project.stage(name, max_steps=1, data={"eval": str(rows), "max_tokens": 500})
+    return project.plan(stage, micro_batch_size=8, gradient_checkpointing=True).changed(probes=[])
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, assets):
     project = Project(tmp_path_factory.mktemp("resume"), assets)
@@ -62,7 +73,13 @@ def runs(tmp_path_factory, assets):
     caps = {name: {"cap": cap(short[name], *shares)} for name, (_, shares) in SHORT.items()}
     begun = [plan(name, first) for name, (first, _) in moves.items()] + [plan("short-zero2", ONE), plan("refused", ONE)]
     pauses = {plan.run.path.name: {"pause_after": 2} for plan in begun}
-    launch([plan("undisturbed", ONE), *begun, *short.values()], pauses | caps)
+    few, many, tight = (evaluating(project, name, rows) for name, rows in (("few", 8), ("many", 80), ("tight", 8)))
+    training, evaluation = (few.memory.phases[phase] for phase in ("training", "evaluation"))
+    caps |= {
+        "many": {"cap": f"{1.02 * evaluation / 1024:f}KiB"},
+        "tight": {"cap": f"{(training + evaluation) // 2048}KiB"},
+    }
+    launch([plan("undisturbed", ONE), *begun, *short.values(), few, many, tight], pauses | caps)
     launch([plan(name, second) for name, (_, second) in moves.items()], {})
 
     def finished(name):
@@ -118,6 +135,14 @@ def test_zero_starts_again_with_smaller_micro_batches(runs, name, settings, prob
         assert "Traceback" not in running.ends_with(0)
     assert_undisturbed(runs, name)
     assert log_lines(runs(name), "oom")[0]["step"] == (0 if probed else 3)
+
+
+@pytest.mark.parametrize(("name", "runs_out"), [("many", False), ("tight", True)])
+def test_evaluation_takes_no_more_for_ten_times_the_rows_and_survives_a_shortage(runs, name, runs_out):
+    (found,), (wanted,) = (log_lines(runs(run), "eval") for run in (name, "few"))
+    assert found["metrics"] == pytest.approx(wanted["metrics"], rel=1e-5)
+    events = [line["event"] for line in map(json.loads, (runs(name) / "metrics.jsonl").open()) if "event" in line]
+    assert events[events.index("memory") + 1 :] == ["oom"] * runs_out + ["eval"]
 
 
 def test_a_changed_stage_is_refused_unless_it_restarts(runs):

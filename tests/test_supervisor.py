@@ -1,6 +1,8 @@
 """Kills, signals, stuck ranks and rows that do not fit, under the real supervisor."""
 
 import signal
+import socket
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -46,9 +48,15 @@ def test_kills_at_any_moment_change_nothing_even_with_dropout(project):
         running.launcher.kill()
         assert are_gone(family), "workers outlived their launcher"
     with Running(plan) as running:
+        running.until(lambda: "resumed" in running.output)
+        worker, saved = running.worker(0), newest_first(plan.run)[0].step
+        running.until(lambda: f'{{"step": {saved + 6},' in plan.run.metrics.read_text(), pause=0)  # between two saves
+        worker.kill()
+        running.ends_with(1)
+    with Running(plan) as running:
         running.ends_with(0)
 
-    assert len(log_lines(plan.run.path, "resume")) == 2
+    assert len(log_lines(plan.run.path, "resume")) == 3
     assert [line["step"] for line in log_lines(plan.run.path)] == list(range(1, 151))
     torch.testing.assert_close(final_weights(plan.run.path), final_weights(undisturbed.run.path), rtol=0, atol=1e-5)
     assert sorted(path.name for path in plan.run.checkpoints.iterdir()) == ["step-144", "step-148"]
@@ -78,12 +86,17 @@ def test_signals_save_and_a_second_launch_is_refused(project, number, settings):
     assert asked.step < last.step == log_lines(plan.run.path)[-1]["step"]
 
 
-def test_a_stuck_rank_is_named(project):
-    with Running(project.plan(project.stage(**ENDLESS), devices=2), LOWRES_STALL_SECONDS="5") as running:
-        running.until_training()
-        family, worker = running.family(), running.worker(1)
-        worker.suspend()
-        assert "is stuck in step" in running.ends_with(1)
+def test_ranks_meet_though_torchs_port_is_taken_and_a_stuck_one_is_named(project):
+    plan = project.plan(project.stage(**ENDLESS), devices=2)
+    with socket.socket() as other_launch:
+        with suppress(OSError):  # taken already
+            other_launch.bind(("127.0.0.1", 29500))
+            other_launch.listen()
+        with Running(plan, LOWRES_STALL_SECONDS="5") as running:
+            running.until_training()
+            family, worker = running.family(), running.worker(1)
+            worker.suspend()
+            assert "rank 1 is stuck in step" in running.ends_with(1)
     assert are_gone(family)
 
 

@@ -70,6 +70,9 @@ class CudaMeter:
     def live(self) -> int:
         return torch.cuda.memory_allocated()
 
+    def reserved(self) -> int:
+        return torch.cuda.memory_reserved()
+
     @contextmanager
     def watching(self) -> Iterator[Reading]:
         torch.cuda.empty_cache()

@@ -32,6 +32,9 @@ class CpuMeter(TorchDispatchMode):
         """None without a cap, since training is then not watched."""
         return self._ledger.live if self._cap else None
 
+    def reserved(self) -> None:
+        """The CPU has no allocator of torch's to hold memory back."""
+
     @contextmanager
     def watching(self) -> Iterator[Reading]:
         self._take_census()

@@ -109,7 +109,7 @@ class _Workers:
             # Counted in looks, not by the clock, which also runs while the machine sleeps.
             looks, last_seen = (looks + 1 if statuses == last_seen else 0), statuses
             if working and looks * _POLL_SECONDS > patience:
-                self._give_up_on(min(working, key=lambda status: (status.beats, status.time)), patience)
+                self._give_up_on(min(working, key=self._liveliness), patience)
             time.sleep(_POLL_SECONDS)
 
     def kill(self) -> None:
@@ -136,6 +136,13 @@ class _Workers:
 
     def _alive(self, status: RankStatus) -> bool:
         return status.pid in self._processes and _running(self._processes[status.pid])
+
+    def _liveliness(self, status: RankStatus) -> tuple[bool, int, float]:
+        """A rank that is suspended, or waits for a disk, may have got as far as those that wait for it."""
+        held = False
+        with suppress(psutil.NoSuchProcess, KeyError):
+            held = self._processes[status.pid].status() in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)
+        return not held, status.beats, status.time
 
     def _send(self, number: int, statuses: list[RankStatus]) -> None:
         for status in filter(self._alive, statuses):

@@ -23,11 +23,12 @@ class Pretrained:
     key: str  # the stage key that names it
 
     def config(self) -> PreTrainedConfig:
-        return self.load(AutoConfig, "config.json")
+        """transformers then picks SDPA where it can. A config.json may ask for FlashAttention, which a V100 lacks."""
+        return self.load(AutoConfig, "config.json", attn_implementation=None)
 
-    def load(self, auto_class: Any, what: str) -> Any:
+    def load(self, auto_class: Any, what: str, **options: Any) -> Any:
         with self._explaining(what):
-            return auto_class.from_pretrained(self.name, trust_remote_code=False)
+            return auto_class.from_pretrained(self.name, trust_remote_code=False, **options)
 
     def model(
         self,

@@ -1,10 +1,22 @@
-"""Notice memory that creeps up between steps, well before it runs out."""
+"""Tell the two ways in which memory creeps up: tensors that are kept, and gaps between them."""
 
 from collections import deque
 
 from lowres.config.sizes import format_bytes
 
 _WINDOW = 20
+# Twice what the plan allows for.
+_FRAGMENTED = 1.2
+
+
+def fragmentation_warning(live: int | None, reserved: int | None) -> str | None:
+    """For the moment when memory ran out, by which the allocator has given back all that it can."""
+    if not live or not reserved or reserved < _FRAGMENTED * live:
+        return None
+    return (
+        f"warning: {format_bytes(reserved - live)} lies unused between {format_bytes(live)} of tensors; this is "
+        "fragmentation, not a leak, so keep `expandable_segments:True` in PYTORCH_CUDA_ALLOC_CONF"
+    )
 
 
 class LeakWatch:

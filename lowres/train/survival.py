@@ -11,6 +11,7 @@ from lowres.data.batching import Limits
 from lowres.data.index import Example
 from lowres.errors import counted
 from lowres.train.job import Job
+from lowres.train.leaks import fragmentation_warning
 from lowres.train.loading import MicroBatch, Step, kin_of, load_steps
 
 R = TypeVar("R")
@@ -66,6 +67,8 @@ def surviving(
             try:
                 result = attempt(number, step._replace(micro_batches=watched(step)))
             except torch.OutOfMemoryError:
+                if warning := fragmentation_warning(job.meter.live(), job.meter.reserved()):
+                    print(f"step {number}, rank {engine.rank}: {warning}", flush=True)
                 failures.append(len(in_hand))
                 break
             _compare_notes(job, number, failures, gave_up=False)
