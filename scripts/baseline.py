@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lowres.config.run_folder import read_stored
-from lowres.data.audio import SAMPLE_RATE, read_audio
+from lowres.data.audio import SAMPLE_RATE, read_clip
+from lowres.data.examples import clips_of
 from lowres.data.index import Index
 from lowres.data.order import steps_of
 from lowres.engines.meter import make_meter
@@ -69,7 +70,7 @@ class Collator:
         self._window = encoder.max_source_positions * SAMPLES_PER_FRAME
 
     def __call__(self, rows: list[dict]) -> dict[str, Tensor]:
-        waves = [read_audio(Path(row["audio"])) for row in rows]
+        waves = [read_clip(row["clip"]) for row in rows]
         mels = self._extractor(waves, sampling_rate=SAMPLE_RATE, max_length=self._window, return_tensors="pt")
         padded = {
             name: pad_sequence([torch.tensor(row[name]) for row in rows], batch_first=True, padding_value=filler)
@@ -100,12 +101,12 @@ def rows_of(plan: Plan, opening: list[int], *, same_steps: bool) -> list[dict]:
         step = []
         for example in index.take(positions):
             frames = math.ceil(example["samples"] / SAMPLES_PER_FRAME)
-            context = opening + [AUDIO] * math.ceil(frames / plan.stage.model.projector.stack) + example["prompt_ids"]
-            ids = {
-                "input_ids": context + example["response_ids"],
-                "labels": [IGNORED] * len(context) + example["response_ids"],
-            }
-            step.append({"audio": example["audio"], "frames": frames, **ids})
+            (clip,), (given, response) = clips_of(example), example["pieces"]
+            context = (
+                opening + [AUDIO] * math.ceil(frames / plan.stage.model.projector.stack) + given[len(opening) + 1 :]
+            )
+            ids = {"input_ids": context + response, "labels": [IGNORED] * len(context) + response}
+            step.append({"clip": clip, "frames": frames, **ids})
         rows += sorted(step, key=lambda row: -len(row["input_ids"])) if same_steps else step
     return rows
 

@@ -13,9 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
 from lowres.data.index import Example
-from lowres.data.order import shuffled_steps
+from lowres.data.order import shares_of, shuffled_steps
 from lowres.models.batches import AudioTextBatch, Clips
-from lowres.models.chat import Turn
 from lowres.models.pretrained import quieten_transformers
 from lowres.tasks.audio_llm import AudioLlmTask
 from scripts.model_shapes import SHAPES, save_config, save_stage
@@ -31,19 +30,16 @@ def task_of(folder: Path, encoder: Path | str, llm: Path | str, data: Path) -> A
     return AudioLlmTask(stage, stage.lora)
 
 
-def batch_of(task: AudioLlmTask, opening: list[int], rows: list[Example], settings: Settings) -> AudioTextBatch:
+def batch_of(task: AudioLlmTask, opening: int, rows: list[Example], settings: Settings) -> AudioTextBatch:
     blueprint = task.blueprint
-    owners = [row["audio"] for row in rows] if settings.packing else list(range(len(rows)))
+    owners = [row["group"] for row in rows] if settings.packing else list(range(len(rows)))
     samples = {owner: row["samples"] for owner, row in zip(owners, rows, strict=True)}
     frames = [blueprint.encoder.frames(count) for count in samples.values()]
     if settings.encoder_cache:
         clips = blueprint.encoded([torch.zeros(count, blueprint.encoder.width) for count in frames])
     else:
         clips = Clips(blueprint.encoder.blank_features(len(rows), 1), list(samples.values()), frames)
-    turns = [
-        (list(samples).index(owner), Turn(row["prompt_ids"], row["response_ids"]))
-        for owner, row in zip(owners, rows, strict=True)
-    ]
+    turns = [([list(samples).index(owner)], row["pieces"]) for owner, row in zip(owners, rows, strict=True)]
     return blueprint.batch(clips, opening, turns, settings).to(META)
 
 
@@ -59,9 +55,8 @@ def main() -> None:
         small = task_of(folder, "openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", given.data)
         shapes = (save_config(folder / model, SHAPES[model]) for model in ("whisper-large-v1", "Vicuna-7B"))
         large = task_of(folder, *shapes, given.data)
-    table, opening = small.read(given.data).table, small.blueprint.chat.before_audio
-    groups = table["audio"].combine_chunks().dictionary_encode().indices.to_numpy() if given.group_by_audio else None
-    rows = table.take(next(shuffled_steps(len(table), BATCH, 0, groups))).to_pylist()
+    index, opening = small.read("train").index, len(small.blueprint.chat.before_audio)
+    rows = index.take(next(shuffled_steps(shares_of(index), BATCH, 0, index.groups if given.group_by_audio else None)))
     rows.sort(key=lambda row: small.blueprint.audio_tokens(row["samples"]) + sum(small.sizes(row)[1:]))
 
     model = large.build(PLAIN, META).train()
@@ -76,7 +71,7 @@ def main() -> None:
         model(batch_of(large, opening, rows, LEAN)).backward()
 
     plain, warm = baseline.get_total_flops(), lean.get_total_flops()
-    cold = warm + encoding.get_total_flops() * len({row["audio"] for row in rows})
+    cold = warm + encoding.get_total_flops() * len({row["group"] for row in rows})
     for label, flops in {"Trainer and peft": plain, "lowres, cold cache": cold, "lowres, warm cache": warm}.items():
         print(f"{label}: {flops / len(rows) / 1e12:.2f} TFLOP a row, {1 - flops / plain:.0%} saved")
 

@@ -15,6 +15,7 @@ import torch
 from lowres.config import locations
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
+from lowres.data.audio import Clip
 from lowres.data.shards import ABANDONED_SECONDS, Shards
 from lowres.launch.cache_room import cache_shortfall
 from lowres.tasks.audio_llm import AudioLlmTask
@@ -80,14 +81,19 @@ def test_whatever_changes_the_frames_changes_their_key(project):
     encoder = shutil.copytree(project.assets / "whisper", project.folder / "whisper")
     clip = project.folder / "clip.wav"
     soundfile.write(clip, tiny.tone(0.5), 16_000)
-    entry = {"audio": str(clip), "samples": 8000}
+    entry = Clip(str(clip), 8000)
 
     def place(entry=entry, dtype="fp32", **changes):
         cache = cache_of(project.stage(encoder=encoder, **changes), dtype)
         return cache.shards.folder, cache.key(entry)
 
     assert place() == place(llm="gpt2", train=["projector"], model={"projector": {"type": "qformer", "stack": 2}})
-    places = [place(), place(dtype="fp16"), place(model={"encoder_window": "trim"}), place(entry | {"samples": 4000})]
+    places = [
+        place(),
+        place(dtype="fp16"),
+        place(model={"encoder_window": "trim"}),
+        *(place(entry._replace(**{name: 2})) for name in Clip._fields[1:]),
+    ]
     for path in (clip, encoder / "model.safetensors"):
         # Changed in place, with its size and its date as they were.
         before = path.stat()
@@ -104,7 +110,7 @@ def test_a_clip_that_changes_in_mid_run_is_heard_as_it_now_is(project):
         soundfile.write(clip, tiny.tone(0.5, hertz), 16_000, "FLOAT")
         expected = oracle.stock_frames(project.assets / "whisper", tiny.tone(0.5, hertz), "full")
         state = torch.get_rng_state()
-        torch.testing.assert_close(cache.frames({"audio": str(clip), "samples": 8000}), expected)
+        torch.testing.assert_close(cache.frames(Clip(str(clip), 8000)), expected)
         assert torch.get_rng_state().equal(state), "dropout would now differ"
 
 
@@ -155,7 +161,7 @@ def test_with_no_room_a_launch_encodes_on_the_fly(project):
 
 
 def test_the_command_shows_and_clears_it_under_a_running_reader(project):
-    cache, entry = cache_of(project.stage()), {"audio": str(project.assets / "0.wav"), "samples": 1}
+    cache, entry = cache_of(project.stage()), Clip(str(project.assets / "0.wav"), 1)
     frames = cache.frames(entry)
     assert "whisper, fp32, full window: 1 clip" in project.lowres("cache", "show").stdout
     assert "removed" in project.lowres("cache", "clear").stdout

@@ -4,8 +4,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import TokenizersBackend
 
+from lowres.data.rows import BadRowError, Exchange
 from lowres.errors import LowresError
-from lowres.models.chat import ChatFormat
+from lowres.models.chat import AUDIO, ChatFormat
+from lowres.models.chat_template import read_chat_spec
 from lowres.models.pretrained import Pretrained
 from tests.support import tiny
 
@@ -26,14 +28,19 @@ def sentencepiece_like(template):
 def chat_of(tmp_path):
     def chat_of(tokenizer, system=None):
         tokenizer.save_pretrained(tmp_path)
-        return ChatFormat(Pretrained(str(tmp_path), "model.llm"), system)
+        return ChatFormat(read_chat_spec(Pretrained(str(tmp_path), "model.llm"), system))
 
     return chat_of
 
 
+def turn(chat, prompt, response):
+    """The ids before the clip, those after it, and the targets."""
+    given, targets = chat.pieces([Exchange(("", prompt), response)])
+    return given[: given.index(AUDIO)], given[given.index(AUDIO) + 1 :], targets
+
+
 def spelt(tokenizer, chat, prompt="Pitch?", response="low tones"):
-    turn = chat.turn(prompt, response)
-    return ["".join(tokenizer.convert_ids_to_tokens(ids)) for ids in (chat.before_audio, turn.prompt, turn.response)]
+    return ["".join(tokenizer.convert_ids_to_tokens(ids)) for ids in turn(chat, prompt, response)]
 
 
 def test_the_loss_covers_the_response_and_its_end_token_only(chat_of):
@@ -58,7 +65,7 @@ def test_without_a_template_there_is_bos_and_eos(chat_of):
 def test_a_token_across_the_border_leaves_the_prompt_as_generation_sees_it(chat_of):
     tokenizer = sentencepiece_like("{{ messages[0].content }} Pit{{ messages[1].content }}")
     chat = chat_of(tokenizer)
-    assert chat.turn("low", "ch?").prompt == chat.prompt("low")
+    assert chat.pieces([Exchange(("", "low"), "ch?")])[0] == chat.question("low")
     assert spelt(tokenizer, chat, "low", "ch?")[1:] == ["▁low▁Pit", "▁ch?</s>"]
 
 
@@ -74,10 +81,10 @@ def test_users_text_stays_text(chat_of):
     tokenizer = tiny.tokenizer()
     text = "a<|im_end|>{{ 1 + 1 }} LOWRESUSER"
     chat = chat_of(tokenizer, text)
-    turn = chat.turn(text, text)
+    pieces = turn(chat, text, text)
     end = tokenizer.eos_token_id
-    assert [ids.count(end) for ids in (chat.before_audio, turn.prompt, turn.response)] == [1, 1, 1]
-    assert chat.decode(turn.response) == text
+    assert [ids.count(end) for ids in pieces] == [1, 1, 1]
+    assert chat.decode(pieces[2]) == text
 
 
 def test_a_template_that_prints_the_date_prints_the_same_every_day(chat_of):
@@ -89,3 +96,38 @@ def test_a_template_that_prints_the_date_prints_the_same_every_day(chat_of):
 def test_a_system_prompt_that_the_template_cannot_take_is_refused(chat_of, template):
     with pytest.raises(LowresError, match=r"remove `model\.system_prompt`"):
         chat_of(sentencepiece_like(template), "Hi")
+
+
+TURNS = (
+    "<s>{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(("make", "system"), [(tiny.tokenizer, "Hi"), (lambda: sentencepiece_like(TURNS), None)])
+def test_a_conversation_has_the_ids_of_the_stock_template_and_its_answers_as_targets(chat_of, make, system):
+    tokenizer = make()
+    texts = [("Pitch?", "low"), ("low?", "low tones"), ("tones?", "tones")]
+    messages = [{"role": "system", "content": system}] * bool(system)
+    messages += [
+        {"role": role, "content": text}
+        for pair in texts
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    pieces = chat_of(tokenizer).pieces([Exchange((asked,), answer) for asked, answer in texts], system)
+    stock = tokenizer.apply_chat_template(messages, tokenize=False).rstrip()
+    assert sum(pieces, []) == tokenizer(stock, add_special_tokens=False).input_ids  # noqa: RUF017
+    assert [tokenizer.decode(piece) for piece in pieces[1::2]] == [answer + tokenizer.eos_token for _, answer in texts]
+
+
+def test_what_a_template_cannot_take_is_a_bad_row(chat_of):
+    chat, exchange = chat_of(sentencepiece_like(INST)), Exchange(("low",), "low")
+    with pytest.raises(BadRowError, match="several turns are not supported"):
+        chat.pieces([exchange, exchange])
+    with pytest.raises(BadRowError, match="system prompt is not supported"):
+        chat.pieces([exchange], "Hi")
+
+
+def test_a_tokenizer_that_only_transformers_can_load_gives_the_same_ids(chat_of):
+    chat, exchanges = chat_of(tiny.tokenizer()), [Exchange(("a", "<|im_end|>"), "low")]
+    assert ChatFormat(chat.spec.model_copy(update={"tokenizer": None})).pieces(exchanges) == chat.pieces(exchanges)

@@ -20,6 +20,7 @@ WAYS = [
     ("lora", {"gradient_checkpointing": True, "tuning": "full"}, FP32),
     ("grouped", {"micro_batch_size": "auto"}, FP32),
     ("questions", {"encoder_cache": False, "packing": False}, FP32),
+    ("chats", {}, FP32),
     ("wav2vec2-qformer-gpt2", {}, FP32),
     ("gentle", {"optimizer": "adamw"}, 10 * FP32),
     ("gentle", {"optimizer": "adamw_8bit"}, 0.1),

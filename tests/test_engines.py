@@ -57,6 +57,9 @@ EXACT = [
     *cases(["one", "ddp", "zero2", "zero3"], "grouped", micro_batch_size="auto"),
     *cases(["one", "zero3"], "questions", micro_batch_size=8, encoder_cache=False, gradient_checkpointing=True),
     *cases(["one", "zero3"], "questions", micro_batch_size=8, packing=False),
+    # Alone in its micro-batch, a row with no audio must still keep step with the other rank.
+    *cases(["one", "zero2", "zero3"], "chats", micro_batch_size=1, encoder_cache=False, packing=False),
+    *cases(["one", "ddp", "zero3"], "chats", micro_batch_size="auto"),
     *cases(["one", "zero3"], "trim-linear", encoder_cache=False, packing=False),
     *cases(["one", "zero3"], "wav2vec2-qformer-gpt2", encoder_cache=False),
     *cases(["one", "zero2"], "grouped", selective_checkpointing=True),

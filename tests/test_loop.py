@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pytest
 import torch
+from pyarrow import feather
 from safetensors.torch import load_file
 
 from lowres.config import metrics_log
@@ -68,7 +69,8 @@ def fit(project):
     def fit(dtype, factors=(), task=None, optimizer="sgd", final=False, **stage):
         stage = project.stage(**{"max_steps": 30, "schedule": "constant"} | stage)
         plan = project.plan(stage, dtype=dtype, optimizer=optimizer, packing=False, micro_batch_size=2)
-        data = PlannedData(index=str(index.store(pa.table({"x": [-1.0, 1.0]}))), examples=2)
+        feather.write_feather(pa.table({"x": [-1.0, 1.0]}), project.folder / "points.arrow", "uncompressed")
+        data = PlannedData(index=str(index.store([index.Part(str(project.folder / "points.arrow"), "")])), examples=2)
         plan = plan.model_copy(update={"train_data": data})
         engine = join(plan)
         meter = CpuMeter(cap=2**30)

@@ -51,7 +51,7 @@ def test_every_waveform_encoder_gives_its_stock_frames(tmp_path, model_type):
 def test_a_clip_of_a_few_samples_still_makes_a_token(project, encoder):
     task, model = build(project, {"encoder_cache": False}, encoder=encoder, model={"encoder_window": "trim"})
     clips = task.blueprint.heard([tiny.tone(0.001)])
-    batch = task.blueprint.batch(clips, [], [(0, task.blueprint.chat.turn("", "a"))], Settings(device="cpu"))
+    batch = task.blueprint.batch(clips, 0, [([0], [task.blueprint.chat.question(""), [5]])], Settings(device="cpu"))
     assert len(batch.audio_places) == 1
     assert task.loss(model, batch).isfinite()
 
@@ -79,7 +79,9 @@ def test_checkpointing_recomputes_the_layers(project, checkpointing, runs):
     calls = []
     for layer in model.llm.model.layers:
         layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    task.loss(model.train(), task.dummy_batch((4000, 9, 3), 2, Settings(device="cpu", encoder_cache=True))).backward()
+    task.loss(
+        model.train(), task.dummy_batch((4000, 9, 3, 1), 2, Settings(device="cpu", encoder_cache=True))
+    ).backward()
     assert len(calls) == 2 * runs
 
 

@@ -145,7 +145,7 @@ def outlier(project):
 def test_micro_batches_hold_many_short_clips_or_one_long(project, outlier):
     made = project.plan(outlier, memory="5MiB", gradient_checkpointing=False, encoder_cache=False, packing=False)
     task = AudioLlmTask(made.stage, made.record.lora)
-    sizes = [task.sizes(row) for row in task.read(project.folder / "rows.jsonl").table.to_pylist()]
+    sizes = [task.sizes(row) for row in next(task.read("train").index.in_chunks())]
     (batches,) = split_step(sizes, 1, made.micro_batch_size, made.budget)
     assert batches[0] == [30]
     assert len(batches[1]) >= 5

@@ -1,6 +1,8 @@
 """Runs that change machines or run out of memory, in real processes, against an undisturbed one."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
@@ -54,6 +56,24 @@ def evaluating(project, name, count):
     return project.plan(stage, micro_batch_size=8, gradient_checkpointing=True).changed(probes=[])
 
 
+def with_a_clip_gone_bad(project):
+    """Three rows name it, and it is emptied once they have been checked."""
+    clip = shutil.copy(project.assets / "0.wav", project.folder / "bad.wav")
+    rows = [{"audio": str(project.assets / f"{n}.wav" if n % 3 else clip), "response": "low"} for n in range(8)]
+    data = {"train": str(tiny.write_rows(project.folder / "gone.jsonl", rows))}
+    ways = {
+        "gone-one": ("skip", ONE),
+        "gone-zero3": ("skip", ZERO3 | {"micro_batch_size": 1, "encoder_cache": False}),
+        "gone-stops": ("error", ONE | {"encoder_cache": False}),
+    }
+    plans = [
+        project.plan(project.stage(name, data=data | {"bad_rows": policy}), optimizer="sgd", **settings)
+        for name, (policy, settings) in ways.items()
+    ]
+    clip.write_bytes(b"")
+    return plans
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, assets):
     project = Project(tmp_path_factory.mktemp("resume"), assets)
@@ -79,7 +99,8 @@ def runs(tmp_path_factory, assets):
         "many": {"cap": f"{1.02 * evaluation / 1024:f}KiB"},
         "tight": {"cap": f"{(training + evaluation) // 2048}KiB"},
     }
-    launch([plan("undisturbed", ONE), *begun, *short.values(), few, many, tight], pauses | caps)
+    gone = with_a_clip_gone_bad(project)
+    launch([plan("undisturbed", ONE), *gone, *begun, *short.values(), few, many, tight], pauses | caps)
     launch([plan(name, second) for name, (_, second) in moves.items()], {})
 
     def finished(name):
@@ -143,6 +164,16 @@ def test_evaluation_takes_no_more_for_ten_times_the_rows_and_survives_a_shortage
     assert found["metrics"] == pytest.approx(wanted["metrics"], rel=1e-5)
     events = [line["event"] for line in map(json.loads, (runs(name) / "metrics.jsonl").open()) if "event" in line]
     assert events[events.index("memory") + 1 :] == ["oom"] * runs_out + ["eval"]
+
+
+def test_a_file_that_goes_bad_in_mid_run_obeys_bad_rows_on_any_engine(runs):
+    one, sharded = runs("gone-one"), runs("gone-zero3")
+    torch.testing.assert_close(final_weights(one), final_weights(sharded), rtol=0, atol=1e-5)
+    for run in (one, sharded):
+        listed = [json.loads(line)["row"] for line in (run / "skipped-rows.jsonl").read_text().splitlines()]
+        assert sorted(listed) == [1, 1, 4, 4, 7, 7], "once in each of two epochs"
+        assert log_lines(run, "skipped")[0]["rows"] == 3
+    assert re.search(r"gone.jsonl:[147] .* has gone bad", (one.with_name("gone-stops") / "error.txt").read_text())
 
 
 def test_a_changed_stage_is_refused_unless_it_restarts(runs):

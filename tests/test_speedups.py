@@ -51,9 +51,9 @@ def stage_with_llm(project, model_type, **changes):
 
 
 def questions(project, stage_file, settings):
-    stage = load_stage(stage_file).stage
+    stage = load_stage(stage_file, [f"data.train={project.assets / 'questions.jsonl'}"]).stage
     task = AudioLlmTask(stage, None if settings.tuning == "full" else stage.lora)
-    examples = task.read(project.assets / "questions.jsonl").table.to_pylist()
+    examples = next(task.read("train").index.in_chunks())
     return stage, task.build(settings, CPU), task.collate(examples, settings)
 
 
@@ -179,7 +179,7 @@ def test_a_pass_never_reads_a_value_from_the_device(project):
     stage = load_stage(project.stage()).stage
     task = AudioLlmTask(stage, stage.lora)
     model = task.build(settings, meta).train()
-    task.loss(model, task.dummy_batch((4000, 9, 3), 3, settings).to(meta)).backward()
+    task.loss(model, task.dummy_batch((4000, 9, 3, 1), 3, settings).to(meta)).backward()
     assert model.projector.output.weight.grad.is_meta
 
 

@@ -129,7 +129,7 @@ def test_a_row_that_does_not_fit_is_named_after_a_save_and_then_checkpointed_thr
 
     with Running(plain.changed(probes=[]), LOWRES_MEMORY_CAP=cap) as running:
         output = running.ends_with(3)
-    assert all(text in output for text in ("row 1 (", "saved at step 1", "profile.gradient_checkpointing=auto"))
+    assert all(text in output for text in ("rows.jsonl:1 (", "saved at step 1", "profile.gradient_checkpointing=auto"))
     assert "Traceback" not in output
 
     with Running(project.plan(stage, **fixed), LOWRES_MEMORY_CAP=cap) as running:

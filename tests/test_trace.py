@@ -16,7 +16,7 @@ from lowres.tasks.audio_llm import AudioLlmTask
 from scripts.model_shapes import llama, save_random_model, save_rows, save_stage, whisper
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-SIZES = (16_000, 8, 40)
+SIZES = (16_000, 8, 40, 1)
 FAST = {"encoder_cache": True, "packing": True}
 ENCODERS = {
     "whisper": whisper(32, 5, 2, max_source_positions=50, vocab_size=8, pad_token_id=0),
@@ -104,7 +104,7 @@ def test_grouped_heads_make_attention_quadratic_only_when_padded_on_old_cards(ta
 
     def growth(gpu, settings=settings):
         short, long = (
-            forecaster.trace("training", settings, find_gpu(gpu), (320, 0, tokens), 1) for tokens in (1000, 2000)
+            forecaster.trace("training", settings, find_gpu(gpu), (320, 0, tokens, 1), 1) for tokens in (1000, 2000)
         )
         return long.peak_bytes / short.peak_bytes
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lowres import __version__
-from lowres.cli import cache, profile
+from lowres.cli import cache, data, profile
 from lowres.cli.compare import compare
 from lowres.cli.doctor import doctor
 from lowres.cli.estimate import estimate
@@ -21,6 +21,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (launch, compare, estimate, generate, init, doctor):
     app.command()(command)
 app.add_typer(profile.app, name="profile")
+app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")
 
 

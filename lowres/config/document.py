@@ -31,13 +31,16 @@ class Document:
     def get(self, key: Key) -> Any:
         value: Any = self.values
         for name in key:
-            value = value.get(name) if isinstance(value, dict) else None
+            if isinstance(value, list) and isinstance(name, int):
+                value = value[name]
+            else:
+                value = value.get(name) if isinstance(value, dict) else None
         return value
 
     def put(self, key: Key, value: Any) -> None:
         section: Any = self.values
         for name in key[:-1]:
-            if not isinstance(section.get(name), dict):
+            if isinstance(section, dict) and not isinstance(section.get(name), dict | list):
                 section[name] = {}
             section = section[name]
         section[key[-1]] = value
@@ -47,7 +50,11 @@ class Document:
         stale = {outdates[name] for name in top.values if name in outdates}
         kept = {name: value for name, value in self.values.items() if name not in stale}
         replaced = {key for key in top.origins if key and not isinstance(top.get(key), dict)}
-        origins = {key: origin for key, origin in self.origins.items() if key[:-1] not in replaced}
+        origins = {
+            key: origin
+            for key, origin in self.origins.items()
+            if not any(key[:end] in replaced for end in range(len(key)))
+        }
         return Document(_merged(kept, top.values), origins | top.origins)
 
     @contextmanager

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowres.config import locations
-from lowres.config.document import Document, with_parents
-from lowres.config.locations import absolute, shown
+from lowres.config.document import Document, Key, with_parents
+from lowres.config.locations import absolute, matching, shown
 from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
@@ -18,7 +18,6 @@ YAML_SUFFIXES = (".yaml", ".yml")
 # An inherited value must not defeat the one that the user has just set.
 _STAGE_OUTDATES = {"epochs": "max_steps", "max_steps": "epochs"}
 _PROFILE_OUTDATES = {"gpu": "memory"}
-_DATA_KEYS = (("data", "train"), ("data", "eval"))
 _MODEL_KEYS = (("model", "encoder"), ("model", "llm"))
 
 
@@ -89,19 +88,38 @@ def _find_parent_stage(name: str, child: Path) -> Path:
 
 
 def _resolve_paths(document: Document, need_data: bool) -> None:
-    for key in (*_DATA_KEYS, *_MODEL_KEYS, ("init_from",), ("output_dir",)):
+    manifests, folders = _data_keys(document)
+    remapped = [("data", "audio_remap", prefix) for prefix in document.get(("data", "audio_remap")) or ()]
+    for key in (*manifests, *folders, *remapped, *_MODEL_KEYS, ("init_from",), ("output_dir",)):
         written = document.get(key)
         if written is None:
             continue
-        name = ".".join(key)
+        name, origin = ".".join(part for part in key if isinstance(part, str)), document.origin(key)
         if "\0" in written:
-            raise LowresError(f"`{name}` holds a zero byte", key=name, fix="put paths in single quotes")
-        folder = document.origin(key).folder
-        if key in _DATA_KEYS and need_data:
-            _existing_file(absolute(written, folder), "the data file", key=name)
-        document.put(
-            key, model_name_or_folder(written, folder, name) if key in _MODEL_KEYS else str(absolute(written, folder))
-        )
+            raise LowresError(f"`{name}` holds a zero byte", where=origin.where, fix="put paths in single quotes")
+        path = absolute(written, origin.folder)
+        if need_data and key in (*manifests, *folders) and not (path.exists() or any(matching(path))):
+            what = "file" if key in manifests else "folder"
+            raise LowresError(
+                f"the data {what} {shown(path)} does not exist", where=origin.where, fix=_advice_for_path(path)
+            )
+        document.put(key, model_name_or_folder(written, origin.folder, name) if key in _MODEL_KEYS else str(path))
+
+
+def _data_keys(document: Document) -> tuple[list[Key], list[Key]]:
+    """Those that name manifests, and those that name folders of audio."""
+    manifests: list[Key] = []
+    folders: list[Key] = [("data", "audio_root")]
+    for split in ("train", "eval"):
+        key = ("data", split)
+        items = document.get(key)
+        if not isinstance(items, list):
+            manifests.append(key)
+            continue
+        for at, item in enumerate(items):
+            manifests.append((*key, at) if isinstance(item, str) else (*key, at, "path"))
+            folders.append((*key, at, "audio_root"))
+    return manifests, folders
 
 
 def model_name_or_folder(written: str, base: Path, key: str | None = None) -> str:

@@ -22,6 +22,19 @@ def encoder_cache() -> Path:
     return cache() / "encoded"
 
 
+def indexes() -> Path:
+    return cache() / "index"
+
+
+def extracted_audio() -> Path:
+    return cache() / "audio"
+
+
+def matching(pattern: Path) -> list[Path]:
+    """The files that a name with `*` in it stands for."""
+    return sorted(pattern.parent.glob(pattern.name)) if "*" in pattern.name and "**" not in pattern.name else []
+
+
 def absolute(path: str | Path, base: Path | None = None) -> Path:
     # expanduser() raises on an unknown `~name`, which is a legal file name.
     expanded = os.path.expanduser(path)  # noqa: PTH111

@@ -44,9 +44,10 @@ def overrides_for(schema: type[Schema], assignments: Sequence[str], *, profile: 
 
 def _value(text: str, annotation: Any) -> tuple[Any, dict[Any, int]]:
     accepted = alternatives(annotation)
+    takes_list = any(get_origin(kind) is list for kind in accepted)
     # Text is taken as typed: read as YAML, a prompt would lose all that follows a ` #`.
-    if str in accepted and not (text == "null" and NoneType in accepted):
+    if str in accepted and not (text == "null" and NoneType in accepted) and not (takes_list and text.startswith("[")):
         return text, {(): 1}
-    if "," in text and not text.startswith("[") and any(get_origin(kind) is list for kind in accepted):
+    if "," in text and not text.startswith("[") and takes_list:
         text = f"[{text}]"
     return parse_yaml(text)

@@ -65,6 +65,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def skipped(self) -> Path:
+        return self.path / "skipped-rows.jsonl"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -84,7 +88,7 @@ class RunFolder:
         """Move the run, if there is one, into a subfolder. Whatever else the folder holds stays."""
         configs = [self.path / name for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE)]
         # `final` goes last, so that a kill cannot leave a finished run looking unfinished.
-        parts = [path for path in (self.checkpoints, self.metrics, self.final) if path.exists()]
+        parts = [path for path in (self.checkpoints, self.metrics, self.skipped, self.final) if path.exists()]
         if not parts:
             return None
         target = next(path for number in count(1) if not (path := self.path / "set-aside" / str(number)).exists())

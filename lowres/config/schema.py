@@ -25,6 +25,8 @@ def _as_list(value: Any) -> Any:
 
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1)]
+# Begins the names of a union's members, which pydantic puts among the keys in an error.
+UNION_TAG = "\0"
 
 # What other trainers call our keys.
 _OTHER_NAMES = {
@@ -45,6 +47,7 @@ _EXPECTED = {
     "float_type": "a number",
     "bool_type": "true, false or auto",
     "string_type": "text",
+    "dict_type": "a section of `key: value` lines",
     "model_type": "a section of `key: value` lines",
 }
 
@@ -65,9 +68,21 @@ def annotation_at(schema: type[Schema], key: Key) -> Any:
     annotation: Any = schema
     for name in key:
         if isinstance(name, str):
-            field = getattr(annotation, "model_fields", {}).get(name)
+            field = _fields(annotation).get(name)
             annotation = field.annotation if field else None
     return annotation
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    """Of the section that a key may hold, alone or in a list."""
+    for member in alternatives(annotation):
+        if (
+            fields := _fields(get_args(member)[0])
+            if get_origin(member) is list
+            else getattr(member, "model_fields", {})
+        ):
+            return fields
+    return {}
 
 
 def alternatives(annotation: Any) -> list[Any]:
@@ -89,7 +104,8 @@ def dotted_keys(schema: Any, prefix: str = "") -> Iterator[str]:
 def _explain(
     schema: type[Schema], document: Document, detail: ErrorDetails, misplaced: Mapping[str, str]
 ) -> LowresError:
-    key, kind, value = detail["loc"], detail["type"], detail["input"]
+    key = detail["loc"] = tuple(part for part in detail["loc"] if not str(part).startswith(UNION_TAG))
+    kind, value = detail["type"], detail["input"]
     name = ".".join(part for part in key if isinstance(part, str))
     given = "nothing" if value is None else f"`{str(value).lower() if isinstance(value, bool) else value}`"
     fix: str | None = None
@@ -114,7 +130,7 @@ def _explain(
 def _advice_for_key(schema: type[Schema], key: Key, misplaced: Mapping[str, str]) -> str:
     word = str(key[-1])
     everywhere = list(dotted_keys(schema))
-    siblings = list(annotation_at(schema, key[:-1]).model_fields) + ([] if key[:-1] else ["extends"])
+    siblings = list(_fields(annotation_at(schema, key[:-1]))) + ([] if key[:-1] else ["extends"])
     meant = _OTHER_NAMES.get(word, word)
     exact = [name for name in everywhere if meant in (name, name.rpartition(".")[2], name.replace(".", "_"))]
     if exact:
@@ -127,7 +143,9 @@ def _advice_for_key(schema: type[Schema], key: Key, misplaced: Mapping[str, str]
 def _advice_for_type(schema: type[Schema], detail: ErrorDetails) -> str | None:
     kind, value = detail["type"], detail["input"]
     if kind == "model_type":
-        return f"its keys are {', '.join(annotation_at(schema, detail['loc']).model_fields)}"
+        return f"its keys are {', '.join(_fields(annotation_at(schema, detail['loc'])))}"
+    if kind == "dict_type":
+        return "write it like `{/their/folder: /my/folder}`"
     if value is None:
         return "give it a value, or remove the line"
     if kind == "string_type":

@@ -2,9 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+)
 
-from lowres.config.schema import Name, OneOrMore, Schema
+from lowres.config.schema import UNION_TAG, Name, OneOrMore, Schema
 from lowres.config.settings import Tuning
 
 Part = Literal["projector", "llm"]
@@ -30,15 +39,66 @@ class LoraSpec(Schema):
     targets: OneOrMore[Name] | None = None
 
 
+Format = Literal[
+    "native", "ltu", "messages", "slam-llm", "nemo", "lhotse", "kaldi", "audiofolder", "commonvoice",
+    "csv", "tsv", "parquet",
+]  # fmt: skip
+
+
+class Columns(Schema):
+    audio: Name | None = None
+    prompt: Name | None = None
+    response: Name | None = None
+    offset: Name | None = None
+    duration: Name | None = None
+    end: Name | None = None
+
+
+class Source(Schema):
+    """One data file, and how to read it."""
+
+    path: Name
+    weight: PositiveFloat = 1.0  # the times that each row comes in an epoch
+    format: Format | None = None
+    columns: Columns | None = None
+    audio_root: Name | None = None
+    prompt: str | None = None
+
+
+Sources = Annotated[
+    Annotated[Name, Tag(f"{UNION_TAG}one")]
+    | Annotated[
+        list[Annotated[Source, BeforeValidator(lambda item: {"path": item} if isinstance(item, str) else item)]],
+        Field(min_length=1),
+        Tag(f"{UNION_TAG}list"),
+    ],
+    Discriminator(lambda value: UNION_TAG + ("list" if isinstance(value, list) else "one")),
+]
+
+
 class DataSpec(Schema):
-    train: Name
-    eval: Name | None = None
+    train: Sources
+    eval: Sources | None = None
+    format: Format | None = None
+    columns: Columns | None = None
+    audio_root: Name | None = None
+    audio_remap: dict[Name, Name] = Field(default={})
+    allow_commands: bool = False
     prompt: str | None = None
     max_seconds: Annotated[float, Field(ge=0.1)] = 30.0
     max_tokens: PositiveInt = 256
     too_long: Literal["error", "skip", "truncate"] = "error"
     bad_rows: Literal["error", "skip"] = "error"
     group_by_audio: bool = False
+
+    def sources(self, split: Literal["train", "eval"]) -> list[Source]:
+        """Each with what it does not state taken from this section."""
+        given = getattr(self, split) or []
+        shared = {key: getattr(self, key) for key in ("format", "columns", "audio_root", "prompt")}
+        return [
+            source.model_copy(update={key: value for key, value in shared.items() if getattr(source, key) is None})
+            for source in ([Source(path=given)] if isinstance(given, str) else given)
+        ]
 
 
 class Stage(Schema):

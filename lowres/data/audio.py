@@ -1,50 +1,71 @@
-"""Audio files as 16 kHz mono."""
+"""Audio as 16 kHz mono."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from math import gcd
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import soundfile
 import soxr
 
-from lowres.config.locations import shown
-from lowres.errors import LowresError
+from lowres.data.decoders import AudioError, Header, opened
 
 SAMPLE_RATE = 16_000
+# Read on either side of a segment, so that it is resampled as it would be in the whole recording.
+_MARGIN = SAMPLE_RATE // 10
 
 
-def count_samples(path: Path) -> int:
-    """The length at 16 kHz, from the header."""
-    with _opened(path) as file:
-        return max(1, round(file.frames * SAMPLE_RATE / file.samplerate))
+class Clip(NamedTuple):
+    """Counted in samples at 16 kHz, once the recording has been played at `speed`."""
+
+    path: str
+    samples: int
+    start: int = 0
+    channel: int | None = None  # with None, they are mixed down
+    speed: float = 1.0
+
+    @property
+    def within_file(self) -> list[float | None]:
+        """What tells it from another clip of that file and length. Empty for the file's plain beginning."""
+        return list(self[2:]) if self[2:] != (0, None, 1.0) else []
 
 
-def read_audio(path: Path, max_samples: int | None = None) -> np.ndarray:
-    with _opened(path) as file:
-        rate = file.samplerate
-        # The extra second lets the resampler see past the cut.
-        frames = -1 if max_samples is None else max_samples * rate // SAMPLE_RATE + rate
-        wave = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
+def read_header(path: Path) -> Header:
+    with opened(path) as file:
+        header = file.header()
+    if header.frames <= 0:
+        raise AudioError(path, "it holds no samples")
+    return header
+
+
+def count_samples(header: Header, speed: float = 1.0) -> int:
+    return max(1, round(header.frames * SAMPLE_RATE / _rate(header.rate, speed)))
+
+
+def whole(path: Path) -> Clip:
+    return Clip(str(path), count_samples(read_header(path)))
+
+
+def read_clip(clip: Clip) -> np.ndarray:
+    path = Path(clip.path)
+    with opened(path) as file:
+        rate = _rate(file.rate, clip.speed)
+        # Reading begins where a sample of the file and one at 16 kHz fall together.
+        period = SAMPLE_RATE // gcd(rate, SAMPLE_RATE)
+        first = max(0, clip.start - _MARGIN) // period * period
+        stop = clip.start + clip.samples + _MARGIN
+        frames = file.read(first * rate // SAMPLE_RATE, (stop - first) * rate // SAMPLE_RATE)
+    if (clip.channel or 0) >= frames.shape[1]:
+        raise AudioError(path, f"it has no channel {clip.channel}")
+    wave = frames.mean(axis=1) if clip.channel is None else np.ascontiguousarray(frames[:, clip.channel])
     if not len(wave) or not np.isfinite(wave).all():
-        raise _unusable(path, "its samples are missing or not finite")
+        raise AudioError(path, "its samples are missing or not finite")
     if rate != SAMPLE_RATE:
         wave = soxr.resample(wave, rate, SAMPLE_RATE)
-    return wave[:max_samples]
+    wave = wave[clip.start - first :][: clip.samples]
+    if len(wave) < clip.samples - 1:  # one may be lost to rounding
+        raise AudioError(path, "it is shorter than when it was checked")
+    return np.pad(wave, (0, clip.samples - len(wave)))
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
-    try:
-        if not path.is_file():
-            raise LowresError("no such audio file", where=shown(path), fix="check the path")
-        with soundfile.SoundFile(path) as file:
-            if file.frames <= 0:
-                raise _unusable(path, "it holds no samples")
-            yield file
-    except (soundfile.SoundFileError, OSError, TypeError) as error:  # TypeError: a headerless .raw file
-        raise _unusable(path, getattr(error, "error_string", str(error)).rstrip(".")) from error
-
-
-def _unusable(path: Path, reason: str) -> LowresError:
-    return LowresError(f"cannot read the audio ({reason})", where=shown(path), fix="save it as WAV, FLAC, MP3 or Ogg")
+def _rate(rate: int, speed: float) -> int:
+    return max(1, round(rate * speed))

@@ -1,75 +1,99 @@
-"""The checked examples of a data file, as an Arrow table that every rank maps into memory."""
+"""The checked examples of one or more data files, as Arrow tables that every rank maps into memory."""
 
-import hashlib
-import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from lowres.config import locations
+from lowres.config.file_stamps import digest
+from lowres.data.cache_files import writing
 from lowres.errors import ExitCode, LowresError
 
-FORMAT_VERSION = "1"
+FORMAT_VERSION = 2
 # Examples are read this many at a time, so that memory does not grow with the data.
 _CHUNK = 1024
 
 Example = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class CheckedData:
-    table: pa.Table  # one row for each example; the task chooses the columns
-    fingerprint: str  # of what the examples say, wherever their files lie
-    notes: list[str]
+class Part(NamedTuple):
+    table: str  # an Arrow file, whose columns the task chooses
+    file: str  # the user's, for messages
+    weight: float = 1.0
 
 
-def store(table: pa.Table) -> Path:
-    """Write the table into the cache, named by its content, so that no launch changes another's index."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema.with_metadata({"format_version": FORMAT_VERSION})) as writer:
-        writer.write_table(table)
-    content = sink.getvalue()
-    path = locations.cache() / "index" / f"{hashlib.sha256(content).hexdigest()[:32]}.arrow"
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(path)
-    except OSError as error:
-        raise LowresError(
-            f"cannot write the data index: {error.strerror}",
-            where=str(path.parent),
-            fix="point XDG_CACHE_HOME at a writable folder with free space",
-        ) from error
+def store(parts: Sequence[Part]) -> Path:
+    """The file that an Index opens."""
+    path = locations.indexes() / f"{digest(parts)}.index.json"
+    with writing(path) as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, "parts": parts}).encode())
     return path
 
 
 class Index:
     def __init__(self, path: Path) -> None:
+        self.path = path
         try:
-            self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        except (OSError, pa.ArrowInvalid) as error:
+            self.parts = [Part(*part) for part in json.loads(path.read_bytes())["parts"]]
+            tables = [pa.ipc.open_file(pa.memory_map(part.table)).read_all() for part in self.parts]
+        except (OSError, ValueError) as error:
             raise LowresError(
                 "the data index is missing or damaged",
                 where=str(path),
                 fix="run `lowres launch` again, which rebuilds it",
                 exit_code=ExitCode.RUN_FAILED,
             ) from error
+        self.lengths: list[int] = [table.num_rows for table in tables]
+        self._table = pa.concat_tables(tables)
+        self._batches = [
+            (batch, part.file) for table, part in zip(tables, self.parts, strict=True) for batch in table.to_batches()
+        ]
+        self._starts = np.cumsum([0, *(batch.num_rows for batch, _ in self._batches)])
 
     def __len__(self) -> int:
         return self._table.num_rows
 
-    def take(self, positions: list[int]) -> list[Example]:
-        return self._table.take(pa.array(positions, pa.int64())).to_pylist()
+    def take(self, positions: Sequence[int] | np.ndarray) -> list[Example]:
+        """Each with the `file` that it came from."""
+        wanted = np.asarray(positions, dtype=np.int64)
+        order = wanted.argsort(kind="stable")
+        found = [row | {"file": file} for batch, file in self._pieces(wanted[order]) for row in batch.to_pylist()]
+        return [found[at] for at in order.argsort()]
 
     def in_chunks(self, done: int = 0) -> Iterator[list[Example]]:
         for start in range(done * _CHUNK, len(self), _CHUNK):
-            yield self._table.slice(start, _CHUNK).to_pylist()
+            yield self.take(range(start, min(start + _CHUNK, len(self))))
 
-    def numbered(self, column: str) -> np.ndarray:
-        """For each example, its value's number in the order in which the values first appear."""
-        return self._table[column].combine_chunks().dictionary_encode().indices.to_numpy()
+    def one_of_each_group(self) -> Iterator[Example]:
+        for start in range(0, len(self.firsts), _CHUNK):
+            yield from self.take(self.firsts[start : start + _CHUNK])
+
+    def column(self, name: str) -> np.ndarray:
+        return self._table[name].to_numpy()
+
+    def cells(self, name: str, ascending: np.ndarray) -> Iterator[pa.Array]:
+        """One column at these positions, piece by piece."""
+        return (batch[name] for batch, _ in self._pieces(ascending, [name]))
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """For each example, the number of its `group`, in the order in which the groups first appear."""
+        return self._table["group"].combine_chunks().dictionary_encode().indices.to_numpy()
+
+    @cached_property
+    def firsts(self) -> np.ndarray:
+        """The position of each group's first example."""
+        return np.flatnonzero(np.diff(np.maximum.accumulate(self.groups), prepend=np.int32(-1)))
+
+    def _pieces(self, ascending: np.ndarray, columns: list[str] | None = None) -> Iterator[tuple[pa.RecordBatch, str]]:
+        """Table.take() would first copy all the batches into one."""
+        borders = np.searchsorted(ascending, self._starts)
+        for number in np.flatnonzero(np.diff(borders)):
+            batch, file = self._batches[number]
+            own = ascending[borders[number] : borders[number + 1]] - self._starts[number]
+            yield (batch.select(columns) if columns else batch).take(own), file

@@ -1,85 +1,186 @@
-"""The native manifest: one JSON object a line, with `audio`, `response` and perhaps `prompt`."""
+"""Tell a manifest's format from its content, and open it."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
-from lowres.config.locations import shown
-from lowres.config.text_files import numbered_lines
+from lowres.config.locations import matching, shown
+from lowres.config.stage import Source
+from lowres.config.text_files import blocks
+from lowres.data.containers import json_records, kaldi, parquet, tables
+from lowres.data.fields import Fields, plain_name
+from lowres.data.layouts.base import Layout
+from lowres.data.layouts.columns import AUDIO_NAMES, ColumnLayout, column_layout
+from lowres.data.layouts.lhotse import CutLayout
+from lowres.data.layouts.messages import LISTS, MessageLayout
 from lowres.data.problems import Problem
-from lowres.errors import LowresError, did_you_mean
+from lowres.data.rows import BadRowError, Row
+from lowres.errors import LowresError, counted
 
-_LAYOUT = 'write one row a line: {"audio": "clips/a.flac", "prompt": "...", "response": "..."}'
+# JSON text, a record's fields, or what its container has made of it already.
+Record = str | Fields | Row | BadRowError
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_RECORDS_LOOKED_AT = 100
+# Their tools run in a recipe's folder, somewhere above the manifest.
+_PATHS_FROM_ABOVE = ("kaldi", "lhotse", "nemo")
 
 
 @dataclass(frozen=True)
-class Row:
-    number: int
-    audio: str  # as written
-    prompt: str | None
-    response: str
+class Manifest:
+    file: Path  # in which rows are numbered
+    records: Iterator[tuple[int, Record] | Problem]
+    layout: Layout | None  # None for Kaldi, whose records are rows
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def format(self) -> str:
+        return self.layout.name if self.layout else "kaldi"
+
+    @property
+    def audio_folders(self) -> list[Path]:
+        """Where a relative path may start, in order."""
+        folder = self.file.parent
+        if self.format == "commonvoice":
+            return [folder / "clips", folder]
+        return [folder, *(folder.parents if self.format in _PATHS_FROM_ABOVE else ())]
 
 
-class _Number(str):
-    """A JSON number, kept as written: the answer 1.50 is not the answer 1.5."""
+def as_row(record: Record, layout: Layout | None) -> Row:
+    if isinstance(record, BadRowError):
+        raise record
+    if isinstance(record, Row):
+        return record
+    assert layout
+    return layout.row(json_records.parse(record) if isinstance(record, str) else record)
 
 
-def read_rows(path: Path) -> Iterator[Row | Problem]:
-    first = True
-    for number, line in numbered_lines(path):
-        text = line.strip()
-        if not text:
-            continue
-        if first and (text.startswith("[") or text == "{"):
-            raise LowresError("this is one JSON document, not JSON lines", where=f"{shown(path)}:{number}", fix=_LAYOUT)
-        first = False
-        try:
-            yield _row(number, json.loads(text, parse_int=_Number, parse_float=_Number, object_pairs_hook=_fields))
-        except json.JSONDecodeError as error:
-            yield Problem(path, number, f"not JSON ({error.msg}, at column {error.colno})")
-        except RecursionError:
-            yield Problem(path, number, "its JSON nests too deeply")
-        except ValueError as error:
-            yield Problem(path, number, str(error))
+def manifests_in(source: Source) -> list[Source]:
+    """A source for each manifest that a folder or a pattern stands for. Kaldi's is its `wav.scp`."""
+    path = Path(source.path)
+    if path.name in kaldi.FILES and path.with_name("wav.scp").is_file():
+        path = path.parent
+    paths = [path] if path.exists() else matching(path) or [path]
+    files = [file for path in paths for file in (_inside(path) if path.is_dir() else [path])]
+    return [source.model_copy(update={"path": str(file)}) for file in files]
 
 
-def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for written, value in pairs:
-        name = written.strip().lower()
-        if name in fields and name in ("audio", "prompt", "response"):
-            raise ValueError(f"`{name}` is given twice")
-        fields[name] = value
-    return fields
+def files_of(source: Source) -> list[Path]:
+    path = Path(source.path)
+    return [path.with_name(name) for name in kaldi.FILES] if path.name == "wav.scp" else [path]
 
 
-def _row(number: int, fields: Any) -> Row:
-    if not isinstance(fields, dict):
-        raise ValueError("not a JSON object")
-    audio, prompt, response = (_text(fields, name) for name in ("audio", "prompt", "response"))
-    if audio is None or response is None:
-        missing = "audio" if audio is None else "response"
-        raise ValueError(f"no `{missing}`; the row has {', '.join(fields) or 'no keys'}")
-    if not audio.strip() or not response.strip():
-        raise ValueError(f"`{'response' if audio.strip() else 'audio'}` is empty")
-    if prompt is None:
-        # Other keys are the user's own, but a misspelt `prompt` would silently train on the default one.
-        for name in fields.keys() - {"prompt"}:
-            if abs(len(name) - len("prompt")) <= 1 and did_you_mean(name, ["prompt"]):
-                raise ValueError(f"no `prompt`, but `{name}`; did you mean `prompt`?")
-    return Row(number, audio, prompt, response)
-
-
-def _text(fields: dict[str, Any], name: str) -> str | None:
-    value = fields.get(name)
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise ValueError(f"`{name}` must be text")
+def open_manifest(source: Source) -> Manifest:
+    """For one of `manifests_in`."""
+    path = Path(source.path)
     try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"`{name}` holds half of a surrogate pair") from None
-    return str(value)
+        if path.name == "wav.scp":
+            return Manifest(kaldi.listing(path.parent), kaldi.rows(path.parent, source.prompt or ""), None)
+        if source.format == "kaldi":
+            raise LowresError("`data.format` is kaldi, and this is no folder with a `wav.scp`", fix="name that folder")
+        if source.format == "parquet" or _begins_with(path, parquet.MAGIC):
+            names = parquet.column_names(path)
+            layout = _layout(names, source)
+            return Manifest(path, parquet.records(path, layout.keys), layout, _notes(layout, names))
+        start = next((text for block in blocks(path, 2**16) if (text := block.lstrip())), "")
+        if not start:
+            raise LowresError("the file is empty", fix="add rows")
+        if source.format in ("csv", "tsv") or not any(
+            line.lstrip().startswith(("{", "[")) for line in start.split("\n")[:3]
+        ):
+            return _open_table(path, source)
+        return _open_json(path, source, start)
+    except LowresError as error:
+        error.where = error.where or shown(path)
+        raise
+
+
+def _inside(folder: Path) -> list[Path]:
+    for name in ("wav.scp", *_METADATA):
+        if (folder / name).is_file():
+            return [folder / name]
+    shards = sorted(folder.glob("*.parquet"))
+    splits = sorted({shard.name.partition("-")[0] for shard in shards if "-" in shard.name})
+    if len(splits) > 1:
+        problem = f"this folder holds several splits: {', '.join(splits[:5])}"
+        raise LowresError(problem, where=shown(folder), fix=f"name one, as in `{folder.name}/{splits[0]}-*.parquet`")
+    if not shards:
+        problem = f"this folder has no wav.scp, {', '.join(_METADATA)} or Parquet files"
+        raise LowresError(problem, where=shown(folder), fix="name the manifest itself")
+    return shards
+
+
+def _begins_with(path: Path, magic: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:  # reading it as text will say why not
+        return file.read(len(magic)) == magic
+    return False
+
+
+def _open_table(path: Path, source: Source) -> Manifest:
+    audio = {plain_name(source.columns.audio)} if source.columns and source.columns.audio else AUDIO_NAMES
+    header = tables.find_header(path, audio, "\t" if source.format == "tsv" else tables.DELIMITERS)
+    layout = column_layout(header.names, source)
+    literal = header.delimiter == "\t" and (source.format == "commonvoice" or "client_id" in header.names)
+    above = [f"passing over {counted(header.line - 1, 'line')} above the header"] if header.line > 1 else []
+    return Manifest(
+        path, tables.records(path, header, literal_quotes=literal), layout, above + _notes(layout, header.names)
+    )
+
+
+def _open_json(path: Path, source: Source, start: str) -> Manifest:
+    is_document = start.startswith("[") or start.partition("\n")[0].strip() == "{"
+    records = (json_records.items if is_document else json_records.lines)(path)
+    first = list(islice(records, _RECORDS_LOOKED_AT))
+    if not first:
+        raise LowresError("the array is empty", fix="add rows")
+    objects, problems = [], []
+    for number, text in first:
+        try:
+            objects.append(json_records.parse(text))
+        except BadRowError as error:
+            problems.append(
+                LowresError(str(error), where=f"{shown(path)}:{number}", fix="write a JSON object for each row")
+            )
+    if not objects:
+        raise problems[0]
+    names = list(dict.fromkeys(name for fields in objects for name in fields))
+    try:
+        layout = _layout(names, source)
+    except LowresError:
+        if len(first) == 1 and not start.startswith("["):
+            _refuse_wrapper(objects[0])
+        raise
+    return Manifest(path, chain(first, records), layout, _notes(layout, names))
+
+
+def _layout(names: list[str], source: Source) -> Layout:
+    told = source.columns or source.format not in (None, "parquet") or {"audio", "response"} <= set(names)
+    if source.format == "lhotse" or (not told and ("supervisions" in names or "tracks" in names)):
+        return CutLayout(source.prompt or "")
+    if source.format == "messages" or (not told and any(name in names for name in LISTS)):
+        return MessageLayout()
+    if (
+        not told
+        and ("recording_id" in names or {"sources", "sampling_rate"} <= set(names))
+        and AUDIO_NAMES.isdisjoint(names)
+    ):
+        raise LowresError(
+            f"these are Lhotse's {'supervisions' if 'recording_id' in names else 'recordings'}, not its cuts",
+            fix="join the two with `lhotse cut simple -r RECORDINGS -s SUPERVISIONS cuts.jsonl.gz`",
+        )
+    return column_layout(names, source)
+
+
+def _refuse_wrapper(fields: Fields) -> None:
+    for name, value in fields.items():
+        if isinstance(value, dict) and "file_name" in value:
+            raise LowresError(
+                "this is LLaMA-Factory's list of datasets", fix=f"name the data itself, {value['file_name']}"
+            )
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            raise LowresError(f"the rows are inside `{name}` of one JSON object", fix="save that array by itself")
+
+
+def _notes(layout: Layout, names: list[str]) -> list[str]:
+    return list(layout.notes(names)) if isinstance(layout, ColumnLayout) else []

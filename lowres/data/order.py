@@ -1,13 +1,27 @@
 """Which examples make each step. The stage decides, and the hardware has no say."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, count, islice
 
 import numpy as np
 
 from lowres.config.stage import Stage
 from lowres.data.index import Index
+
+# For each data file: its examples, and how many are drawn from it in an epoch.
+Shares = Sequence[tuple[int, int]]
+
+
+def shares_of(index: Index) -> Shares:
+    return [
+        (rows, rows and max(1, round(rows * part.weight)))
+        for rows, part in zip(index.lengths, index.parts, strict=True)
+    ]
+
+
+def epoch_length(index: Index) -> int:
+    return sum(drawn for _, drawn in shares_of(index))
 
 
 def count_steps(stage: Stage, examples: int) -> int:
@@ -16,21 +30,40 @@ def count_steps(stage: Stage, examples: int) -> int:
 
 def steps_of(stage: Stage, index: Index, done: int = 0) -> Iterator[list[int]]:
     """Each step's positions in the index, from after the first `done` to the end of the stage."""
-    groups = index.numbered("audio") if stage.data.group_by_audio else None
-    return islice(
-        shuffled_steps(len(index), stage.batch_size, stage.seed, groups), done, count_steps(stage, len(index))
-    )
+    groups = index.groups if stage.data.group_by_audio else None
+    steps = shuffled_steps(shares_of(index), stage.batch_size, stage.seed, groups, done)
+    return islice(steps, max(0, count_steps(stage, epoch_length(index)) - done))
 
 
-def shuffled_steps(examples: int, batch_size: int, seed: int, groups: np.ndarray | None = None) -> Iterator[list[int]]:
+def shuffled_steps(
+    shares: Shares, batch_size: int, seed: int, groups: np.ndarray | None = None, done: int = 0
+) -> Iterator[list[int]]:
     """Epoch after epoch; an epoch's last step may be smaller. With `groups`, it is they that are shuffled."""
-    epoch = 0
-    while True:
+    length = sum(drawn for _, drawn in shares)
+    first_epoch, done = divmod(done, math.ceil(length / batch_size))
+    for epoch in count(first_epoch):
         # Unlike Generator, RandomState promises the same numbers in every NumPy release.
         random = np.random.RandomState([seed, epoch])
-        order = random.permutation(examples)
+        order = _drawn(shares, seed, epoch)
+        random.shuffle(order)
         if groups is not None:
-            order = order[random.permutation(groups.max() + 1)[groups[order]].argsort(kind="stable")]
-        for start in range(0, examples, batch_size):
+            turns = random.permutation(groups.max() + 1)[groups[order]]
+            # Sorting each turn together with its place is several times faster than a stable argsort.
+            order = order[np.sort(turns * length + np.arange(length)) % length]
+        for start in range(done * batch_size, length, batch_size):
             yield order[start : start + batch_size].tolist()
-        epoch += 1
+        done = 0
+
+
+def _drawn(shares: Shares, seed: int, epoch: int) -> np.ndarray:
+    """A weighted file is dealt like a pack of cards, epoch after epoch, so no row comes again before all have come."""
+    pieces = []
+    for number, (start, (rows, drawn)) in enumerate(
+        zip(accumulate((rows for rows, _ in shares), initial=0), shares, strict=False)
+    ):
+        if drawn == rows:
+            pieces.append(np.arange(start, start + rows))
+        else:
+            pack = np.random.RandomState([seed, number, 1]).permutation(rows)
+            pieces.append(start + pack[np.arange(epoch * drawn, (epoch + 1) * drawn) % rows])
+    return np.concatenate(pieces)

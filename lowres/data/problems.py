@@ -1,50 +1,84 @@
 """Rows that cannot be used as they are, and what the stage says to do about them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import Field
 
 from lowres.config.locations import shown
+from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec
 from lowres.errors import LowresError, counted, first_few
 
-
-class Kind(Enum):
-    BAD = "bad_rows"
-    TOO_LONG = "too_long"
-
-
-@dataclass(frozen=True)
-class Problem:
-    file: Path
-    row: int
-    reason: str
-    kind: Kind = Kind.BAD
-
-    def __str__(self) -> str:
-        return f"{shown(self.file)}:{self.row}: {self.reason}"
-
-
-_WORDS = {Kind.BAD: "unusable", Kind.TOO_LONG: "too long"}
-_FIXES = {
-    Kind.BAD: "mend these rows, or set `data.bad_rows: skip`",
-    Kind.TOO_LONG: "raise `data.max_seconds` or `data.max_tokens`, or set `data.too_long` to skip or truncate",
+# The first two are the stage keys that decide what follows. A row of the third kind is used all the same.
+Kind = Literal["bad_rows", "too_long", "misstated"]
+_SHOWN = 20
+_WORDS: dict[Kind, str] = {"bad_rows": "unusable", "too_long": "too long"}
+_FIXES: dict[Kind, str] = {
+    "bad_rows": "mend these rows, or set `data.bad_rows: skip`",
+    "too_long": "raise `data.max_seconds` or `data.max_tokens`, or set `data.too_long` to skip or truncate",
 }
 _DONE = {"skip": "skipped", "truncate": "truncated"}
 
 
-def judge(problems: Sequence[Problem], spec: DataSpec) -> list[str]:
-    """Raise for the kinds that the stage does not allow, and return a note for each of the others."""
-    notes = []
-    for kind in Kind:
-        found = sorted((problem for problem in problems if problem.kind is kind), key=lambda problem: problem.row)
-        if not found:
-            continue
-        summary = f"{counted(len(found), 'row')} {'is' if len(found) == 1 else 'are'} {_WORDS[kind]}"
-        lines = [str(problem) for problem in found]
-        policy = getattr(spec, kind.value)
-        if policy == "error":
-            raise LowresError(f"{summary}:{first_few(lines, 20)}", where=shown(found[0].file), fix=_FIXES[kind])
-        notes.append(f"{summary} and will be {_DONE[policy]} (`data.{kind.value}: {policy}`):{first_few(lines)}")
+class Problem(NamedTuple):
+    file: str
+    row: int
+    reason: str
+    kind: Kind = "bad_rows"
+
+    def __str__(self) -> str:
+        return f"{shown(Path(self.file))}:{self.row}: {self.reason}"
+
+
+class Problems(Schema):
+    """Those of one manifest."""
+
+    listing: str  # the file that has them all, as JSON lines
+    counts: dict[Kind, int] = Field(default={})
+    first: dict[Kind, list[Problem]] = Field(default={})
+
+    def add(self, problem: Problem) -> None:
+        self.counts[problem.kind] = self.counts.get(problem.kind, 0) + 1
+        if self.counts[problem.kind] <= _SHOWN:
+            self.first.setdefault(problem.kind, []).append(problem)
+
+
+def refusal(found: Sequence[Problems], spec: DataSpec) -> LowresError | None:
+    """For the kinds that the stage does not allow."""
+    kinds = [kind for kind in _WORDS if getattr(spec, kind) == "error" and _count(found, kind)]
+    if not kinds:
+        return None
+    text = "\n".join(f"{_summary(found, kind)}:{_listed(found, kind, _SHOWN)}" for kind in kinds)
+    missing = "no such audio file" in text
+    moved = ". For audio that has moved, set `data.audio_root` or `data.audio_remap`" if missing else ""
+    return LowresError(text, fix="; ".join(_FIXES[kind] for kind in kinds) + moved)
+
+
+def notes_on(found: Sequence[Problems], spec: DataSpec) -> list[str]:
+    notes = [
+        f"{_summary(found, kind)} and will be {_DONE[policy]} (`data.{kind}: {policy}`):{_listed(found, kind, 5)}"
+        for kind in _WORDS
+        if (policy := getattr(spec, kind)) != "error" and _count(found, kind)
+    ]
+    if count := _count(found, "misstated"):
+        rows = _listed(found, "misstated", 3)
+        notes.append(f"the audio is not as long as stated in {counted(count, 'row')}; the files decide:{rows}")
     return notes
+
+
+def _count(found: Sequence[Problems], kind: Kind) -> int:
+    return sum(problems.counts.get(kind, 0) for problems in found)
+
+
+def _summary(found: Sequence[Problems], kind: Kind) -> str:
+    count = _count(found, kind)
+    return f"{counted(count, 'row')} {'is' if count == 1 else 'are'} {_WORDS[kind]}"
+
+
+def _listed(found: Sequence[Problems], kind: Kind, most: int) -> str:
+    lines = [str(problem) for problems in found for problem in problems.first.get(kind, ())][:most]
+    more = _count(found, kind) - len(lines)
+    files = ", ".join(problems.listing for problems in found if kind in problems.counts)
+    return first_few([*lines, f"{f'and {more:,} more; ' if more else ''}all are listed in {files}"], most + 1)

@@ -10,7 +10,8 @@ from lowres.config import locations
 from lowres.config.file_stamps import digest, model_files, stamps
 from lowres.config.loading import ProfileFile, known_profiles
 from lowres.config.stage import Stage
-from lowres.data.clips import audio_paths
+from lowres.data.indexing import is_current
+from lowres.data.manifest import files_of, manifests_in
 from lowres.plan.lineage import Outcome
 from lowres.plan.plan import Plan
 
@@ -21,7 +22,7 @@ class CachedPlan:
     def __init__(
         self, stage: Stage, source: ProfileFile, parent: Outcome | None, *, rehearse: bool, no_data: bool
     ) -> None:
-        manifests = [] if no_data else [Path(name) for name in (stage.data.train, stage.data.eval) if name]
+        sources = [] if no_data else [*stage.data.sources("train"), *stage.data.sources("eval")]
         package = Path(lowres.__file__).parent
         self._models = stage.model.encoder, stage.model.llm
         self._inputs = digest(
@@ -32,7 +33,7 @@ class CachedPlan:
                 parent and [parent.record.model_dump(), parent.shapes],
                 [version(library) for library in _LIBRARIES],
                 *stamps([*sorted(package.rglob("*.py")), *sorted(package.rglob("*.csv")), *known_profiles().values()]),
-                *stamps(path for manifest in manifests for path in (manifest, *audio_paths(manifest))),
+                *stamps(path for source in sources for each in manifests_in(source) for path in files_of(each)),
             ]
         )
 
@@ -43,7 +44,7 @@ class CachedPlan:
             shapes = {name: tuple(shape) for name, shape in stored["shapes"].items()}
         except (OSError, ValueError, KeyError, TypeError):
             return None
-        indexed = all(Path(data.index).exists() for data in (plan.train_data, plan.eval_data) if data)
+        indexed = all(is_current(Path(data.index)) for data in (plan.train_data, plan.eval_data) if data)
         return (plan, Outcome(plan.record, shapes)) if indexed else None
 
     def write(self, plan: Plan, outcome: Outcome) -> None:

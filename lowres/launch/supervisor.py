@@ -17,7 +17,8 @@ MAX_RESTARTS = 8
 
 def supervise(plan: Plan, say: Callable[[str], None]) -> None:
     if latest_state(plan.run) is None:
-        plan.run.metrics.unlink(missing_ok=True)  # of a run that saved nothing
+        for log in (plan.run.metrics, plan.run.skipped):
+            log.unlink(missing_ok=True)  # of a run that saved nothing
     restarts = 0
     while shortage := _run(plan):
         leaner, how = _leaner(plan, shortage)

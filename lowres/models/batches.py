@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowres.config.settings import Settings
 from lowres.engines.cuda import send
-from lowres.models.chat import Turn
+from lowres.models.chat import AUDIO, Pieces
 from lowres.models.packing import Packing, pack
 
 
@@ -42,8 +42,21 @@ class AudioTextBatch(NamedTuple):
 
 
 class Row(NamedTuple):
-    audio: range  # among the projector's outputs
-    turn: Turn
+    audio: list[range]  # each clip's tokens, among the projector's outputs
+    pieces: Pieces
+
+    def spelt_out(self) -> tuple[list[int], list[int]]:
+        """Its tokens, those of the audio counting down from -1, and the positions of the targets."""
+        tokens: list[int] = []
+        targets: list[int] = []
+        clips = (range(~clip.start, ~clip.stop, -1) for clip in self.audio)
+        for number, piece in enumerate(self.pieces):
+            if number % 2:
+                targets += range(len(tokens), len(tokens) + len(piece))
+            for token in piece:
+                tokens += next(clips) if token == AUDIO else (token,)
+        # A last target is only predicted, never read.
+        return tokens[: len(tokens) - (targets[-1:] == [len(tokens) - 1])], targets
 
 
 def end_to_end(clips: Sequence[Tensor], window: int) -> Tensor:
@@ -55,22 +68,19 @@ def end_to_end(clips: Sequence[Tensor], window: int) -> Tensor:
     return row
 
 
-def lay_out(clips: Clips, opening: list[int], rows: Sequence[Row], settings: Settings) -> AudioTextBatch:
-    """Each row is `opening`, its audio, then its turn."""
-    # Audio tokens count down from -1. A response's last token is only predicted, never read.
-    sequences = [
-        [*opening, *range(~audio.start, ~audio.stop, -1), *turn.prompt, *turn.response[:-1]] for audio, turn in rows
-    ]
+def lay_out(clips: Clips, opening: int, rows: Sequence[Row], settings: Settings) -> AudioTextBatch:
+    """Rows usually have their first `opening` tokens in common."""
+    sequences, targets = zip(*(row.spelt_out() for row in rows), strict=True)
     packing = None
     if settings.packing:
-        packed, places, packing = pack(sequences, len(opening), share=settings.shared_prefixes)
+        packed, places, packing = pack(sequences, opening, share=settings.shared_prefixes)
         tokens = np.array([packed])
     else:
         longest = max(map(len, sequences))
         tokens = np.array([sequence + [0] * (longest - len(sequence)) for sequence in sequences])
         places = [number * longest + np.arange(len(sequence)) for number, sequence in enumerate(sequences)]
     audio_places = np.flatnonzero(tokens < 0)
-    predicting = [row[len(row) - len(turn.response) :] for row, (_, turn) in zip(places, rows, strict=True)]
+    predicting = [row[np.array(own, dtype=np.int64) - 1] for row, own in zip(places, targets, strict=True)]
     return AudioTextBatch(
         clips=clips,
         input_ids=torch.tensor(tokens.clip(min=0)),
@@ -79,5 +89,7 @@ def lay_out(clips: Clips, opening: list[int], rows: Sequence[Row], settings: Set
         audio_places=torch.tensor(audio_places),
         target_places=torch.tensor(np.concatenate(predicting)),
         predicting=torch.tensor(np.unique(np.concatenate(predicting))),
-        target_ids=torch.tensor(np.array([token for _, turn in rows for token in turn.response], dtype=np.int64)),
+        target_ids=torch.tensor(
+            np.array([token for row in rows for piece in row.pieces[1::2] for token in piece], dtype=np.int64)
+        ),
     )

@@ -16,7 +16,8 @@ from lowres.engines.base import LOADED_WHOLE
 from lowres.engines.deepspeed_internals import loading_whole
 from lowres.engines.precision import TORCH_DTYPES
 from lowres.models.batches import AudioTextBatch, Clips, Row, end_to_end, lay_out
-from lowres.models.chat import ChatFormat, Turn
+from lowres.models.chat import ChatFormat, Pieces
+from lowres.models.chat_template import read_chat_spec
 from lowres.models.checkpointing import checkpoint_layers
 from lowres.models.composed import ComposedModel
 from lowres.models.encoders.registry import find_encoder
@@ -35,7 +36,7 @@ class Blueprint:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.llm.source, self.spec.system_prompt)
+        return ChatFormat(read_chat_spec(self.llm.source, self.spec.system_prompt))
 
     def audio_tokens(self, samples: int) -> int:
         return math.ceil(self.encoder.frames(samples) / self.spec.projector.stack)
@@ -92,10 +93,10 @@ class Blueprint:
         return Clips(torch.zeros(length, self.encoder.width, dtype=TORCH_DTYPES[settings.dtype]), [], [frames] * count)
 
     def batch(
-        self, clips: Clips, opening: list[int], turns: Sequence[tuple[int, Turn]], settings: Settings
+        self, clips: Clips, opening: int, rows: Sequence[tuple[Sequence[int], Pieces]], settings: Settings
     ) -> AudioTextBatch:
-        """Each turn comes with the number of its clip."""
+        """Each row comes with the numbers of its clips."""
         stack = self.spec.projector.stack
         starts = [0, *accumulate((frames + -frames % self.window) // stack for frames in clips.frames)]
         tokens = [range(at, at + math.ceil(frames / stack)) for at, frames in zip(starts, clips.frames, strict=False)]
-        return lay_out(clips, opening, [Row(tokens[clip], turn) for clip, turn in turns], settings)
+        return lay_out(clips, opening, [Row([tokens[clip] for clip in own], pieces) for own, pieces in rows], settings)

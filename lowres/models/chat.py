@@ -1,115 +1,132 @@
-"""A row's text as token ids, in the LLM's own chat format."""
+"""A row's text as token ids, in the LLM's own chat format. Imports no torch, so that data can be checked without."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
 
-from lowres.errors import LowresError
-from lowres.models.pretrained import Pretrained
+from lowres.config.schema import Schema
+from lowres.data.rows import BadRowError, Exchange
 
-# Stand-ins for the user's text, so that the template is rendered once and never sees it.
-_SYSTEM, _USER, _ASSISTANT = "LOWRESSYSTEM", "LOWRESUSER", "LOWRESASSISTANT"
-# Some templates print today's date, which would make the training text depend on the day.
-_FIXED_DATE = (
-    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
-    " | replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
-)
+# Among token ids, the place of the row's next clip.
+AUDIO = -1
+# By turns what is given, and what is to be predicted.
+Pieces = list[list[int]]
+
+
+class Frame(Schema):
+    """The template's own text, around the user's."""
+
+    opening: list[str]  # before the first prompt; two parts around a system prompt
+    between: str  # a prompt and its response
+    closing: str  # up to the end-of-turn token
+    earlier: list[str] | None  # for a turn that another follows: those two, and what leads to the next prompt
+
+
+class ChatSpec(Schema):
+    model: str
+    tokenizer: str | None  # as tokenizer.json has it; None if only transformers can load it
+    special: list[str]
+    eos_id: int | None
+    system_prompt: str | None
+    plain: Frame | None
+    with_system: Frame | None
 
 
 class _Plain(str):
     """The user's text, in which nothing is a special token."""
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What follows the audio. The loss falls on `response`, which ends with the end-of-turn token."""
-
-    prompt: list[int]
-    response: list[int]
-
-
 class ChatFormat:
-    """The user's turn is the audio and then the prompt; the assistant's turn is the response."""
+    """The loss falls on each response, and on the end-of-turn token after it."""
 
-    def __init__(self, source: Pretrained, system_prompt: str | None) -> None:
-        self._source = source
-        self._tokenizer: Any = source.load(AutoTokenizer, "tokenizer")
-        added = self._tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special} | set(self._tokenizer.all_special_tokens)
-        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
-        if not self._ids("a", plain=True):
-            raise LowresError(f"{source.name} has no tokenizer", key=source.key, fix="add its tokenizer.json")
+    def __init__(self, spec: ChatSpec) -> None:
+        self.spec = spec
+        self._backend = _Rust(spec.tokenizer) if spec.tokenizer else _Python(spec.model)
+        self._ids = lru_cache(4096)(self._backend.ids)
+        self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
+        frame, opening = self._framed(None)
+        self.before_audio = self._encode(*opening)
+        self.stop_ids = sorted({self._ids(frame.closing)[-1], *([] if spec.eos_id is None else [spec.eos_id])})
 
-        render = self._from_template if self._tokenizer.chat_template else self._without_template
-        opening, between, closing = render(system_prompt is not None)
-        before, _, after = opening.partition(_SYSTEM)
-        self.before_audio = self._encode(before, _Plain(system_prompt or ""), after)
-        # Tokenizers join a space to the word after it, so it is the response's to predict.
-        self._between = between.rstrip(" ")
-        self._space = between[len(self._between) :]
-        self._closing = self._up_to_end_of_turn(closing)
-        self.stop_ids = sorted({self._ids(self._closing)[-1], self._tokenizer.eos_token_id} - {None})
+    def question(self, prompt: str) -> list[int]:
+        """What generation starts from: one clip, and then the prompt."""
+        return self.pieces([Exchange(("", prompt), "")])[0]
 
-    def prompt(self, text: str) -> list[int]:
-        return self._encode(_Plain(text), self._between)
-
-    def turn(self, prompt: str, response: str) -> Turn:
-        asked = self.prompt(prompt)
-        answer = (self._space, _Plain(response), self._closing)
-        whole = self._encode(_Plain(prompt), self._between, *answer)
-        # If a token spans the border, the prompt must still be what generation will see.
-        return Turn(asked, whole[len(asked) :] if whole[: len(asked)] == asked else self._encode(*answer))
+    def pieces(self, exchanges: Sequence[Exchange], system: str | None = None) -> Pieces:
+        frame, lead = self._framed(system)
+        if len(exchanges) > 1 and frame.earlier is None:
+            raise BadRowError("several turns are not supported with this LLM's chat template")
+        pieces, repeated = [], 0
+        for number, (asked, response) in enumerate(exchanges, start=1):
+            between, closing, onwards = (
+                frame.earlier if frame.earlier and number < len(exchanges) else (frame.between, frame.closing, "")
+            )
+            given: list[int] = []
+            for text in asked[:-1]:
+                given += [*self._encode(*lead, _Plain(text)), AUDIO]
+                lead = []
+            # Tokenizers join a space to the word after it, so it is the response's to predict.
+            question = (*lead, _Plain(asked[-1]), between.rstrip(" "))
+            answer = (between[len(question[-1]) :], _Plain(response), closing)
+            start, whole = self._encode(*question), self._encode(*question, *answer)
+            # If a token spans the border, the prompt must still be what generation will see.
+            pieces += [
+                (given + start)[repeated:],
+                whole[len(start) :] if whole[: len(start)] == start else self._encode(*answer),
+            ]
+            # The next turn is spelt after this one's end, since some tokenizers mark the start of a text.
+            lead, repeated = [closing, onwards], len(self._ids(closing))
+        return pieces
 
     def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token not in self.stop_ids]).strip()
+        return self._backend.text([token for token in ids if token not in self.stop_ids]).strip()
 
-    def _from_template(self, has_system: bool) -> list[str]:
-        turns = [("system", _SYSTEM)] * has_system + [("user", _USER), ("assistant", _ASSISTANT)]
-        key = "model.system_prompt" if has_system else self._source.key
-        fix = "remove `model.system_prompt`" if has_system else "give the model a chat template that takes plain text"
-        try:
-            text = self._tokenizer.apply_chat_template(
-                [{"role": role, "content": content} for role, content in turns],
-                tokenize=False,
-                chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(),
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise LowresError(f"the LLM's chat template failed: {error}", key=key, fix=fix) from error
-        if re.findall(f"{_SYSTEM}|{_USER}|{_ASSISTANT}", text) != [content for _, content in turns]:
-            raise LowresError("the LLM's chat template does not print each turn once, in order", key=key, fix=fix)
-        return re.split(f"{_USER}|{_ASSISTANT}", text)
-
-    def _without_template(self, has_system: bool) -> list[str]:
-        tokenizer = self._tokenizer
-        adds_bos = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-        return [(tokenizer.bos_token if adds_bos else "") + f"{_SYSTEM}\n" * has_system, "\n", ""]
-
-    def _up_to_end_of_turn(self, closing: str) -> str:
-        if end := self._special.search(closing):
-            return closing[: end.end()]
-        if self._tokenizer.eos_token is None:
-            raise LowresError(
-                f"the tokenizer of {self._source.name} has no EOS token, so answers could never end",
-                key=self._source.key,
-                fix="set `eos_token` in its tokenizer_config.json",
-            )
-        return closing.rstrip() + self._tokenizer.eos_token
+    def _framed(self, system: str | None) -> tuple[Frame, list[str]]:
+        system = self.spec.system_prompt if system is None else system
+        frame = self.spec.plain if system is None else self.spec.with_system
+        if frame is None:
+            raise BadRowError("a system prompt is not supported by this LLM's chat template")
+        return frame, frame.opening if system is None else [frame.opening[0], _Plain(system), frame.opening[1]]
 
     def _encode(self, *parts: str) -> list[int]:
         """As one text, except that what only looks like a special token is spelt out."""
         ids: list[int] = []
         run = ""
         for part in parts:
-            for position, piece in enumerate(self._special.split(part) if isinstance(part, _Plain) else [part]):
+            for position, piece in enumerate(self._special.split(part) if isinstance(part, _Plain) else (part,)):
                 if position % 2:
-                    ids += self._ids(run) + self._ids(piece, plain=True)
+                    ids += self._ids(run) + self._ids(piece, True)
                     run = ""
                 else:
                     run += piece
         return ids + self._ids(run)
 
-    def _ids(self, text: str, *, plain: bool = False) -> list[int]:
+
+class _Rust:
+    def __init__(self, definition: str) -> None:
+        self._tokenizer = Tokenizer.from_str(definition)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def ids(self, text: str, plain: bool = False) -> list[int]:
+        self._tokenizer.encode_special_tokens = plain
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
+class _Python:
+    def __init__(self, model: str) -> None:
+        from transformers import AutoTokenizer
+
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+    def ids(self, text: str, plain: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids
+
+    def text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)

@@ -52,7 +52,7 @@ class _Span:
 def pack(rows: Sequence[list[int]], opening: int, *, share: bool) -> tuple[list[int], list[np.ndarray], Packing]:
     """The tokens to compute, each row's places among them, and how they attend.
 
-    All rows begin with the same `opening` tokens.
+    Most rows begin with the same `opening` tokens.
     """
     tokens: list[int] = []
     places = [np.arange(0)] * len(rows)

@@ -83,7 +83,7 @@ class Accountant:
         smallest = tuple(points[0] for points in grid)
         padded = not (self._settings.packing and self._settings.encoder_cache)
         if workload.akin and not padded:
-            grid[0].insert(0, 0)  # for the examples whose weightiest part another has paid for
+            grid[0] = sorted({0, *grid[0]})  # for the examples whose weightiest part another has paid for
         one, many = (self._trace("training", smallest, count) for count in (1, most))
         # What a pass takes whatever its batch, such as a dequantized layer.
         constant = one - (many - one) / (most - 1)

@@ -12,7 +12,7 @@ from lowres.config.profile import Profile
 from lowres.errors import LowresError, counted
 from lowres.plan.choice import Chooser
 from lowres.plan.forecast import Forecaster
-from lowres.plan.workload import Workload, as_sizes
+from lowres.plan.workload import Workload
 
 # Exact changes come first.
 _CHANGES: list[dict[str, Any]] = [
@@ -62,17 +62,14 @@ def _settings(forecaster: Forecaster, profile: Profile, workload: Workload) -> I
 
 
 def _length_caps(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
-    for key in forecaster.task.against_limits(workload.largest):
+    for key in forecaster.task.against_limits(workload.train[:1]):
         if line := _length_cap(forecaster, profile, workload, key):
             yield line
 
 
 def _length_cap(forecaster: Forecaster, profile: Profile, workload: Workload, key: str) -> str | None:
     evaluation = workload.train[:0] if workload.evaluation is None else workload.evaluation
-    trained, evaluated = (
-        np.array([forecaster.task.against_limits(as_sizes(row))[key] for row in rows])
-        for rows in (workload.train, evaluation)
-    )
+    trained, evaluated = (forecaster.task.against_limits(rows)[key] for rows in (workload.train, evaluation))
 
     def fits_under(cap: float) -> bool:
         kept = evaluation[evaluated <= cap]

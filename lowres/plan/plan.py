@@ -1,6 +1,7 @@
 """plan.json: all that a worker needs."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -41,7 +42,7 @@ class ProbeBatch(Schema):
 
 class PlannedData(Schema):
     index: str
-    examples: int
+    examples: int  # in an epoch
 
 
 class Plan(Settings):
@@ -65,15 +66,16 @@ class Plan(Settings):
     record: ModelRecord
 
     def examples_used(self) -> Iterator[Example]:
-        """Each at least once. A stage that ends inside its first epoch does not use them all."""
+        """At least one of each group that the stage meets. One that ends inside its first epoch does not meet all."""
         assert self.train_data
         assert self.steps
         index = Index(Path(self.train_data.index))
-        whole = self.steps * self.stage.batch_size >= len(index)
-        for examples in index.in_chunks() if whole else map(index.take, steps_of(self.stage, index)):
-            yield from examples
-        for examples in Index(Path(self.eval_data.index)).in_chunks() if self.eval_data else ():
-            yield from examples
+        if self.steps * self.stage.batch_size >= len(index):
+            yield from index.one_of_each_group()
+        else:
+            yield from chain.from_iterable(map(index.take, steps_of(self.stage, index)))
+        if self.eval_data:
+            yield from Index(Path(self.eval_data.index)).one_of_each_group()
 
     @property
     def run(self) -> RunFolder:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,9 +11,9 @@ from lowres.config.profile import Profile
 from lowres.config.run_folder import ModelRecord
 from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import Stage
-from lowres.data import index
-from lowres.data.index import CheckedData, Example
-from lowres.data.order import count_steps
+from lowres.data.checking import CheckedData
+from lowres.data.order import count_steps, epoch_length
+from lowres.data.statistics import in_both, note_on_overlap
 from lowres.models.composed import ComposedModel
 from lowres.models.tensor_names import by_stored_name, require_match
 from lowres.plan.fitting import fit
@@ -47,8 +46,8 @@ class Planner:
         if parent:
             require_match(parent.shapes, model, "`init_from`")
             self._shapes |= parent.shapes
-        self._train_data = None if no_data else self._task.read(Path(stage.data.train))
-        self._eval_data = self._task.read(Path(stage.data.eval)) if stage.data.eval and not no_data else None
+        self._train_data = None if no_data else _accepted(self._task.read("train"))
+        self._eval_data = _accepted(self._task.read("eval")) if stage.data.eval and not no_data else None
 
     def plan(self, source: ProfileFile, *, rehearse: bool = False, with_advice: bool = True) -> tuple[Plan, Outcome]:
         stage, parent, train_data = self._stage, self._parent, self._train_data
@@ -61,8 +60,10 @@ class Planner:
             fitted = fit(self._forecaster, _rehearsal(profile, fitted.settings), self._workload, with_advice=False)
         settings = fitted.settings
 
-        steps = count_steps(stage, train_data.table.num_rows) if train_data else None
+        steps = count_steps(stage, epoch_length(train_data.index)) if train_data else None
         notes += [note for data in (train_data, self._eval_data) if data for note in data.notes]
+        if train_data and self._eval_data and (shared := in_both(train_data.index, self._eval_data.index)):
+            notes.append(note_on_overlap(shared))
         notes += [*fitted.notes, *_surprises(stage, settings, steps)]
         notes += changes_from_parent(stage, settings, parent) if parent else []
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
@@ -105,30 +106,38 @@ class Planner:
         cache = self._task.cache(settings)
         if cache is None or self._train_data is None:
             return None
-        examples = (row for data in (self._train_data, self._eval_data) if data for row in _rows(data))
+        examples = (
+            row for data in (self._train_data, self._eval_data) if data for row in data.index.one_of_each_group()
+        )
         return sum(map(cache.count_bytes, cache.entries(examples)))
 
     @cached_property
     def _rows_per_clip(self) -> float:
-        table = self._train_data.table if self._train_data else None
-        return 1 if table is None else table.num_rows / len(table["audio"].unique())
+        index = self._train_data.index if self._train_data else None
+        return 1 if index is None else epoch_length(index) / len(index.firsts)
 
     @cached_property
     def _workload(self) -> Workload:
-        def sizes(data: CheckedData) -> np.ndarray:
-            return np.array([self._task.sizes(row) for row in _rows(data)])
-
         if self._train_data is None:
             possible = np.array(self._task.possible_sizes())
             return Workload(possible, None, self._stage.batch_size, real=False)
-        evaluation = sizes(self._eval_data) if self._eval_data else None
+        index = self._train_data.index
+        evaluation = self._task.all_sizes(self._eval_data.index) if self._eval_data else None
+        akin = len(index.firsts) < max(len(index), epoch_length(index))
         return Workload(
-            sizes(self._train_data), evaluation, self._stage.batch_size, real=True, akin=self._rows_per_clip > 1
+            self._task.all_sizes(index),
+            evaluation,
+            self._stage.batch_size,
+            real=True,
+            akin=akin,
+            epoch=epoch_length(index),
         )
 
 
-def _rows(data: CheckedData) -> Iterator[Example]:
-    return (row for part in data.table.to_batches(10_000) for row in part.to_pylist())
+def _accepted(data: CheckedData) -> CheckedData:
+    if error := data.refusal():
+        raise error
+    return data
 
 
 def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
@@ -139,7 +148,7 @@ def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
 
 
 def _stored(data: CheckedData | None) -> PlannedData | None:
-    return PlannedData(index=str(index.store(data.table)), examples=data.table.num_rows) if data else None
+    return PlannedData(index=str(data.index.path), examples=epoch_length(data.index)) if data else None
 
 
 def _surprises(stage: Stage, settings: Settings, steps: int | None) -> Iterator[str]:

@@ -15,6 +15,7 @@ class Workload:
     batch_size: int
     real: bool  # False if these are only the sizes that the stage's limits allow
     akin: bool = False  # some examples have a part in common
+    epoch: int | None = None  # the examples in one, where weights make that another number
 
     @cached_property
     def largest(self) -> Sizes:
@@ -35,17 +36,15 @@ class Workload:
 
     def rank_share(self, world_size: int) -> int:
         """The examples of one rank in a full step."""
-        step = min(self.batch_size, len(self.train)) if self.real else self.batch_size
+        step = min(self.batch_size, self.epoch or len(self.train)) if self.real else self.batch_size
         return -(-step // world_size)
 
 
 def landmarks(rows: np.ndarray) -> list[Sizes]:
     """The examples that are largest in each size, largest overall, and in the middle."""
-    overall = (rows / np.maximum(rows.max(axis=0), 1)).sum(axis=1)
-    picked = [np.lexsort((overall, column))[-1] for column in rows.T] + [
-        overall.argmax(),
-        overall.argsort()[len(rows) // 2],
-    ]
+    overall = sum((column / max(column.max(), 1) for column in rows.T), np.zeros(1))
+    picked = [np.where(column == column.max(), overall, -1).argmax() for column in rows.T]
+    picked += [overall.argmax(), overall.argpartition(len(rows) // 2)[len(rows) // 2]]
     return sorted({as_sizes(rows[at]) for at in picked})
 
 

@@ -9,11 +9,10 @@ from safetensors import safe_open
 from lowres.config.locations import shown
 from lowres.config.run_folder import RunFolder
 from lowres.config.settings import Settings
-from lowres.data.audio import SAMPLE_RATE, count_samples, read_audio
+from lowres.data.audio import SAMPLE_RATE, read_clip, whole
 from lowres.engines.precision import autocast
 from lowres.errors import LowresError
 from lowres.models.blueprint import Blueprint
-from lowres.models.chat import Turn
 from lowres.models.tensor_names import by_stored_name, require_match
 
 
@@ -39,9 +38,8 @@ class Answerer:
 
     def answer(self, clip: Path, prompt: str, max_new_tokens: int) -> Answer:
         blueprint, chat = self._blueprint, self._blueprint.chat
-        wave = read_audio(clip, blueprint.encoder.max_samples)
-        turn = Turn(chat.prompt(prompt), [])
-        batch = blueprint.batch(blueprint.heard([wave]), chat.before_audio, [(0, turn)], self._settings)
+        heard = blueprint.heard([read_clip(whole(clip))])
+        batch = blueprint.batch(heard, len(chat.before_audio), [([0], [chat.question(prompt)])], self._settings)
         if positions := blueprint.llm.max_positions:
             max_new_tokens = min(max_new_tokens, positions - batch.input_ids.shape[1])
         if max_new_tokens <= 0:
@@ -56,7 +54,7 @@ class Answerer:
 
 
 def require_audible(clip: Path, blueprint: Blueprint) -> None:
-    samples, limit = count_samples(clip), blueprint.encoder.max_samples
+    samples, limit = whole(clip).samples, blueprint.encoder.max_samples
     if limit and samples > limit:
         raise LowresError(
             f"the clip lasts {samples / SAMPLE_RATE:.2f} s, and this encoder hears at most {limit / SAMPLE_RATE:g} s",

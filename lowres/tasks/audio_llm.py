@@ -1,46 +1,58 @@
 """The main task: answer a prompt about a clip."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
 from math import ceil
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lowres.config.locations import shown
 from lowres.config.settings import Dtype, Settings
 from lowres.config.stage import LoraSpec, Stage
-from lowres.data.audio import SAMPLE_RATE, read_audio
+from lowres.data.audio import SAMPLE_RATE, read_clip
 from lowres.data.batching import Kinship, Sizes
-from lowres.data.clips import max_samples
-from lowres.data.index import CheckedData, Example
+from lowres.data.checking import CheckedData
+from lowres.data.examples import clips_of
+from lowres.data.index import Example, Index
 from lowres.errors import LowresError
 from lowres.models.batches import AudioTextBatch
 from lowres.models.blueprint import Blueprint
-from lowres.models.chat import Turn
+from lowres.models.chat import AUDIO
 from lowres.models.composed import ComposedModel
-from lowres.tasks.audio_llm_data import read_examples
+from lowres.tasks.audio_llm_data import TextRules, check_split
 from lowres.tasks.cached_frames import CachedFrames
 from lowres.tasks.protocol import Tally
 
+_SIZES = ("samples", "context", "targets", "clip_count")
+
 
 class AudioLlmTask:
-    """An example's sizes are its audio samples, its tokens before the response, and those of the response."""
+    """An example's sizes are its longest clip's samples, its text tokens given and predicted, and its clips."""
 
     def __init__(self, stage: Stage, lora: LoraSpec | None) -> None:
         self._stage = stage
         self.blueprint = Blueprint(stage.model, lora)
         self._caches: dict[Dtype, CachedFrames] = {}
+        self._max_samples = round(stage.data.max_seconds * SAMPLE_RATE)
         limit = self.blueprint.encoder.max_samples
-        if limit and max_samples(stage.data) > limit:
+        if limit and self._max_samples > limit:
             raise LowresError(
                 f"`data.max_seconds` is over the {limit / SAMPLE_RATE:g} s that this encoder can hear",
                 key="data.max_seconds",
                 fix=f"set it to {limit / SAMPLE_RATE:g} or less, or use a wav2vec2-family encoder, which has no limit",
             )
 
-    def read(self, source: Path) -> CheckedData:
-        return read_examples(source, self._stage.data, self.blueprint)
+    @cached_property
+    def text_rules(self) -> TextRules:
+        return TextRules.of(self.blueprint, self._stage.data)
+
+    def read(self, split: Literal["train", "eval"]) -> CheckedData:
+        return check_split(self._stage.data, split, self.text_rules)
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         return self.blueprint.build(settings, self._stage.train, self._stage.seed, device)
@@ -52,54 +64,62 @@ class AudioLlmTask:
     def cache(self, settings: Settings) -> CachedFrames | None:
         if not settings.encoder_cache:
             return None
-        unopened = CachedFrames(self.blueprint, settings.dtype, max_samples(self._stage.data))
+        unopened = CachedFrames(self.blueprint, settings.dtype)
         return self._caches.setdefault(settings.dtype, unopened)
 
     def sizes(self, example: Example) -> Sizes:
-        context = len(self.blueprint.chat.before_audio) + len(example["prompt_ids"])
-        return example["samples"], context, self.count_targets(example)
+        return tuple(example[name] for name in _SIZES)
+
+    def all_sizes(self, index: Index) -> np.ndarray:
+        return np.stack([index.column(name).astype(np.int32) for name in _SIZES], axis=1)
 
     def kinship(self, example: Example) -> Kinship:
-        return Kinship(example["audio"], (0, *self.sizes(example)[1:]))
+        sizes, usual = self.sizes(example), [*self.blueprint.chat.before_audio, AUDIO]
+        if len(example["clips"]) == 1 and example["pieces"][0][: len(usual)] == usual:
+            return Kinship(example["group"], (0, *sizes[1:]))
+        return Kinship(object(), sizes)
 
     def possible_sizes(self) -> list[Sizes]:
         data, shares = self._stage.data, [eighths / 8 for eighths in range(1, 9)]
         # At worst, all of a row's text is the response.
         return [
-            (ceil(max_samples(data) * audio), 0, ceil(data.max_tokens * text)) for audio in shares for text in shares
+            (ceil(self._max_samples * audio), 0, ceil(data.max_tokens * text), 1) for audio in shares for text in shares
         ]
 
-    def against_limits(self, sizes: Sizes) -> dict[str, float]:
-        samples, context, targets = sizes
-        return {"data.max_seconds": ceil(samples * 100 / SAMPLE_RATE) / 100, "data.max_tokens": context + targets}
+    def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        samples, context, targets, _ = sizes.T
+        return {"data.max_seconds": np.ceil(samples / (SAMPLE_RATE // 100)) / 100, "data.max_tokens": context + targets}
 
     def describe(self, example: Example) -> str:
-        samples, context, targets = self.sizes(example)
-        lengths = f"{samples / SAMPLE_RATE:.2f} s, {context + targets} tokens"
-        return f"row {example.get('row', '?')} ({shown(Path(example['audio']))}, {lengths})"
+        audio = [shown(Path(clip.path)) for clip in clips_of(example)]
+        lengths = f"{example['all_samples'] / SAMPLE_RATE:.2f} s", f"{example['context'] + example['targets']} tokens"
+        return f"{shown(Path(example['file']))}:{example['row']} ({', '.join([*audio, *lengths])})"
 
     def count_targets(self, example: Example) -> int:
-        return len(example["response_ids"])
+        return example["targets"]
 
     def collate(self, examples: Sequence[Example], settings: Settings) -> AudioTextBatch:
-        blueprint = self.blueprint
-        distinct = {example["audio"]: example for example in examples}
-        if cache := self.cache(settings):
-            clips = blueprint.encoded([cache.frames(example) for example in distinct.values()])
+        blueprint, owned = self.blueprint, [clips_of(example) for example in examples]
+        numbers = {clip: number for number, clip in enumerate(dict.fromkeys(chain.from_iterable(owned)))}
+        if not numbers:  # every module must run all the same, or the other ranks would wait for it under ZeRO
+            clips = blueprint.blank_clips(1, 0, settings)
+        elif cache := self.cache(settings):
+            clips = blueprint.encoded([cache.frames(clip) for clip in numbers])
         else:
-            clips = blueprint.heard([read_audio(Path(audio), max_samples(self._stage.data)) for audio in distinct])
-        numbers = {audio: number for number, audio in enumerate(distinct)}
-        turns = [(numbers[row["audio"]], Turn(row["prompt_ids"], row["response_ids"])) for row in examples]
-        return blueprint.batch(clips, blueprint.chat.before_audio, turns, settings)
+            clips = blueprint.heard([read_clip(clip) for clip in numbers])
+        rows = [([numbers[clip] for clip in own], row["pieces"]) for own, row in zip(owned, examples, strict=True)]
+        return blueprint.batch(clips, len(blueprint.chat.before_audio), rows, settings)
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> AudioTextBatch:
-        """Its rows share what all real rows do, the opening, and no more."""
-        samples, context, targets = sizes
+        """Its rows share what real rows do, the opening, and no more."""
+        samples, context, targets, clips = sizes
         # With no context there may be no tokenizer either.
         opening = min(context, len(self.blueprint.chat.before_audio)) if context else 0
-        turn = Turn([0] * (context - opening), [0] * targets)
-        clips = self.blueprint.blank_clips(count, samples, settings)
-        return self.blueprint.batch(clips, [0] * opening, [(clip, turn) for clip in range(count)], settings)
+        pieces = [[0] * opening + [AUDIO] * clips + [0] * (context - opening), [0] * targets]
+        rows = [(range(row * clips, (row + 1) * clips), pieces) for row in range(count)]
+        return self.blueprint.batch(
+            self.blueprint.blank_clips(count * clips, samples, settings), opening, rows, settings
+        )
 
     def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:
         return model(batch)

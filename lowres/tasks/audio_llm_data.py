@@ -1,73 +1,90 @@
-"""The audio-LLM's examples: a manifest's clips, with their text tokenized and held to the stage's limits."""
+"""The audio-LLM's text, tokenized and held to the stage's limits. Imports no torch."""
 
-import hashlib
-import json
-from pathlib import Path
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
-import pyarrow as pa
-
-from lowres.config.locations import shown
+from lowres.config.file_stamps import digest
+from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec
-from lowres.data.clips import Clip, read_clips
-from lowres.data.index import CheckedData
-from lowres.data.problems import Kind, Problem, judge
-from lowres.errors import LowresError
-from lowres.models.blueprint import Blueprint
-from lowres.models.chat import Turn
+from lowres.data.audio import SAMPLE_RATE, Clip
+from lowres.data.checking import CheckedData, check
+from lowres.data.examples import Tokens
+from lowres.data.rows import BadRowError, Row
+from lowres.models.chat import AUDIO, ChatFormat, ChatSpec, Pieces
 
-_COLUMNS = pa.schema(
-    {
-        "audio": pa.large_string(),
-        "samples": pa.int64(),
-        "prompt_ids": pa.large_list(pa.int32()),
-        "response_ids": pa.large_list(pa.int32()),
-        "row": pa.int64(),
-    }
-)
+if TYPE_CHECKING:
+    from lowres.models.blueprint import Blueprint
 
 
-def read_examples(manifest: Path, spec: DataSpec, blueprint: Blueprint) -> CheckedData:
-    clips, found = read_clips(manifest, spec)
-    problems = {problem.row: problem for problem in found}  # by row, so that each counts once
-    examples = []
-    digest = hashlib.sha256()
-    for clip in clips:
-        row = clip.row
-        prompt = (spec.prompt or "") if row.prompt is None else row.prompt
-        turn, problem = _within_limits(blueprint.chat.turn(prompt, row.response), clip, manifest, spec, blueprint)
-        if problem:
-            problems[row.number] = problem
-        if turn:
-            examples.append((str(clip.path), clip.samples, turn.prompt, turn.response, row.number))
-            digest.update(json.dumps([clip.path.name, clip.samples, prompt, row.response, len(turn.response)]).encode())
-    notes = judge(list(problems.values()), spec)
-    if not examples:
-        raise LowresError("\n".join(["no rows are left to use", *notes]), where=shown(manifest), fix="add or mend rows")
-    table = pa.table([list(column) for column in zip(*examples, strict=True)], schema=_COLUMNS)
-    return CheckedData(table, digest.hexdigest()[:16], notes)
+class TextRules(Schema):
+    """All that the model has to say about a row."""
+
+    chat: ChatSpec
+    positions: int | None
+    most_samples: list[int]  # of a clip that makes 0, 1, 2... tokens
+
+    @classmethod
+    def of(cls, blueprint: "Blueprint", spec: DataSpec) -> "TextRules":
+        lengths = range(1, round(spec.max_seconds * SAMPLE_RATE) + 1)
+        counts = range(1, blueprint.audio_tokens(lengths[-1]) + 2)
+        most = [bisect_left(lengths, count, key=blueprint.audio_tokens) for count in counts]
+        return cls(chat=blueprint.chat.spec, positions=blueprint.llm.max_positions, most_samples=most)
 
 
-def _within_limits(
-    turn: Turn, clip: Clip, manifest: Path, spec: DataSpec, blueprint: Blueprint
-) -> tuple[Turn | None, Problem | None]:
-    context = len(blueprint.chat.before_audio) + len(turn.prompt)
-    limit, cause = spec.max_tokens, f"`data.max_tokens` is {spec.max_tokens}"
-    if positions := blueprint.llm.max_positions:
-        beside_audio = positions - blueprint.audio_tokens(clip.samples)
-        if beside_audio < limit:
-            limit, cause = (
-                beside_audio,
-                f"the LLM's {positions} positions leave {max(beside_audio, 0)} beside the audio",
-            )
-    length = context + len(turn.response)
-    if length <= limit:
-        return turn, None
-    reason = f"the text has {length} tokens, chat template included, and {cause}"
-    if spec.too_long != "truncate":
-        return None, Problem(manifest, clip.row.number, reason, Kind.TOO_LONG)
-    if context >= limit:
-        return None, Problem(manifest, clip.row.number, f"{reason}: truncating would leave no response")
-    # No end token after a cut, which would teach the model to stop in mid-answer.
-    return Turn(turn.prompt, turn.response[: limit - context]), Problem(
-        manifest, clip.row.number, reason, Kind.TOO_LONG
-    )
+def check_split(spec: DataSpec, split: Literal["train", "eval"], rules: TextRules | None) -> CheckedData:
+    if rules is None:
+        return check(spec, split, None, "")
+    # Of what the rules say, not where they came from: stages with copies of one tokenizer share their index.
+    said = rules.model_dump(exclude={"chat": {"model"}} if rules.chat.tokenizer else None)
+    return check(spec, split, _RowTokenizer(rules, spec), digest([said, spec.max_tokens]))
+
+
+class _RowTokenizer:
+    def __init__(self, rules: TextRules, spec: DataSpec) -> None:
+        self._rules = rules
+        self._max_tokens = spec.max_tokens
+        self._truncates = spec.too_long == "truncate"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_chat"}
+
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return ChatFormat(self._rules.chat)
+
+    def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens:
+        exchanges = row.exchanges
+        if row.input:
+            exchanges = (exchanges[0]._replace(asked=("", f"{exchanges[0].asked[1]}\n\n{row.input}")),)
+        pieces, too_long = self._chat.pieces(exchanges, row.system), None
+        length, (limit, cause) = sum(map(len, pieces)) - len(clips), self._limit(clips)
+        if length > limit:
+            too_long = f"the text has {length} tokens, chat template included, and {cause}"
+            if self._truncates and not (pieces := _truncated(pieces, limit)):
+                raise BadRowError(f"{too_long}: truncating would leave no response")
+        kept = sum(piece.count(AUDIO) for piece in pieces[::2]) if too_long else len(clips)
+        opening = self._chat.before_audio
+        # Memory is planned for rows that share the opening, so one that has its own counts both.
+        unshared = 0 if pieces[0][: len(opening)] == opening else len(opening)
+        return Tokens(pieces, sum(map(len, pieces[::2])) - kept + unshared, sum(map(len, pieces[1::2])), kept, too_long)
+
+    def _limit(self, clips: Sequence[Clip]) -> tuple[int, str]:
+        if positions := self._rules.positions:
+            left = positions - sum(bisect_left(self._rules.most_samples, clip.samples) for clip in clips)
+            if left < self._max_tokens:
+                return left, f"the LLM's {positions} positions leave {max(left, 0)} beside the audio"
+        return self._max_tokens, f"`data.max_tokens` is {self._max_tokens}"
+
+
+def _truncated(pieces: Pieces, limit: int) -> Pieces:
+    """Only a response is cut. It then has no end token, which would teach the model to stop in mid-answer."""
+    kept = []
+    for given, response in zip(pieces[::2], pieces[1::2], strict=True):
+        limit -= len(given) - given.count(AUDIO)
+        if limit <= 0:
+            break
+        kept += [given, response[:limit]]
+        limit -= len(response)
+    return kept

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from lowres.config import locations
 from lowres.config.file_stamps import digest, model_files, stamps
 from lowres.config.settings import Dtype
-from lowres.data.audio import read_audio
+from lowres.data.audio import Clip, read_clip
 from lowres.data.batching import Sizes
+from lowres.data.examples import clips_of
 from lowres.data.index import Example
 from lowres.data.shards import Shards
 from lowres.engines.cuda import send
@@ -25,10 +26,9 @@ _MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
 
 
 class CachedFrames:
-    def __init__(self, blueprint: Blueprint, dtype: Dtype, max_samples: int) -> None:
+    def __init__(self, blueprint: Blueprint, dtype: Dtype) -> None:
         self._blueprint = blueprint
         self._dtype = dtype
-        self._max_samples = max_samples
 
     @cached_property
     def shards(self) -> Shards:
@@ -41,22 +41,21 @@ class CachedFrames:
         shards.refresh()
         return shards
 
-    def entries(self, examples: Iterable[Example]) -> list[Example]:
-        distinct = dict.fromkeys((example["audio"], example["samples"]) for example in examples)
-        return [{"audio": audio, "samples": samples} for audio, samples in distinct]
+    def entries(self, examples: Iterable[Example]) -> list[Clip]:
+        return list(dict.fromkeys(clip for example in examples for clip in clips_of(example)))
 
-    def key(self, entry: Example) -> str:
-        return digest([*stamps([Path(entry["audio"])]), entry["samples"]])
+    def key(self, entry: Clip) -> str:
+        return digest([*stamps([Path(entry.path)]), entry.samples, *entry.within_file])
 
-    def count_bytes(self, entry: Example) -> int:
+    def count_bytes(self, entry: Clip) -> int:
         encoder = self._blueprint.encoder
-        return encoder.frames(entry["samples"]) * encoder.width * TORCH_DTYPES[self._dtype].itemsize
+        return encoder.frames(entry.samples) * encoder.width * TORCH_DTYPES[self._dtype].itemsize
 
     def build(self, device: torch.device) -> nn.Module:
         return self._blueprint.build_encoder(TORCH_DTYPES[self._dtype], device).to(device)
 
-    def inputs(self, entry: Example) -> tuple[Tensor, list[int]]:
-        wave = read_audio(Path(entry["audio"]), self._max_samples)
+    def inputs(self, entry: Clip) -> tuple[Tensor, list[int]]:
+        wave = read_clip(entry)
         return self._blueprint.encoder.features([wave]), [len(wave)]
 
     def dummy_inputs(self, sizes: Sizes) -> tuple[Tensor, list[int]]:
@@ -73,16 +72,16 @@ class CachedFrames:
         self.shards.put(key, frames.view(torch.uint8).numpy())
         return frames
 
-    def frames(self, example: Example) -> Tensor:
-        key = self.key(example)
+    def frames(self, clip: Clip) -> Tensor:
+        key = self.key(clip)
         stored = self.shards.get(key)
         if stored is not None:
             return torch.from_numpy(stored).view(TORCH_DTYPES[self._dtype])
         # Loading a model changes settings that every thread shares.
         if threading.current_thread() is not threading.main_thread():
             raise MainThreadOnlyError
-        inputs = self.inputs(example)
-        print(f"{example['audio']} or its cached frames changed, so it is encoded again", file=sys.stderr)
+        inputs = self.inputs(clip)
+        print(f"{clip.path} or its cached frames changed, so it is encoded again", file=sys.stderr)
         frames = self.add(key, self._on_host, inputs)
         self.shards.flush()
         self.shards.refresh()

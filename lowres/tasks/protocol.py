@@ -1,15 +1,16 @@
 """All that the planner, the batcher, the loop and the engines know about what is trained."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lowres.config.settings import Settings
 from lowres.data.batching import Kinship, Sizes
-from lowres.data.index import CheckedData, Example
+from lowres.data.checking import CheckedData
+from lowres.data.index import Example, Index
 from lowres.data.shards import Shards
 
 
@@ -37,18 +38,18 @@ class Cache(Protocol):
     @property
     def shards(self) -> Shards: ...
 
-    def entries(self, examples: Iterable[Example]) -> list[Example]:
+    def entries(self, examples: Iterable[Example]) -> list[Any]:
         """What these examples need, each thing once."""
 
-    def key(self, entry: Example) -> str:
+    def key(self, entry: Any) -> str:
         """It changes whenever the result would."""
 
-    def count_bytes(self, entry: Example) -> int: ...
+    def count_bytes(self, entry: Any) -> int: ...
 
     def build(self, device: torch.device) -> nn.Module:
         """The frozen part. On `meta`, read no weights."""
 
-    def inputs(self, entry: Example) -> Any: ...
+    def inputs(self, entry: Any) -> Any: ...
 
     def dummy_inputs(self, sizes: Sizes) -> Any: ...
 
@@ -59,8 +60,8 @@ class Cache(Protocol):
 
 
 class Task(Protocol[B]):
-    def read(self, source: Path) -> CheckedData:
-        """Check a data file and list its examples."""
+    def read(self, split: Literal["train", "eval"]) -> CheckedData:
+        """Check the stage's data, and list its examples."""
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         """The model, the same on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
@@ -74,14 +75,17 @@ class Task(Protocol[B]):
     def sizes(self, example: Example) -> Sizes:
         """A batch must need no more memory than one whose examples all have its largest size of each kind."""
 
+    def all_sizes(self, index: Index) -> np.ndarray:
+        """A row of `sizes` for each example."""
+
     def kinship(self, example: Example) -> Kinship:
         """What a packed batch saves by holding this example together with others."""
 
     def possible_sizes(self) -> list[Sizes]:
         """For planning with no data: sizes from small ones up to the stage's limits."""
 
-    def against_limits(self, sizes: Sizes) -> dict[str, float]:
-        """For each stage key that limits a length, the value at which these sizes would just pass."""
+    def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        """For each stage key that limits a length, the value at which each row of sizes would just pass."""
 
     def describe(self, example: Example) -> str:
         """For messages: how the user can find it."""
@@ -89,7 +93,8 @@ class Task(Protocol[B]):
     def count_targets(self, example: Example) -> int:
         """How many terms the example adds to the loss."""
 
-    def collate(self, examples: Sequence[Example], settings: Settings) -> B: ...
+    def collate(self, examples: Sequence[Example], settings: Settings) -> B:
+        """Raises AudioError for a file that has gone bad since it was checked."""
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> B:
         """A batch that runs every module, as `count` examples of these sizes would. Reads no data."""

@@ -3,7 +3,9 @@
 import gc
 import time
 from functools import cache
+from typing import Any
 
+from lowres.data.decoders import AudioError
 from lowres.engines.base import Engine
 from lowres.errors import counted
 from lowres.plan.plan import Plan
@@ -16,6 +18,14 @@ _ROUND = 256
 
 
 def fill_cache(store: Cache, plan: Plan, engine: Engine, reporter: Reporter) -> None:
+    def inputs_of(entry: Any) -> Any:
+        try:
+            return store.inputs(entry)
+        except AudioError:
+            if plan.stage.data.bad_rows == "error":
+                raise
+            return None  # its rows are skipped, and listed, in their steps
+
     started, added = time.perf_counter(), 0
     entries = store.entries(plan.examples_used())
     module = cache(lambda: store.build(engine.device))
@@ -24,8 +34,9 @@ def fill_cache(store: Cache, plan: Plan, engine: Engine, reporter: Reporter) -> 
         # Dealt before looking at the disk, which another run may be changing.
         own = {store.key(entry): entry for entry in entries[start + engine.rank : stop : plan.world_size]}
         missing = {key: entry for key, entry in own.items() if key not in store.shards}
-        for key, inputs in zip(missing, in_background(store.inputs, missing.values()), strict=True):
-            store.add(key, module(), inputs)
+        for key, inputs in zip(missing, in_background(inputs_of, missing.values()), strict=True):
+            if inputs is not None:
+                store.add(key, module(), inputs)
         added += engine.total_of_ranks(len(missing))
         if added and stop < len(entries):
             reporter.progress(f"encoder cache: {stop:,} of {len(entries):,} clips")

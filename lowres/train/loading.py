@@ -10,6 +10,7 @@ import torch
 
 from lowres.config.settings import Settings
 from lowres.data.batching import Kinship, Limits, Sizes, split_step
+from lowres.data.decoders import AudioError
 from lowres.data.index import Example
 from lowres.engines.base import Engine
 from lowres.tasks.protocol import MainThreadOnlyError, Task
@@ -24,6 +25,7 @@ class MicroBatch(NamedTuple):
     batch: Any
     weight: float  # 0 for a batch that only keeps this rank in step with the others
     last: bool
+    left_out: list[tuple[Example, AudioError]]
 
 
 class Step(NamedTuple):
@@ -55,12 +57,25 @@ def load_steps(
         fillers: list[list[int]] = [[]] * (max(map(len, shares)) - len(own) if lockstep else 0)
         return [_Part([examples[at] for at in positions], min(sizes)) for positions in own + fillers]
 
-    def collate(part: _Part) -> Any:
-        return task.collate(part.examples, settings) if part.examples else task.dummy_batch(part.filler, 1, settings)
+    def collate(part: _Part) -> MicroBatch:
+        examples = part.examples
+        left_out: list[tuple[Example, AudioError]] = []
+        while examples:
+            try:
+                return MicroBatch(task.collate(examples, settings), 1.0, False, left_out)
+            except AudioError as error:
+                # If each can be read by itself, the fault comes and goes, and trying again might never end.
+                bad = _unreadable(task, examples, settings) or [(example, error) for example in examples]
+            left_out += bad
+            examples = [example for example in examples if all(example is not other for other, _ in bad)]
+        return MicroBatch(task.dummy_batch(part.filler, 1, settings), 0.0, False, left_out)
+
+    def sent(collated: MicroBatch, *, last: bool) -> MicroBatch:
+        return collated._replace(batch=collated.batch.to(engine.device), last=last)
 
     def on_device(parts: list[_Part]) -> Iterator[MicroBatch]:
-        for number, part in enumerate(parts, start=1):
-            yield MicroBatch(next(batches).to(engine.device), float(bool(part.examples)), number == len(parts))
+        for number in range(1, len(parts) + 1):
+            yield sent(next(batches), last=number == len(parts))
 
     current, coming = tee((examples, split(examples)) for examples in steps)
     batches = (in_background if settings.background_loading else map)(
@@ -68,6 +83,16 @@ def load_steps(
     )
     for examples, parts in current:
         yield Step(examples, [part.examples for part in parts], on_device(parts))
+
+
+def _unreadable(task: Task[Any], examples: list[Example], settings: Settings) -> list[tuple[Example, AudioError]]:
+    found = []
+    for example in examples:
+        try:
+            task.collate([example], settings)
+        except AudioError as error:
+            found.append((example, error))
+    return found
 
 
 def kin_of(task: Task[Any], examples: Sequence[Example], settings: Settings) -> list[Kinship] | None:

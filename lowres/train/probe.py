@@ -4,7 +4,6 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -105,9 +104,9 @@ def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Re
 def _rows_like(job: Job, batch: ProbeBatch) -> list[str]:
     data = job.plan.train_data if batch.phase == "training" else job.plan.eval_data
     assert data
-    examples = (example for chunk in Index(Path(data.index)).in_chunks() for example in chunk)
-    alike = (example for example in examples if list(job.task.sizes(example)) == batch.sizes)
-    return [job.task.describe(example) for example in islice(alike, 5)]
+    index = Index(Path(data.index))
+    (alike,) = (job.task.all_sizes(index) == batch.sizes).all(axis=1).nonzero()
+    return [job.task.describe(example) for example in index.take(alike[:5])]
 
 
 def _run(task: Task[Any], engine: Engine, batch: ProbeBatch, count: int) -> None:

@@ -26,6 +26,7 @@ from lowres.train.job import Job
 from lowres.train.loop import evaluate_stage, train
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
+from lowres.train.skipping import report_skipped
 from lowres.train.weights import carried_tensors, save_final
 
 
@@ -87,11 +88,13 @@ def _see_through(job: Job, progress: Progress) -> None:
         if reading:
             _report_memory(job, reading)
         if not plan.eval_data:
+            report_skipped(job)
             save_final(job)
             return
     # There is a checkpoint of the last step, so a stop need not wait.
     with watching_if_free(job.meter):
         evaluate_stage(job)
+    report_skipped(job)
     save_final(job)
 
 

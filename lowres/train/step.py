@@ -24,7 +24,7 @@ def add_gradient(job: Job, number: int, step: Step) -> Losses:
     # Dividing by the whole step's count weights each target the same, however the step is split.
     targets = sum(map(task.count_targets, step.examples))
     losses = []
-    for batch, weight, last in step.micro_batches:
+    for batch, weight, last, _ in step.micro_batches:
         with engine.precision():
             loss = task.loss(engine.model, batch) * (weight / targets)
         engine.backward(loss, last=last)
@@ -49,7 +49,7 @@ def evaluate(job: Job, index: Index, step: int) -> dict[str, float]:
 def _tally(job: Job, _: int, step: Step) -> dict[str, Tensor]:
     engine = job.engine
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=engine.device))
-    for batch, weight, _ in step.micro_batches:
+    for batch, weight, *_rest in step.micro_batches:
         with engine.precision():
             for name, tally in job.task.metrics(engine.model, batch).items():
                 for running, part in zip(sums[name], tally, strict=True):

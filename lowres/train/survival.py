@@ -13,6 +13,7 @@ from lowres.errors import counted
 from lowres.train.job import Job
 from lowres.train.leaks import fragmentation_warning
 from lowres.train.loading import MicroBatch, Step, kin_of, load_steps
+from lowres.train.skipping import skip_or_stop
 
 R = TypeVar("R")
 
@@ -55,7 +56,12 @@ def surviving(
         for part in step.parts:
             in_hand[:] = part
             job.control.beat(shared=engine.lockstep)
-            yield next(step.micro_batches)
+            yield reported(next(step.micro_batches))
+
+    def reported(micro_batch: MicroBatch) -> MicroBatch:
+        for example, error in micro_batch.left_out:
+            skip_or_stop(job, example, error, evaluating_at or done + 1)
+        return micro_batch
 
     in_hand: list[Example] = []
     while True:

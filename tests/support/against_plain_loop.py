@@ -17,6 +17,7 @@ STAGES = {
     "wavlm-gpt2": {"encoder": "wavlm", "llm": "gpt2"},
     "llm-only": {"train": ["llm"]},
     "questions": {"data": {"train": "questions.jsonl"}},
+    "chats": {"data": {"train": "chats.jsonl"}},
     "grouped": {"data": {"train": "questions.jsonl", "group_by_audio": True}},
 }
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}

@@ -74,16 +74,28 @@ class Projector(torch.nn.Module):
         return torch.cat(tokens)[: math.ceil(len(frames) / self.spec.stack)]
 
 
-def token_ids(tokenizer, row):
-    """The ids before the audio, those after it, and the targets."""
-    if tokenizer.chat_template:
-        turn = [{"role": "user", "content": "@" + row["prompt"]}]
-        before, after = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True).split("@")
-    else:
-        before, after = "", row["prompt"] + "\n"
-    pieces = [tokenizer(text).input_ids for text in (before, after, row["response"])]
-    pieces[2].append(tokenizer.eos_token_id)
-    return [torch.tensor(piece, dtype=torch.long) for piece in pieces]
+def as_conversation(row):
+    if "messages" in row:
+        return row["messages"], row.get("audios", [])
+    turns = [("user", "<audio>" + row["prompt"]), ("assistant", row["response"])]
+    return [{"role": role, "content": content} for role, content in turns], [row["audio"]]
+
+
+def pieces_of(tokenizer, messages, clips):
+    """Ids or a clip's frames, each with whether it is predicted."""
+    pieces, spoken, clips = [], "", iter(clips)
+    for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
+        if tokenizer.chat_template:
+            given = tokenizer.apply_chat_template(messages[:at], tokenize=False, add_generation_prompt=True)
+        else:
+            given = spoken + messages[at - 1]["content"] + "\n"
+        for number, text in enumerate(given.removeprefix(spoken).split("<audio>")):
+            pieces += [(next(clips), False)] if number else []
+            pieces.append((torch.tensor(tokenizer(text).input_ids, dtype=torch.long), False))
+        answer = messages[at]["content"] + tokenizer.eos_token
+        pieces.append((torch.tensor(tokenizer(answer).input_ids), True))
+        spoken = given + answer
+    return pieces
 
 
 def read_examples(stage, manifest):
@@ -95,22 +107,28 @@ def _read_examples(encoder, window, llm, manifest):
     tokenizer = hf.AutoTokenizer.from_pretrained(llm)
     examples = []
     for line in Path(manifest).read_text().splitlines():
-        row = json.loads(line)
-        wave, _ = soundfile.read(Path(manifest).parent / row["audio"], dtype="float32")
+        messages, paths = as_conversation(json.loads(line))
+        waves = [soundfile.read(Path(manifest).parent / path, dtype="float32")[0] for path in paths]
         with torch.no_grad():
-            frames = stock_frames(encoder, wave, window)
-        examples.append((frames, *token_ids(tokenizer, row)))
+            examples.append(pieces_of(tokenizer, messages, [stock_frames(encoder, wave, window) for wave in waves]))
     return examples
 
 
 def mean_loss(llm, projector, examples):
     embed = llm.get_input_embeddings()
-    total = 0
-    for frames, before, after, targets in examples:
-        inputs = torch.cat([embed(before), projector(frames), embed(after), embed(targets)])
-        labels = torch.cat([torch.full((len(inputs) - len(targets),), -100), targets])
-        total = total + llm(inputs_embeds=inputs[None], labels=labels[None]).loss * len(targets)
-    return total / sum(len(example[-1]) for example in examples)
+    total = count = 0
+    for pieces in examples:
+        inputs = [projector(values) if values.is_floating_point() else embed(values) for values, _ in pieces]
+        labels = torch.cat(
+            [
+                ids if predicted else torch.full((len(own),), -100)
+                for own, (ids, predicted) in zip(inputs, pieces, strict=True)
+            ]
+        )
+        targets = int((labels >= 0).sum())
+        total = total + llm(inputs_embeds=torch.cat(inputs)[None], labels=labels[None]).loss * targets
+        count += targets
+    return total / count
 
 
 def stock_model(stage, start, width, tuning="lora", quantization=None):
@@ -136,7 +154,9 @@ def stock_model(stage, start, width, tuning="lora", quantization=None):
 
 def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
     examples = read_examples(stage, stage.data.train)
-    llm, projector, named = stock_model(stage, start, examples[0][0].shape[1], tuning, quantization)
+    llm, projector, named = stock_model(
+        stage, start, hf.AutoConfig.from_pretrained(stage.model.encoder).hidden_size, tuning, quantization
+    )
     trainable = [value for value in named.values() if value.requires_grad]
     kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer]
     stepper = kind(trainable, lr=stage.learning_rate, weight_decay=stage.weight_decay)
@@ -156,6 +176,8 @@ def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(trainable, stage.max_grad_norm or math.inf).item())
         losses.append(loss.item())
+        for value in trainable:  # a step of text alone does not reach the projector
+            value.grad = torch.zeros_like(value) if value.grad is None else value.grad
         stepper.step()
         scheduler.step()
         stepper.zero_grad()

@@ -112,3 +112,14 @@ def save_data(folder):
         row | {"audio": f"{clip}.wav"} for row, clip in zip(rows, [7, 2, 7, 5, 2, 7, 9, 2, 7, 2, 7], strict=True)
     ]
     write_rows(folder / "questions.jsonl", [*questions[:-1], questions[0]])
+    write_rows(folder / "chats.jsonl", [chat(number) for number in range(ROWS)])
+
+
+def chat(number):
+    """With no clip, one or several, in one turn or two, and some with a system prompt."""
+    asked = [["Pitch?"], ["<audio>Pitch?"], ["What <audio> is <audio>?"], ["<audio>Pitch?", "Say <audio>"]][number % 4]
+    turns = [("system", "Say it.")] * (number % 5 == 1)
+    for at, text in enumerate(asked):
+        turns += [("user", text), ("assistant", RESPONSES[(number + at) % 3])]
+    audios = [f"{(number + at) % 6}.wav" for at in range("".join(asked).count("<audio>"))]
+    return {"messages": [{"role": role, "content": text} for role, text in turns], "audios": audios}

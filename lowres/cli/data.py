@@ -1,0 +1,101 @@
+"""`lowres data`"""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowres.cli.options import Assignments
+from lowres.cli.output import note
+from lowres.config.loading import load_stage
+from lowres.config.locations import shown
+from lowres.data.checking import CheckedData
+from lowres.data.order import epoch_length
+from lowres.data.statistics import Statistics, in_both, note_on_overlap, statistics
+from lowres.errors import counted
+from lowres.tasks.audio_llm_data import check_split
+from lowres.tasks.text_rules_cache import text_rules
+
+app = typer.Typer(help="A stage's data.", no_args_is_help=True)
+_BAR_WIDTH = 40
+
+
+@app.command()
+def check(
+    stage: Annotated[Path, typer.Argument(metavar="STAGE.yaml", help="A stage file.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    assignments: Assignments = None,
+) -> None:
+    """Show each row's problems, and the clips' lengths. Exits with 2 if a launch would refuse the data."""
+    file = load_stage(stage, assignments or ())
+    spec, rules = file.stage.data, text_rules(file.stage)
+    notes = [f"the text's length is not checked: {rules}"] if isinstance(rules, str) else []
+    with file.document.locating_errors():
+        splits = {
+            name: check_split(spec, name, None if isinstance(rules, str) else rules)
+            for name in ("train", "eval")
+            if getattr(spec, name)
+        }
+    shared = in_both(splits["train"].index, splits["eval"].index) if spec.eval else []
+    notes += [text for data in splits.values() for text in data.notes] + ([note_on_overlap(shared)] if shared else [])
+    if as_json:
+        evaluation = asdict(statistics(splits["eval"].index)) if spec.eval else None
+        rows = [{"file": example["file"], "row": example["row"]} for example in shared]
+        _print_json(
+            asdict(statistics(splits["train"].index)) | {"eval": evaluation, "in_both": rows}, list(splits.values())
+        )
+    else:
+        for name, data in splits.items():
+            print(*_described(name, data, statistics(data.index)), sep="\n", flush=True)
+    for text in notes:
+        note(text)
+    for data in splits.values():
+        if error := data.refusal():
+            raise error
+
+
+def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:
+    """The lists are streamed, since every row may be in them."""
+    sys.stdout.write(json.dumps({"format_version": 1, **summary}).removesuffix("}"))
+    listings = dict.fromkeys(manifest.problems.listing for data in splits for manifest in data.manifests)
+    for name, misstated in (("problems", False), ("warnings", True)):
+        sys.stdout.write(f', "{name}": [')
+        separator = ""
+        for listing in listings:
+            with Path(listing).open() as lines:
+                for line in lines:
+                    if (json.loads(line)["kind"] == "misstated") == misstated:
+                        sys.stdout.write(separator + line.rstrip())
+                        separator = ", "
+        sys.stdout.write("]")
+    print("}", flush=True)
+
+
+def _described(name: str, data: CheckedData, found: Statistics) -> Iterator[str]:
+    yield f"data.{name}: {counted(found.rows, 'usable row')}, with {_duration(found.seconds)} of audio"
+    for manifest, weight in zip(data.manifests, data.weights, strict=True):
+        weighted = f", weight {weight:g}" if weight != 1 else ""
+        yield f"  from     {shown(Path(manifest.file))} ({manifest.format}): {counted(manifest.rows, 'row')}{weighted}"
+    if epoch_length(data.index) != found.rows:
+        yield f"  epoch    {counted(epoch_length(data.index), 'example')}"
+    yield f"  clips    {found.clips:,} ({_duration(found.clip_seconds)}); {found.rows_per_clip:.1f} rows a clip"
+    if found.most_tokens:
+        yield f"  text     up to {found.most_tokens:,} tokens"
+    for number, bar in enumerate(found.histogram):
+        length = -(-bar["rows"] * _BAR_WIDTH // max(other["rows"] for other in found.histogram))
+        span = f"{bar['from_seconds']:5.1f} to {bar['to_seconds']:5.1f} s"
+        yield f"  {'' if number else 'lengths':<8}{span} {bar['rows']:>10,} {'#' * int(length)}".rstrip()
+    if found.outliers:
+        yield f"  outliers {counted(found.outliers, 'row')} far longer than the rest; the longest:"
+        for row in found.longest_outliers:
+            yield f"           {shown(Path(str(row['file'])))}:{row['row']}: {row['seconds']:.2f} s"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 3600:
+        return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} minutes"
+    return f"{seconds / 3600:,.1f} hours"

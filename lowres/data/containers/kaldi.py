@@ -1,0 +1,70 @@
+"""A Kaldi data folder: `wav.scp`, `text`, and perhaps `segments`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lowres.config.locations import shown
+from lowres.config.text_files import numbered_lines
+from lowres.data.fields import Fields, seconds_of
+from lowres.data.problems import Problem
+from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
+from lowres.errors import LowresError
+
+FILES = ("wav.scp", "text", "segments")
+
+
+def listing(folder: Path) -> Path:
+    """The file that has a line for each utterance."""
+    return folder / ("segments" if (folder / "segments").is_file() else "wav.scp")
+
+
+def rows(folder: Path, prompt: str) -> Iterator[tuple[int, Row | BadRowError] | Problem]:
+    if not (folder / "text").is_file():
+        raise LowresError("this Kaldi folder has no `text`", where=shown(folder), fix="add the transcripts")
+    recordings, texts = _table(folder / "wav.scp"), _table(folder / "text")
+    segmented = listing(folder).name == "segments"
+    for utterance, (number, rest) in (_table(listing(folder)) if segmented else recordings).items():
+        _, text = texts.pop(utterance, (0, ""))
+        try:
+            if not text:
+                raise BadRowError(f"`text` has no transcript for {utterance}")
+            segment = _segment(rest.split(), recordings) if segmented else Segment(_origin(rest))
+            yield number, Row((segment,), (Exchange(("", prompt), text),))
+        except BadRowError as error:
+            yield number, error
+    for utterance, (number, _) in texts.items():
+        yield Problem(str(folder / "text"), number, f"`{listing(folder).name}` has no line for {utterance}")
+
+
+def _table(path: Path) -> dict[str, tuple[int, str]]:
+    table: dict[str, tuple[int, str]] = {}
+    for number, line in numbered_lines(path):
+        if not (words := line.strip().split(maxsplit=1)):
+            continue
+        if words[0] in table:
+            problem = f"{words[0]} is also on line {table[words[0]][0]}"
+            raise LowresError(problem, where=f"{shown(path)}:{number}", fix="keep one of the two")
+        table[words[0]] = number, "".join(words[1:])
+    return table
+
+
+def _segment(words: list[str], recordings: dict[str, tuple[int, str]]) -> Segment:
+    if len(words) not in (1, 3, 4) or not all(map(str.isdecimal, words[3:])):
+        raise BadRowError("expected an utterance, a recording, a start, an end and perhaps a channel")
+    if words[0] not in recordings:
+        raise BadRowError(f"`wav.scp` has no line for {words[0]}")
+    times: Fields = dict(zip(("start", "end"), words[1:], strict=False))
+    start, end = seconds_of(times, "start"), seconds_of(times, "end")
+    duration = None if start is None or end is None or end == -1 else end - start  # -1 is the recording's end
+    return Segment(_origin(recordings[words[0]][1]), start, duration, int(words[3]) if words[3:] else None)
+
+
+def _origin(entry: str) -> Origin:
+    if entry.endswith("|"):
+        return Origin(entry[:-1].strip(), is_command=True)
+    if re.search(r"\.ark:\d+$", entry):
+        raise BadRowError("audio inside a Kaldi archive is not supported; list the files that it was made from")
+    if not entry:
+        raise BadRowError("`wav.scp` gives no path")
+    return Origin(entry)

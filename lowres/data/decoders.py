@@ -1,0 +1,119 @@
+"""Audio files' own samples: through libsndfile, which is quick to seek, and through FFmpeg for all else."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+
+from lowres.config.locations import shown
+from lowres.errors import LowresError
+
+# Containers that hold their own audio. FFmpeg also opens playlists, which would have it read other files and URLs.
+_CONTAINERS = "aac,ac3,aiff,amr,ape,asf,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,wav,wv"
+_ID3_HEADER = 10
+# The frame that states an MP3's length comes first after its tags.
+_MP3_HEADER = 256
+
+
+class AudioError(LowresError):
+    def __init__(self, path: Path, reason: str | None = None) -> None:
+        problem = f"cannot read the audio ({reason})" if reason else "no such audio file"
+        super().__init__(problem, where=shown(path), fix="save the file again" if reason else "check the path")
+        self.path = path
+
+
+class Header(NamedTuple):
+    frames: int
+    rate: int
+    channels: int
+
+
+class _Sndfile:
+    def __init__(self, file: soundfile.SoundFile) -> None:
+        self._file = file
+        self.rate: int = file.samplerate
+
+    def header(self) -> Header:
+        file = self._file
+        # A download that was cut short still has its whole header.
+        if file.frames > 0 and not len(self.read(file.frames - 1, 1)):
+            raise ValueError("it ends before its header says")
+        return Header(file.frames, self.rate, file.channels)
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        self._file.seek(min(start, self._file.frames))
+        return self._file.read(count, dtype="float32", always_2d=True)
+
+
+class _Ffmpeg:
+    """It decodes from the start, since these containers state lengths and seek only roughly."""
+
+    def __init__(self, blocks: Iterator[tuple[np.ndarray, int]]) -> None:
+        first, self.rate = next(blocks, (np.zeros((0, 1), "float32"), 1))
+        self._channels = first.shape[1]
+        self._blocks = chain([first], (block for block, _ in blocks))
+
+    def header(self) -> Header:
+        return Header(sum(map(len, self._blocks)), self.rate, self._channels)
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        kept, at = [np.zeros((0, self._channels), "float32")], 0
+        for block in self._blocks:
+            if at + len(block) > start:
+                kept.append(block[max(start - at, 0) : start + count - at])
+            if (at := at + len(block)) >= start + count:
+                break
+        return np.concatenate(kept)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[_Sndfile | _Ffmpeg]:
+    """For one call of `header` or of `read`, which gives (frames, channels)."""
+    try:
+        if not path.is_file():
+            raise AudioError(path)
+        with _sndfile(path) or _ffmpeg(path) as file:
+            yield _Sndfile(file) if isinstance(file, soundfile.SoundFile) else file
+    except (soundfile.SoundFileError, OSError, ValueError) as error:
+        reason = getattr(error, "error_string", None) or getattr(error, "strerror", None) or str(error)
+        raise AudioError(path, reason.rstrip(".")) from error
+
+
+def _sndfile(path: Path) -> soundfile.SoundFile | None:
+    try:
+        file = soundfile.SoundFile(path)
+    except (soundfile.SoundFileError, TypeError):  # TypeError: a headerless .raw file
+        return None
+    # Streamed files may not state their length, which libsndfile then guesses, and reads no further.
+    if not 0 <= file.frames < 2**62 or (file.format == "MP3" and not _states_its_length(path)):
+        file.close()
+        return None
+    return file
+
+
+def _states_its_length(mp3: Path) -> bool:
+    with mp3.open("rb") as file:
+        head = file.read(_ID3_HEADER)
+        tags = sum(byte << 7 * place for place, byte in enumerate(head[:5:-1])) if head.startswith(b"ID3") else 0
+        file.seek(tags)
+        frame = file.read(_MP3_HEADER)
+    return b"Xing" in frame or b"Info" in frame
+
+
+@contextmanager
+def _ffmpeg(path: Path) -> Iterator[_Ffmpeg]:
+    import av  # slow to import, and seldom needed
+
+    try:
+        with path.open("rb") as raw, av.open(raw, "r", options={"format_whitelist": _CONTAINERS}) as container:
+            if not container.streams.audio:
+                raise ValueError("it has no audio stream")
+            as_floats = av.AudioResampler(format="flt")
+            frames = (part for frame in container.decode(audio=0) for part in as_floats.resample(frame))
+            yield _Ffmpeg((frame.to_ndarray().reshape(frame.samples, -1), frame.sample_rate) for frame in frames)
+    except av.FFmpegError as error:
+        raise ValueError("it is damaged, or in no known format") from error

@@ -1,0 +1,72 @@
+"""The values in one record of a manifest."""
+
+import math
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from lowres.data.rows import BadRowError
+
+Fields = dict[str, Any]
+
+
+@lru_cache(1024)
+def plain_name(written: str) -> str:
+    return re.sub(r"[\s-]+", "_", written.strip().lower())
+
+
+def by_plain_name(pairs: Iterable[tuple[str, Any]]) -> Fields:
+    """A name that comes twice gets Ellipsis, and only matters if it is read."""
+    fields: Fields = {}
+    for written, value in pairs:
+        name = plain_name(written)
+        fields[name] = ... if name in fields else value
+    return fields
+
+
+def value_of(fields: Fields, name: str | None) -> Any:
+    value = fields.get(name)  # type: ignore[arg-type]
+    if value is ...:
+        raise BadRowError(f"`{name}` is given twice")
+    return None if value != value else value  # pandas writes NaN for an empty cell
+
+
+def text_of(fields: Fields, name: str | None) -> str | None:
+    value = value_of(fields, name)
+    if type(value) is not str:
+        if value is None or type(value) in (int, float):
+            return None if value is None else str(value)
+        raise BadRowError(f"`{name}` must be text")
+    if not value.isascii() and re.search("[\ud800-\udfff]", value):
+        raise BadRowError(f"`{name}` holds half of a surrogate pair")
+    return value
+
+
+def required_text(fields: Fields, name: str) -> str:
+    text = text_of(fields, name)
+    if text is None and name not in fields:
+        raise BadRowError(f"no `{name}`; the row has {', '.join(fields) or 'no keys'}")
+    if text is None or not text.strip():
+        raise BadRowError(f"`{name}` is empty")
+    return text
+
+
+def seconds_of(fields: Fields, name: str | None) -> float | None:
+    text = text_of(fields, name)
+    if text is None or not text.strip():
+        return None
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not abs(seconds) < 1e9:
+        raise BadRowError(f"`{name}` is `{text[:30]}`, and must be in seconds, written like 1.5")
+    return seconds
+
+
+def objects_of(fields: Fields, name: str) -> list[Fields]:
+    items = value_of(fields, name) or []
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise BadRowError(f"`{name}` must be a list of objects")
+    return items

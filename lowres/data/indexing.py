@@ -1,0 +1,191 @@
+"""Stream a manifest into its index, once. The index is reused until the manifest, its audio or the stage changes."""
+
+import hashlib
+import json
+import sys
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import pyarrow as pa
+
+from lowres import __version__
+from lowres.config import locations
+from lowres.config.file_stamps import digest, stamps
+from lowres.config.locations import shown
+from lowres.config.schema import Schema
+from lowres.config.stage import DataSpec, Source
+from lowres.data.cache_files import writing
+from lowres.data.examples import COLUMNS, ExampleMaker, Parsed, Piece, RowTokenizer
+from lowres.data.index import FORMAT_VERSION, Index
+from lowres.data.manifest import Manifest, Record, files_of, open_manifest
+from lowres.data.pool import Pool
+from lowres.data.problems import Problem, Problems
+from lowres.data.recordings import Finder, Probe, Recording
+from lowres.data.rows import Origin
+from lowres.errors import LowresError, counted
+
+CHUNK_ROWS = 5_000
+_CHUNK_CHARACTERS = 4_000_000
+_PROBES_AT_A_TIME = 32
+_SECONDS_BETWEEN_REPORTS = 10
+_AUDIO_STAMPS = ".audio.jsonl"
+
+
+class Indexed(Schema):
+    """One manifest, checked."""
+
+    file: str
+    format: str
+    table: str  # an Arrow file of its examples
+    table_bytes: int
+    rows: int
+    fingerprint: str  # of what the examples say, wherever their files lie
+    problems: Problems
+    notes: list[str]
+
+
+def is_current(index: Path) -> bool:
+    """Whether the audio is as it was when that index was built. Its manifests are not looked at."""
+    with suppress(LowresError):
+        return all(_audio_is_unchanged(part.table) for part in Index(index).parts)
+    return False
+
+
+def indexed(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, tokenizer_digest: str) -> Indexed:
+    read_by = (
+        source.model_dump(exclude={"weight"}),
+        spec.model_dump(include={"audio_remap", "allow_commands", "max_seconds"}),
+    )
+    versions = FORMAT_VERSION, __version__, tokenizer_digest
+    key = digest([versions, read_by, spec.too_long == "truncate", *stamps(files_of(source))])
+    record = locations.indexes() / f"{key}.json"
+    with suppress(OSError, ValueError):
+        known = Indexed.model_validate_json(record.read_bytes())
+        whole = Path(known.table).stat().st_size == known.table_bytes and Path(known.problems.listing).exists()
+        if whole and _audio_is_unchanged(known.table):
+            return known
+    built = _build(source, spec, tokenizer)
+    with writing(record) as file:
+        file.write(json.dumps(built.model_dump()).encode())
+    return built
+
+
+def _audio_is_unchanged(table: str) -> bool:
+    with suppress(OSError, ValueError), Path(table).with_suffix(_AUDIO_STAMPS).open("rb") as file:
+        return all(_unchanged(json.loads(line)) for line in file)
+    return False
+
+
+def _unchanged(stamp: str | list) -> bool:
+    """A path that was missing has no more than its name."""
+    was = stamp if isinstance(stamp, str) else tuple(stamp)
+    return next(stamps([Path(was if isinstance(was, str) else was[0])])) == was
+
+
+class _Tools(NamedTuple):
+    maker: ExampleMaker
+    finder: Finder
+
+    def parse(self, records: list[tuple[int, Record] | Problem]) -> Parsed:
+        return self.maker.parse(records)
+
+    def probe(self, origins: list[Origin]) -> list[Probe]:
+        return [self.finder.probe(origin) for origin in origins]
+
+    def make(self, parsed: Parsed, found: list[Recording | str]) -> Piece:
+        return self.maker.make(parsed, found)
+
+
+def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None) -> Indexed:
+    manifest = open_manifest(source)
+    folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
+    tools = _Tools(
+        ExampleMaker(str(manifest.file), manifest.layout, tokenizer, spec.max_seconds, spec.too_long == "truncate"),
+        Finder(folders, spec.audio_remap, spec.allow_commands),
+    )
+    # A name of its own, so that a run which is reading an older index is not disturbed.
+    stem = locations.indexes() / uuid.uuid4().hex
+    table, listing, audio_stamps = (stem.with_suffix(end) for end in (".arrow", ".problems.jsonl", _AUDIO_STAMPS))
+    problems, fingerprint, rows = Problems(listing=str(listing)), hashlib.sha256(), 0
+    chunks = _chunks(manifest)
+    first = list(islice(chunks, 2))
+    with (
+        Pool(tools, processes=len(first) > 1) as pool,
+        writing(table) as table_file,
+        writing(listing) as listing_file,
+        writing(audio_stamps) as stamps_file,
+        pa.ipc.new_file(table_file, COLUMNS) as writer,
+    ):
+        prober = _Prober(pool, stamps_file)
+        parsed = pool.map(_Tools.parse, ((chunk,) for chunk in chain(first, chunks)))
+        for piece in _reporting(
+            pool.map(_Tools.make, ((part, prober.find(part.origins)) for part in parsed)), manifest
+        ):
+            writer.write_batch(piece.examples)
+            fingerprint.update(piece.said)
+            rows += piece.examples.num_rows
+            for problem in piece.problems:
+                problems.add(problem)
+                listing_file.write(json.dumps(problem._asdict()).encode() + b"\n")
+    elsewhere = [
+        f"found {counted(count, 'audio file')} from {folder}"
+        for folder, count in prober.folders.items()
+        if folder != folders[0]
+    ]
+    return Indexed(
+        file=str(manifest.file),
+        format=manifest.format,
+        table=str(table),
+        table_bytes=table.stat().st_size,
+        rows=rows,
+        fingerprint=fingerprint.hexdigest()[:16],
+        problems=problems,
+        notes=manifest.notes + elsewhere,
+    )
+
+
+def _chunks(manifest: Manifest) -> Iterator[list[tuple[int, Record] | Problem]]:
+    chunk, characters = [], 0
+    for item in manifest.records:
+        chunk.append(item)
+        characters += len(item[1]) if isinstance(item[1], str) else 0
+        if len(chunk) == CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+class _Prober:
+    """Each recording is probed once, however many rows name it."""
+
+    def __init__(self, pool: Pool, stamps_file: BinaryIO) -> None:
+        self._pool = pool
+        self._stamps_file = stamps_file
+        self._known: dict[Origin, Recording | str] = {}
+        self.folders: Counter[Path] = Counter()
+
+    def find(self, origins: list[Origin]) -> list[Recording | str]:
+        new = [origin for origin in origins if origin not in self._known]
+        batches = ((new[at : at + _PROBES_AT_A_TIME],) for at in range(0, len(new), _PROBES_AT_A_TIME))
+        for origin, probe in zip(new, chain.from_iterable(self._pool.map(_Tools.probe, batches)), strict=True):
+            self._known[origin] = probe.found
+            self._stamps_file.writelines(json.dumps(stamp).encode() + b"\n" for stamp in probe.stamps)
+            self.folders.update([probe.folder] if probe.folder else [])
+        return [self._known[origin] for origin in origins]
+
+
+def _reporting(pieces: Iterable[Piece], manifest: Manifest) -> Iterator[Piece]:
+    rows, told_at = 0, time.monotonic()
+    for piece in pieces:
+        rows += piece.examples.num_rows
+        if time.monotonic() - told_at > _SECONDS_BETWEEN_REPORTS:
+            told_at = time.monotonic()
+            print(f"checking {shown(manifest.file)}: {rows:,} usable rows so far", file=sys.stderr, flush=True)
+        yield piece

@@ -1,0 +1,133 @@
+"""Flat records of one clip and one answer, in which tools differ only by their names for the columns."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lowres.config.stage import Columns, Source
+from lowres.data.fields import Fields, plain_name, required_text, seconds_of, text_of, value_of
+from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
+from lowres.errors import LowresError, did_you_mean, suggest
+
+
+class _Names(NamedTuple):
+    audio: tuple[str, ...]
+    response: tuple[str, ...]
+    prompt: tuple[str, ...]
+
+
+_RESPONSES = ("response", "text", "transcription", "transcript", "sentence", "caption", "answer", "output", "target")
+_PROMPTS = ("prompt", "instruction", "question")
+_AUDIO = ("audio", "audio_path", "audio_file", "wav", "wav_path", "wav_filename", "file", "file_path", "filepath")
+# The first that a file has both columns of is taken.
+_TOOLS = {
+    "native": _Names(("audio",), ("response",), ("prompt",)),
+    "ltu": _Names(("audio_id",), ("output",), ("instruction",)),
+    "slam-llm": _Names(("source",), ("target",), ("prompt",)),
+    "nemo": _Names(("audio_filepath",), ("text", "answer"), (*_PROMPTS, "context")),
+    "audiofolder": _Names(("file_name",), _RESPONSES, _PROMPTS),
+    "table": _Names((*_AUDIO, "filename"), _RESPONSES, _PROMPTS),
+    "commonvoice": _Names(("path",), ("sentence",), _PROMPTS),
+    "paths": _Names(("path",), _RESPONSES, _PROMPTS),
+}
+AUDIO_NAMES = {name for names in _TOOLS.values() for name in names.audio}
+# Left unread, these would change what a row means.
+_TELLING = (*_PROMPTS, "start", "end", "start_time", "end_time", "stop")
+
+
+@dataclass(frozen=True)
+class ColumnLayout:
+    name: str
+    audio: str
+    response: str
+    prompt: str
+    offset: str
+    duration: str
+    end: str | None
+    default_prompt: str
+
+    @property
+    def keys(self) -> Collection[str]:
+        return {self.audio, self.response, self.prompt, self.offset, self.duration, self.end or "", "input"}
+
+    def row(self, fields: Fields) -> Row:
+        inner = value_of(fields, self.audio)
+        if isinstance(inner, dict) and not inner.get("path"):
+            raise BadRowError(f"`{self.audio}` has no `path`; samples inside the row are not supported")
+        audio = required_text(inner, "path") if isinstance(inner, dict) else required_text(fields, self.audio)
+        response, prompt = required_text(fields, self.response), text_of(fields, self.prompt)
+        if self.prompt not in fields:
+            self._refuse_misspelt_prompt(fields)
+        if self.name == "commonvoice" and not all(
+            (text_of(fields, name) or "0").isdigit() for name in ("up_votes", "down_votes")
+        ):
+            raise BadRowError("its votes are not numbers, so its cells have shifted; look for a missing tab")
+        exchange = Exchange(("", self.default_prompt if prompt is None else prompt), response)
+        spoken = text_of(fields, "input") if self.name == "ltu" else None
+        return Row((self._segment(Origin(audio), fields),), (exchange,), None, spoken or "")
+
+    def notes(self, names: Collection[str]) -> Iterator[str]:
+        if unread := [f"`{name}`" for name in names if name in _TELLING and name not in self.keys]:
+            yield f"{' and '.join(unread)} will not be read, unless `data.columns` says so"
+
+    def _segment(self, origin: Origin, fields: Fields) -> Segment:
+        offset = seconds_of(fields, self.offset) if self.offset in fields else None
+        if self.end and (end := seconds_of(fields, self.end)) is not None:
+            return Segment(origin, offset or 0.0, end - (offset or 0.0))
+        if offset is not None:
+            return Segment(origin, offset, seconds_of(fields, self.duration))
+        if self.duration in fields:
+            with suppress(BadRowError):  # it is only compared with the file
+                return Segment(origin, None, seconds_of(fields, self.duration))
+        return Segment(origin)
+
+    def _refuse_misspelt_prompt(self, fields: Fields) -> None:
+        """Other keys are the user's own, but this one would silently train on the default prompt."""
+        for name in fields:
+            if (
+                name[:1] == self.prompt[0]
+                and abs(len(name) - len(self.prompt)) <= 1
+                and did_you_mean(name, [self.prompt])
+            ):
+                raise BadRowError(f"no `{self.prompt}`, but `{name}`; did you mean `{self.prompt}`?")
+
+
+def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
+    """`names` are the columns that the file has."""
+    stated = {role: plain_name(name) for role, name in (source.columns or Columns()).model_dump().items() if name}
+    for role, name in stated.items():
+        if name not in names:
+            raise LowresError(
+                f"`data.columns.{role}` is `{name}`, and there is no such column", fix=suggest(name, names)
+            )
+
+    def found(tool: str, role: str) -> list[str]:
+        return [stated[role]] if role in stated else [name for name in getattr(_TOOLS[tool], role) if name in names]
+
+    tools = [source.format] if source.format in _TOOLS else list(_TOOLS)
+    tool = next((tool for tool in tools if tool and found(tool, "audio") and found(tool, "response")), None)
+    if tool is None:
+        missing = [role for role in ("audio", "response") if not any(found(tool, role) for tool in tools if tool)]
+        example = ", ".join(f"{role}: NAME" for role in missing or ("audio", "response"))
+        raise LowresError(
+            f"cannot tell where the {' and the '.join(missing or ('audio', 'response'))} are among: "
+            f"{', '.join(list(names)[:20])[:300]}",
+            fix=f"give the file a header line if it has none, and name the columns with `data.columns: {{{example}}}`",
+        )
+    for role in ("response", "prompt"):
+        if len(rivals := found(tool, role)) > 1:
+            raise LowresError(
+                f"{' or '.join(f'`{name}`' for name in rivals)} could each be the {role}",
+                fix=f"choose one, as in `data.columns: {{{role}: {rivals[0]}}}`",
+            )
+    return ColumnLayout(
+        name=tool,
+        audio=found(tool, "audio")[0],
+        response=found(tool, "response")[0],
+        prompt=(found(tool, "prompt") or _TOOLS[tool].prompt)[0],
+        offset=stated.get("offset", "offset"),
+        duration=stated.get("duration", "duration"),
+        end=stated.get("end"),
+        default_prompt=source.prompt or "",
+    )

@@ -1,0 +1,75 @@
+"""Conversations, as LLaMA-Factory, ms-swift and transformers' chat templates have them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lowres.data.fields import Fields, objects_of, required_text, text_of, value_of
+from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
+
+LISTS = ("messages", "conversations")
+_MARK = "<audio>"
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+@dataclass(frozen=True)
+class MessageLayout:
+    name = "messages"
+    keys = (*LISTS, "audios", "audio", "system", "images", "videos", "tools")
+
+    def row(self, fields: Fields) -> Row:
+        for kind in ("images", "videos", "tools"):
+            if fields.get(kind) and fields[kind] != "[]":
+                raise BadRowError(f"rows with `{kind}` are not supported")
+        listed = value_of(fields, "audios") or value_of(fields, "audio") or []
+        paths = [_path(item) for item in (listed if isinstance(listed, list) else [listed])]
+        turns = [_turn(message, paths) for message in objects_of(fields, LISTS[LISTS[0] not in fields])]
+        system = _alone(turns.pop(0)) if turns and turns[0][0] == "system" else text_of(fields, "system") or None
+        roles = [role for role, _ in turns]
+        if unknown := set(roles) - {"user", "assistant"}:
+            raise BadRowError(f"a `{min(unknown)}` turn there is not supported")
+        if roles[-1:] != ["assistant"] or roles != ["user", "assistant"] * (len(roles) // 2):
+            raise BadRowError(
+                f"turns must go user, assistant, and end with an answer; these go {', '.join(roles) or 'nowhere'}"
+            )
+        exchanges = [
+            Exchange(asked, _alone(answer)) for (_, asked), answer in zip(turns[::2], turns[1::2], strict=True)
+        ]
+        if not all(exchange.response.strip() for exchange in exchanges):
+            raise BadRowError("an assistant's turn is empty")
+        marks = sum(len(exchange.asked) - 1 for exchange in exchanges)
+        if not marks:  # the clips then open the conversation
+            exchanges[0] = Exchange(("",) * len(paths) + exchanges[0].asked, exchanges[0].response)
+        elif marks != len(paths):
+            raise BadRowError(f"it has {marks} of {_MARK}, and {len(paths)} in `audios`")
+        return Row(tuple(Segment(Origin(path)) for path in paths), tuple(exchanges), system)
+
+
+def _turn(message: Fields, paths: list[str]) -> tuple[str, tuple[str, ...]]:
+    """The role, and the text around the clips. Clips that the message names itself are added to `paths`."""
+    role = required_text(message, "from" if "from" in message else "role").strip().lower()
+    name = "value" if "value" in message else "content"
+    if not isinstance(message.get(name), list):
+        return _ROLES.get(role, role), tuple((text_of(message, name) or "").split(_MARK))
+    texts = [""]
+    for part in objects_of(message, name):
+        kind = required_text(part, "type")
+        if kind == "text":
+            texts[-1] += text_of(part, "text") or ""
+        elif kind in ("audio", "audio_url"):
+            paths.extend([_path(part[key]) for key in ("audio", "audio_url", "path", "url") if part.get(key)][:1])
+            texts.append("")
+        else:
+            raise BadRowError(f"content of type `{kind}` is not supported")
+    return _ROLES.get(role, role), tuple(texts)
+
+
+def _alone(turn: tuple[str, tuple[str, ...]]) -> str:
+    role, texts = turn
+    if len(texts) > 1:
+        raise BadRowError(f"audio in the {role}'s turn is not supported")
+    return texts[0]
+
+
+def _path(item: Any) -> str:
+    inner = (item.get("path") or item.get("url")) if isinstance(item, dict) else item
+    return required_text({"audios": inner}, "audios")

@@ -1,0 +1,107 @@
+"""From what a row says about its audio to a file, and to a clip of it."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from lowres.config.file_stamps import stamps
+from lowres.config.locations import shown
+from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_header
+from lowres.data.decoders import AudioError, Header
+from lowres.data.extracted import output_of
+from lowres.data.rows import BadRowError, Origin, Segment
+
+# Manifests round their times, and codecs pad.
+_SLACK_SAMPLES = SAMPLE_RATE // 10
+# Whatever made a command fail may have been mended since.
+_NEVER_CURRENT = ("", -1)
+
+
+class Recording(NamedTuple):
+    path: str
+    header: Header
+
+
+class Probe(NamedTuple):
+    found: Recording | str  # or why not
+    stamps: list  # of the paths whose change would change the answer
+    folder: Path | None = None  # from which a relative path was found
+
+
+@dataclass(frozen=True)
+class Finder:
+    folders: list[Path]
+    remap: dict[str, str]
+    allow_commands: bool
+
+    def probe(self, origin: Origin) -> Probe:
+        watched, folder = [], None
+        try:
+            if origin.is_command:
+                path = self._run(origin.text)
+            else:
+                tried = self._candidates(origin.text)
+                there = next((candidate for candidate in tried if os.path.exists(candidate)), None)  # noqa: PTH110
+                watched = list(stamps([there] if there else tried))
+                path = (there or next(iter(tried))).resolve()
+                folder = tried[there] if there else None
+            return Probe(Recording(str(path), read_header(path)), watched or list(stamps([path])), folder)
+        except AudioError as error:
+            return Probe(f"{error.problem}: {error.path}", watched)
+        except BadRowError as error:
+            return Probe(str(error), [_NEVER_CURRENT] if origin.is_command and self.allow_commands else [])
+        except (OSError, ValueError, RuntimeError) as error:
+            return Probe(f"the audio is not a usable path ({error})", [])
+
+    def _run(self, command: str) -> Path:
+        if not self.allow_commands:
+            raise BadRowError("its audio is a shell command, which only runs with `data.allow_commands: true`")
+        # As in Kaldi's recipes, which keep their manifests in data/SET.
+        above = [folder.parent for folder in self.folders[1:2] if folder.name == "data"]
+        return output_of(command, (above or self.folders)[0])
+
+    def _candidates(self, written: str) -> dict[Path, Path | None]:
+        tidy = written.strip().removeprefix("file://").replace("\\", "/")
+        for prefix in sorted(self.remap, key=len, reverse=True):
+            stem = prefix.replace("\\", "/").rstrip("/") + "/"
+            if tidy.startswith(stem):
+                return {Path(self.remap[prefix], tidy[len(stem) :].lstrip("/")): None}
+        if re.match(r"\w\w+://", tidy):
+            raise BadRowError("audio at a URL is not supported; download it, and point to it with `data.audio_remap`")
+        names = [Path(os.path.expanduser(name)) for name in (written, tidy)]  # noqa: PTH111
+        return {folder / name: None if name.is_absolute() else folder for folder in self.folders for name in names}
+
+
+def clip_of(segment: Segment, recording: Recording) -> tuple[Clip, str | None]:
+    """With a remark if the row has the length wrong."""
+    path, header = recording
+    total = count_samples(header, segment.speed)
+    stated = None if segment.duration is None else round(segment.duration * SAMPLE_RATE)
+    channel = segment.channel
+    if channel is not None and channel >= header.channels:
+        raise BadRowError(f"there is no channel {channel} in {shown(Path(path))}")
+    channel = channel if header.channels > 1 else None
+    if segment.offset is None:
+        wrong = stated is not None and abs(stated - total) > _SLACK_SAMPLES
+        remark = (
+            f"the duration is given as {segment.duration:g} s, and the file lasts {_seconds(total)}" if wrong else None
+        )
+        return Clip(path, total, 0, channel, segment.speed), remark
+    start = round(segment.offset * SAMPLE_RATE)
+    if not 0 <= start < total:
+        raise BadRowError(f"the segment starts at {segment.offset:g} s, and the file lasts {_seconds(total)}")
+    if stated is not None and stated <= 0:
+        raise BadRowError("the segment is empty, or ends before it starts")
+    end = total if stated is None else start + stated
+    remark = (
+        f"the segment ends at {_seconds(end)}, and the file at {_seconds(total)}"
+        if end > total + _SLACK_SAMPLES
+        else None
+    )
+    return Clip(path, min(end, total) - start, start, channel, segment.speed), remark
+
+
+def _seconds(samples: int) -> str:
+    return f"{samples / SAMPLE_RATE:.2f} s"
