@@ -5,7 +5,6 @@ import json
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -14,9 +13,9 @@ from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.index import Example
 from lowres.data.layouts.base import Layout
 from lowres.data.manifest import Record, as_row
-from lowres.data.problems import Problem
+from lowres.data.problems import Kind, Problem
 from lowres.data.recordings import Recording, clip_of
-from lowres.data.rows import BadRowError, Origin, Row
+from lowres.data.rows import BadRowError, Origin, Row, Segment
 
 _CLIP = pa.struct(
     {"path": pa.string(), "samples": pa.int64(), "start": pa.int64(), "channel": pa.int16(), "speed": pa.float64()}
@@ -66,6 +65,22 @@ class Piece(NamedTuple):
     problems: list[Problem]
 
 
+class _Heard(NamedTuple):
+    """What follows from a row's audio alone, and so serves all the rows that have that audio."""
+
+    clips: list[Clip]
+    group: int
+    lengths: tuple[int, int]  # of all the clips, and of the longest
+    named: list[Any]  # for the fingerprint
+    problem: tuple[str, Kind] | None
+
+    @classmethod
+    def of(cls, clips: list[Clip], problem: tuple[str, Kind] | None) -> "_Heard":
+        lengths = [clip.samples for clip in clips]
+        named = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
+        return cls(clips, _group(clips), (sum(lengths), max(lengths, default=0)), named, problem)
+
+
 @dataclass(frozen=True)
 class ExampleMaker:
     file: str
@@ -76,74 +91,79 @@ class ExampleMaker:
 
     def parse(self, records: list[tuple[int, Record] | Problem]) -> Parsed:
         rows, problems = [], []
+        audio: dict[tuple[Segment, ...], int] = {}
         for item in records:
             if isinstance(item, Problem):
                 problems.append(item)
                 continue
             try:
-                rows.append((item[0], as_row(item[1], self.layout)))
+                segments, *text = as_row(item[1], self.layout)
+                rows.append((item[0], audio.setdefault(segments, len(audio)), text))
             except BadRowError as error:
                 problems.append(Problem(self.file, item[0], str(error)))
-        origins = dict.fromkeys(segment.origin for _, row in rows for segment in row.segments)
-        return Parsed(pickle.dumps(rows), list(origins), problems)
+        origins = dict.fromkeys(segment.origin for segments in audio for segment in segments)
+        return Parsed(pickle.dumps((list(audio), rows)), list(origins), problems)
 
     def make(self, parsed: Parsed, found: list[Recording | str]) -> Piece:
         """`found` has an answer for each of the origins."""
         recordings = dict(zip(parsed.origins, found, strict=True))
+        audio, rows = pickle.loads(parsed.rows)
+        all_heard = [self._hear(segments, recordings) for segments in audio]
         examples, said, problems = [], [], list(parsed.problems)
-        for number, row in pickle.loads(parsed.rows):
-            try:
-                clips, problem = self._clips(number, row, recordings)
-                if problem and problem.kind == "too_long" and not self.truncate:
-                    problems.append(problem)
-                    continue
-                tokens = self.tokenizer(row, clips) if self.tokenizer else Tokens([], 0, 0, len(clips))
-            except BadRowError as error:
-                problems.append(Problem(self.file, number, str(error)))
-                continue
-            if problem := Problem(self.file, number, tokens.too_long, "too_long") if tokens.too_long else problem:
-                problems.append(problem)
-            if tokens.too_long and not self.truncate:
-                continue
-            del clips[tokens.clips :]
-            lengths = [clip.samples for clip in clips]
-            sizes = max(lengths, default=0), tokens.context, tokens.targets, max(len(clips), 1)
-            examples.append(
-                (number, clips, tokens.pieces, _group(tuple(clips) or (self.file, number)), sum(lengths), *sizes)
-            )
-            said.append(json.dumps(_content(row, clips, tokens.targets)))
+        for number, at, text in rows:
+            row = Row(audio[at], *text)
+            heard, tokens = self._tokenize(row, all_heard[at])
+            if heard.problem:
+                problems.append(Problem(self.file, number, *heard.problem))
+            if tokens:
+                group = heard.group if heard.clips else _group([self.file, number])
+                sizes = *heard.lengths, tokens.context, tokens.targets, tokens.clips or 1
+                examples.append((number, heard.clips, tokens.pieces, group, *sizes))
+                said.append(json.dumps([*heard.named, *_text(row), tokens.targets]))
         columns = [pa.array([example[at] for example in examples], kind) for at, kind in enumerate(COLUMNS.types)]
         problems.sort(key=lambda problem: (problem.file != self.file, problem.row))
         return Piece(pa.record_batch(columns, schema=COLUMNS), "".join(said).encode(), problems)
 
-    def _clips(
-        self, number: int, row: Row, recordings: dict[Origin, Recording | str]
-    ) -> tuple[list[Clip], Problem | None]:
-        clips, problem, limit = [], None, round(self.max_seconds * SAMPLE_RATE)
-        for segment in row.segments:
-            if isinstance(recording := recordings[segment.origin], str):
-                raise BadRowError(recording)
-            clip, remark = clip_of(segment, recording)
+    def _hear(self, segments: tuple[Segment, ...], recordings: dict[Origin, Recording | str]) -> _Heard:
+        clips, limit = [], round(self.max_seconds * SAMPLE_RATE)
+        problem: tuple[str, Kind] | None = None
+        for segment in segments:
+            try:
+                clip, remark = clip_of(segment, recordings[segment.origin])
+            except BadRowError as error:
+                return _Heard.of([], (str(error), "bad_rows"))
             if clip.samples > limit:
-                reason = (
-                    f"the clip lasts {clip.samples / SAMPLE_RATE:.2f} s, and `data.max_seconds` is {self.max_seconds:g}"
-                )
-                clip, problem = clip._replace(samples=limit), Problem(self.file, number, reason, "too_long")
+                lasts = f"the clip lasts {clip.samples / SAMPLE_RATE:.2f} s"
+                problem = f"{lasts}, and `data.max_seconds` is {self.max_seconds:g}", "too_long"
+                clip = clip._replace(samples=limit)
             elif remark:
-                problem = problem or Problem(self.file, number, remark, "misstated")
+                problem = problem or (remark, "misstated")
             clips.append(clip)
-        return clips, problem
+        return _Heard.of(clips, problem)
+
+    def _tokenize(self, row: Row, heard: _Heard) -> tuple[_Heard, Tokens | None]:
+        """With no tokens, the row is left out."""
+        kind = heard.problem and heard.problem[1]
+        if kind == "bad_rows" or (kind == "too_long" and not self.truncate):
+            return heard, None
+        try:
+            tokens = self.tokenizer(row, heard.clips) if self.tokenizer else Tokens([], 0, 0, len(heard.clips))
+        except BadRowError as error:
+            return _Heard.of([], (str(error), "bad_rows")), None
+        if tokens.too_long:
+            return _Heard.of(
+                heard.clips[: tokens.clips], (tokens.too_long, "too_long")
+            ), tokens if self.truncate else None
+        return heard, tokens
 
 
-@lru_cache(2**14)
-def _group(identity: tuple[Any, ...]) -> int:
+def _group(identity: list[Any]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest(), signed=True)
 
 
-def _content(row: Row, clips: list[Clip], targets: int) -> list[Any]:
+def _text(row: Row) -> tuple[Any, ...]:
     """Finished runs hold a digest of this, so it must never change for a row that could be read before."""
-    named = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
-    (asked, response), *later = row.exchanges
-    if later or row.system is not None or row.input or len(asked) != 2 or asked[0]:
-        return [*named, row.exchanges, row.system, row.input, targets]
-    return [*named, asked[1], response, targets]
+    asked, response = row.exchanges[0]
+    if len(row.exchanges) > 1 or row.system is not None or row.input or len(asked) != 2 or asked[0]:
+        return row.exchanges, row.system, row.input
+    return asked[1], response

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,12 +17,11 @@ def plain_name(written: str) -> str:
     return re.sub(r"[\s-]+", "_", written.strip().lower())
 
 
-def by_plain_name(pairs: Iterable[tuple[str, Any]]) -> Fields:
+def by_plain_name(pairs: Sequence[tuple[str, Any]]) -> Fields:
     """A name that comes twice gets Ellipsis, and only matters if it is read."""
-    fields: Fields = {}
-    for written, value in pairs:
-        name = plain_name(written)
-        fields[name] = ... if name in fields else value
+    fields = {plain_name(written): value for written, value in pairs}
+    if len(fields) < len(pairs):
+        fields |= {name: ... for name, count in Counter(plain_name(name) for name, _ in pairs).items() if count > 1}
     return fields
 
 
@@ -33,8 +33,9 @@ def value_of(fields: Fields, name: str | None) -> Any:
 
 
 def text_of(fields: Fields, name: str | None) -> str | None:
-    value = value_of(fields, name)
+    value = fields.get(name)  # type: ignore[arg-type]
     if type(value) is not str:
+        value = value_of(fields, name)
         if value is None or type(value) in (int, float):
             return None if value is None else str(value)
         raise BadRowError(f"`{name}` must be text")

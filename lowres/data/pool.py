@@ -1,5 +1,6 @@
 """Run one object's methods on every core, or in threads where starting processes would cost more than it saves."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -59,6 +60,7 @@ def _adopt(shared: Any) -> None:
     global _own
     _own = shared
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    gc.set_threshold(100_000)  # rows are many small tuples, and hold no cycles
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent sees to Ctrl-C
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

@@ -74,8 +74,10 @@ class Finder:
         return {folder / name: None if name.is_absolute() else folder for folder in self.folders for name in names}
 
 
-def clip_of(segment: Segment, recording: Recording) -> tuple[Clip, str | None]:
+def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | None]:
     """With a remark if the row has the length wrong."""
+    if isinstance(recording, str):
+        raise BadRowError(recording)
     path, header = recording
     total = count_samples(header, segment.speed)
     stated = None if segment.duration is None else round(segment.duration * SAMPLE_RATE)

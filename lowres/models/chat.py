@@ -14,6 +14,7 @@ from lowres.data.rows import BadRowError, Exchange
 AUDIO = -1
 # By turns what is given, and what is to be predicted.
 Pieces = list[list[int]]
+_TRIALS = ("The end", "a", " a", "  a", "\na", "\n\n a", "12", ".", "'s", "/", "何")
 
 
 class Frame(Schema):
@@ -47,8 +48,9 @@ class ChatFormat:
         self._backend = _Rust(spec.tokenizer) if spec.tokenizer else _Python(spec.model)
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
-        frame, opening = self._framed(None)
-        self.before_audio = self._encode(*opening)
+        self._given, self._lead_in = lru_cache(4096)(self._spell_given), lru_cache(self._find_lead_in)
+        frame = self._frame(None)
+        self.before_audio = self._encode(*self._opening(None))
         self.stop_ids = sorted({self._ids(frame.closing)[-1], *([] if spec.eos_id is None else [spec.eos_id])})
 
     def question(self, prompt: str) -> list[int]:
@@ -56,47 +58,70 @@ class ChatFormat:
         return self.pieces([Exchange(("", prompt), "")])[0]
 
     def pieces(self, exchanges: Sequence[Exchange], system: str | None = None) -> Pieces:
-        frame, lead = self._framed(system)
+        """The lists are shared between rows, and must not be changed."""
+        frame, pieces, previous = self._frame(system), [], None
         if len(exchanges) > 1 and frame.earlier is None:
             raise BadRowError("several turns are not supported with this LLM's chat template")
-        pieces, repeated = [], 0
         for number, (asked, response) in enumerate(exchanges, start=1):
-            between, closing, onwards = (
-                frame.earlier if frame.earlier and number < len(exchanges) else (frame.between, frame.closing, "")
-            )
-            given: list[int] = []
-            for text in asked[:-1]:
-                given += [*self._encode(*lead, _Plain(text)), AUDIO]
-                lead = []
-            # Tokenizers join a space to the word after it, so it is the response's to predict.
-            question = (*lead, _Plain(asked[-1]), between.rstrip(" "))
-            answer = (between[len(question[-1]) :], _Plain(response), closing)
-            start, whole = self._encode(*question), self._encode(*question, *answer)
-            # If a token spans the border, the prompt must still be what generation will see.
+            earlier = frame.earlier if number < len(exchanges) else None
+            between, closing, onwards = earlier or (frame.between, frame.closing, "")
             pieces += [
-                (given + start)[repeated:],
-                whole[len(start) :] if whole[: len(start)] == start else self._encode(*answer),
+                self._given(system, previous, asked, between),
+                self._answer(self._lead_in(between, closing), between, response, closing),
             ]
-            # The next turn is spelt after this one's end, since some tokenizers mark the start of a text.
-            lead, repeated = [closing, onwards], len(self._ids(closing))
+            previous = closing, onwards
         return pieces
 
     def decode(self, ids: list[int]) -> str:
         return self._backend.text([token for token in ids if token not in self.stop_ids]).strip()
 
-    def _framed(self, system: str | None) -> tuple[Frame, list[str]]:
-        system = self.spec.system_prompt if system is None else system
-        frame = self.spec.plain if system is None else self.spec.with_system
+    def _frame(self, system: str | None) -> Frame:
+        frame = self.spec.plain if system is None and self.spec.system_prompt is None else self.spec.with_system
         if frame is None:
             raise BadRowError("a system prompt is not supported by this LLM's chat template")
-        return frame, frame.opening if system is None else [frame.opening[0], _Plain(system), frame.opening[1]]
+        return frame
+
+    def _opening(self, system: str | None) -> list[str]:
+        first, *rest = self._frame(system).opening
+        return [first, _Plain(self.spec.system_prompt if system is None else system), *rest] if rest else [first]
+
+    def _spell_given(
+        self, system: str | None, previous: tuple[str, str] | None, asked: tuple[str, ...], between: str
+    ) -> list[int]:
+        # A later turn is spelt after the end of the one before, since some tokenizers mark the start of a text.
+        lead, repeated = (list(previous), len(self._ids(previous[0]))) if previous else (self._opening(system), 0)
+        ids: list[int] = []
+        for text in asked[:-1]:
+            ids += [*self._encode(*lead, _Plain(text)), AUDIO]
+            lead = []
+        # Tokenizers join a space to the word after it, so it is the response's to predict.
+        return (ids + self._encode(*lead, _Plain(asked[-1]), between.rstrip(" ")))[repeated:]
+
+    def _answer(self, lead_in: str, between: str, response: str, closing: str) -> list[int]:
+        """As it is spelt after `lead_in`. If a token spans the border, the prompt must stay what generation sees."""
+        answer = between[len(between.rstrip(" ")) :], _Plain(response), closing
+        start, whole = self._ids(lead_in), self._encode(lead_in, *answer)
+        return whole[len(start) :] if whole[: len(start)] == start else self._encode(*answer)
+
+    def _find_lead_in(self, between: str, closing: str) -> str:
+        """Tokenizing is most of a data check, so a response follows no more of the template than affects it."""
+        whole = between.rstrip(" ")
+        short = "".join(re.findall(r"\s+\Z|\S+\Z", whole)[:1])
+        alike = (
+            self._answer(short, between, text, closing) == self._answer(whole, between, text, closing)
+            for text in _TRIALS
+        )
+        return short if all(alike) else whole
 
     def _encode(self, *parts: str) -> list[int]:
         """As one text, except that what only looks like a special token is spelt out."""
         ids: list[int] = []
         run = ""
         for part in parts:
-            for position, piece in enumerate(self._special.split(part) if isinstance(part, _Plain) else (part,)):
+            if type(part) is not _Plain or not self._special.search(part):
+                run += part
+                continue
+            for position, piece in enumerate(self._special.split(part)):
                 if position % 2:
                     ids += self._ids(run) + self._ids(piece, True)
                     run = ""

@@ -27,7 +27,7 @@ def records(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, Fields]]
         columns = [name for name in file.schema_arrow.names if plain_name(name) in wanted]
         rows = (row for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns) for row in batch.to_pylist())
         for number, row in enumerate(rows, start=1):
-            yield number, by_plain_name((name, _with_files(value)) for name, value in row.items())
+            yield number, by_plain_name([(name, _with_files(value)) for name, value in row.items()])
 
 
 def _with_files(value: Any) -> Any:

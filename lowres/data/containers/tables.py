@@ -64,7 +64,7 @@ def records(path: Path, header: Header, *, literal_quotes: bool) -> Iterator[tup
             elif header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in written):
                 raise csv.Error("a quote runs on into the next row")
             elif any(cells) and not _repeats(header, written):
-                yield number, by_plain_name(zip(header.names, cells + [None] * width, strict=False))
+                yield number, by_plain_name([*zip(header.names, cells + [None] * width, strict=False)])
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         raise LowresError(
