@@ -259,7 +259,7 @@ ROW = '{"audio": "0.wav", "response": "low"}'
         ("[" * 100_000, "more than 32 levels"),
         (f'{ROW}\n{{"a": "{"x" * 1_000_000}"}}', "rows:2: this row runs on for over 1,000,000"),
         (f'[{ROW}, {{"a": "{"x" * 5_000_000}"}}]', "rows:2: this row runs on for over 1,000,000"),
-        (gzip.compress(ROW.encode())[:-12], "gzip file is damaged"),
+        (gzip.compress(ROW.encode(), mtime=0)[:-12], "gzip file is damaged"),
         (b"PAR1 and no more", "cannot read the Parquet"),
         ("audio,text\n0.wav,café".encode("cp1252"), "rows:2: this line is not UTF-8"),
         ('audio,text\n0.wav,"low\n1.wav,high', "rows:2: the quotes"),
