@@ -1,5 +1,6 @@
 """Fine-tune audio-LLMs on small GPUs."""
 
-__version__ = "0.1.0"
+from lowres.api import load
+from lowres.version import __version__
 
-__all__ = ["__version__"]
+__all__ = ["__version__", "load"]

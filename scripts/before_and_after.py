@@ -6,9 +6,8 @@ from pathlib import Path
 
 from lowres.config.run_folder import RunFolder
 from lowres.config.settings import Settings
-from lowres.models.blueprint import Blueprint
 from lowres.models.pretrained import quieten_transformers
-from lowres.tasks.answering import Answerer
+from lowres.tasks.trained import TrainedModel
 
 ANSWER_TOKENS = 8
 
@@ -16,8 +15,7 @@ ANSWER_TOKENS = 8
 def main(run: RunFolder, manifest: Path) -> None:
     quieten_transformers()
     record = run.read_record()
-    blueprint = Blueprint(record.model, record.lora)
-    models = [Answerer(blueprint, Settings(device="cpu"), weights) for weights in (None, run)]
+    models = [TrainedModel(record, weights, Settings(device="cpu")) for weights in (None, run.weights)]
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]
     print(f"\nUnseen clips, asked: {record.prompt}\n{'clip':<22}{'truth':<10}{'before':<48}after")
     right = 0

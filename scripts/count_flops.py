@@ -65,7 +65,7 @@ def main() -> None:
             batch = batch_of(large, opening, rows[start : start + MICRO_BATCH], PLAIN)
             model.llm(inputs_embeds=model.embed(batch), use_cache=True).logits.sum().backward()
     with FlopCounterMode(display=False) as encoding:
-        model.encoder(large.blueprint.encoder.blank_features(1, 1).to(META), [1])
+        model.frozen(large.blueprint.encoder.blank_features(1, 1).to(META), [1])
     model = large.build(LEAN, META).train()
     with FlopCounterMode(display=False) as lean:
         model(batch_of(large, opening, rows, LEAN)).backward()

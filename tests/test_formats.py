@@ -9,16 +9,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import lowres
 from lowres.config.checkpoints import Checkpoint
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.run_folder import RunFolder, read_stored
-from lowres.config.settings import Settings
 from lowres.data.shards import Shards
 from lowres.errors import LowresError
 from lowres.launch.stages import plan_stages
-from lowres.models.blueprint import Blueprint
 from lowres.plan.plan import Plan
-from lowres.tasks.answering import Answerer
 from lowres.train.checkpoints import Saved
 from tests.support.project import REPOSITORY, Project
 
@@ -43,10 +41,8 @@ def test_a_finished_run_is_still_known_as_finished(stored):
 
 def test_a_finished_run_still_starts_a_stage_and_answers(stored):
     assert stored.plan(stored.stage(init_from="run")).record.lora.alpha == 8
-    run = RunFolder(stored.folder / "run")
-    record = run.read_record()
-    answerer = Answerer(Blueprint(record.model, record.lora), Settings(device="cpu"), run)
-    assert answerer.answer(stored.assets / "0.wav", record.prompt, 3).text
+    with pytest.warns(UserWarning, match="cut at the token limit"):
+        assert lowres.load(stored.folder / "run").generate(stored.assets / "0.wav", max_new_tokens=3)
 
 
 def test_a_plan_still_opens(stored):

@@ -52,6 +52,9 @@ class FitSlope:
     def describe(self, example):
         return f"x = {example['x']}"
 
+    def untrained_tensors(self):
+        return {}
+
     def count_targets(self, example):
         return 1
 
@@ -79,7 +82,7 @@ def fit(project):
         model.register_state_dict_pre_hook(lambda *_: pytest.fail("state_dict() was called"))
         saved, warnings = find_saved(plan, engine)
         start = saved.tensor("weight") if saved else torch.zeros(1, 1)
-        engine.start(model, {model.weight: start}, weight_decay=0, max_grad_norm=0)
+        engine.start(model, {model.weight: start}, weight_decay=0, max_grad_norm=0, rates={})
         with Reporter(project.folder / "metrics.jsonl", plan.steps) as reporter, meter.watching():
             trained = {"weight": model.weight}
             job = Job(plan, task or FitSlope(factors), engine, trained, meter, reporter, Control(), Limits(2, None))

@@ -6,20 +6,23 @@ from typing import Annotated
 
 import typer
 
-from lowres import __version__
 from lowres.cli import cache, data, profile
 from lowres.cli.compare import compare
 from lowres.cli.doctor import doctor
 from lowres.cli.estimate import estimate
+from lowres.cli.evaluate import evaluate
+from lowres.cli.export import export
 from lowres.cli.generate import generate
 from lowres.cli.init import init
 from lowres.cli.launch import launch
 from lowres.cli.output import say
 from lowres.errors import LowresError
+from lowres.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (launch, compare, estimate, generate, init, doctor):
+for command in (launch, compare, estimate, generate, export, init, doctor):
     app.command()(command)
+app.command("eval")(evaluate)
 app.add_typer(profile.app, name="profile")
 app.add_typer(data.app, name="data")
 app.add_typer(cache.app, name="cache")

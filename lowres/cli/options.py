@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,5 +8,9 @@ import typer
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a stage key, or profile.KEY. Repeatable."),
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="The output_dir of a finished stage.")]
+Trusted = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Allow a model that was trained with code of its own.")
 ]
 NoData = Annotated[bool, typer.Option("--no-data", help="Read no data: plan for data.max_seconds and data.max_tokens.")]

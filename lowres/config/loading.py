@@ -10,7 +10,7 @@ from lowres.config.locations import absolute, matching, shown
 from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
-from lowres.config.stage import Stage
+from lowres.config.stage import SECONDS_HEARD, Stage
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
 
@@ -18,7 +18,7 @@ YAML_SUFFIXES = (".yaml", ".yml")
 # An inherited value must not defeat the one that the user has just set.
 _STAGE_OUTDATES = {"epochs": "max_steps", "max_steps": "epochs"}
 _PROFILE_OUTDATES = {"gpu": "memory"}
-_MODEL_KEYS = (("model", "encoder"), ("model", "llm"))
+_MODEL_KEYS = (("model", "encoder"), ("model", "llm"), ("model", "pretrained"))
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,24 @@ def load_profile(name: str, assignments: Sequence[str] = ()) -> ProfileFile:
 
 def load_stage(path: Path, assignments: Sequence[str] = (), *, need_data: bool = True) -> StageFile:
     path = _existing_file(absolute(path), "the stage file")
-    document = with_parents(path, read_yaml, _find_parent_stage, _STAGE_OUTDATES)
+    return stage_from(
+        path, with_parents(path, read_yaml, _find_parent_stage, _STAGE_OUTDATES), assignments, need_data=need_data
+    )
+
+
+def stage_from(path: Path, document: Document, assignments: Sequence[str], *, need_data: bool = True) -> StageFile:
     document = document.overlaid(overrides_for(Stage, assignments, profile=False), _STAGE_OUTDATES)
     misplaced = {
         key: f"`{key}` belongs in the profile; to try a value, pass `--set profile.{key}=VALUE`"
         for key in Profile.model_fields
     }
-    validate(Stage, document, misplaced)
+    stage = validate(Stage, document, misplaced)
+    if stage.model.architecture and "max_seconds" not in stage.data.model_fields_set:
+        document.put(("data", "max_seconds"), SECONDS_HEARD[stage.model.architecture])
     with document.locating_errors():
+        stage.model.require_one_form()
+        if stage.data.features and stage.model.architecture != "ltu-as":
+            raise LowresError("`data.features` is for `architecture: ltu-as`", key="data.features", fix="remove it")
         _resolve_paths(document, need_data)
     return StageFile(path, Stage.model_validate(document.values), document)
 
@@ -109,7 +119,7 @@ def _resolve_paths(document: Document, need_data: bool) -> None:
 def _data_keys(document: Document) -> tuple[list[Key], list[Key]]:
     """Those that name manifests, and those that name folders of audio."""
     manifests: list[Key] = []
-    folders: list[Key] = [("data", "audio_root")]
+    folders: list[Key] = [("data", "audio_root"), ("data", "features")]
     for split in ("train", "eval"):
         key = ("data", split)
         items = document.get(key)

@@ -46,3 +46,8 @@ def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _finite(item) for name, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def events(path: Path, name: str) -> list[dict[str, Any]]:
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [values for line in lines if _holds(line, -1) and (values := json.loads(line)).get("event") == name]

@@ -15,6 +15,7 @@ class Shortage(Schema):
 
     step: int  # 0 in the probe
     training: bool
+    answering: bool = False
     examples: int
     rows: list[str]
     # Limits under which it would be split.

@@ -33,12 +33,19 @@ class DamagedError(LowresError):
         super().__init__(f"missing or damaged ({reason})", where=shown(path), fix=fix)
 
 
+class OwnEncoder(Schema):
+    """An encoder with tensors of a run's own, and so one whose results cannot be cached."""
+
+    lora: LoraSpec | None = None
+
+
 class ModelRecord(Schema):
     """What it takes to rebuild the model round the trained tensors."""
 
     format_version: Literal[1] = 1
     model: ModelSpec
     lora: LoraSpec | None
+    encoder: OwnEncoder | None = None
     dtype: Dtype
     quantization: Quantization
     prompt: str | None
@@ -68,6 +75,14 @@ class RunFolder:
     def skipped(self) -> Path:
         return self.path / "skipped-rows.jsonl"
 
+    def predictions(self, step: int) -> Path:
+        return self.path / "predictions" / f"step-{step}.jsonl"
+
+    @property
+    def best(self) -> "RunFolder":
+        """Laid out as a finished run, so that whatever takes one takes this too."""
+        return RunFolder(self.path / "best")
+
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
@@ -88,7 +103,10 @@ class RunFolder:
         """Move the run, if there is one, into a subfolder. Whatever else the folder holds stays."""
         configs = [self.path / name for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE)]
         # `final` goes last, so that a kill cannot leave a finished run looking unfinished.
-        parts = [path for path in (self.checkpoints, self.metrics, self.skipped, self.final) if path.exists()]
+        evaluated = self.predictions(0).parent, self.best.path
+        parts = [
+            path for path in (self.checkpoints, self.metrics, self.skipped, *evaluated, self.final) if path.exists()
+        ]
         if not parts:
             return None
         target = next(path for number in count(1) if not (path := self.path / "set-aside" / str(number)).exists())
@@ -97,15 +115,25 @@ class RunFolder:
             path.rename(target / path.name)
         return target
 
+    def require_finished(self) -> "RunFolder":
+        if not self.finished:
+            fix = "give the `output_dir` of a stage that has ended"
+            raise LowresError("there is no finished run here", where=shown(self.path), fix=fix)
+        return self
+
     def read_record(self) -> ModelRecord:
         return read_stored(ModelRecord, self.final / RECORD_FILE)
 
     def read_shapes(self) -> Shapes:
-        try:
-            with safe_open(self.weights, framework="numpy") as file:
-                return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise DamagedError(self.weights, str(error)) from error
+        return read_shapes(self.weights)
+
+
+def read_shapes(weights: Path) -> Shapes:
+    try:
+        with safe_open(weights, framework="numpy") as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise DamagedError(weights, str(error)) from error
 
 
 def read_stored(schema: type[M], path: Path) -> M:

@@ -111,6 +111,8 @@ def _explain(
     fix: str | None = None
     if kind == "extra_forbidden":
         problem, fix = f"unknown key `{name}`", _advice_for_key(schema, key, misplaced)
+    elif kind == "model_type" and key == ("eval",) and isinstance(value, str):
+        problem, fix = "`eval` is a section of settings", "name the data in `data.eval`"
     elif kind == "missing":
         problem, fix = f"`{name}` is missing", "add it; it has no default"
     elif key == ("format_version",):

@@ -1,6 +1,6 @@
 """A stage: what is learnt, from which data, on any hardware."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -15,8 +15,10 @@ from pydantic import (
 
 from lowres.config.schema import UNION_TAG, Name, OneOrMore, Schema
 from lowres.config.settings import Tuning
+from lowres.errors import LowresError
 
-Part = Literal["projector", "llm"]
+Part = Literal["encoder", "projector", "llm"]
+Metric = Literal["loss", "wer", "cer", "exact_match"]
 
 
 class ProjectorSpec(Schema):
@@ -25,11 +27,48 @@ class ProjectorSpec(Schema):
 
 
 class ModelSpec(Schema):
-    encoder: Name
+    architecture: Literal["ltu-as", "ltu"] | None = None
+    pretrained: Name | None = None
+    encoder: Name | None = None
     encoder_window: Literal["full", "trim"] = "full"
     projector: ProjectorSpec = ProjectorSpec()
-    llm: Name
+    llm: Name | None = None
     system_prompt: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The Hub names and folders that it is made from, by key."""
+        return {key: name for key in ("pretrained", "encoder", "llm") if (name := getattr(self, key))}
+
+    @property
+    def summary(self) -> str:
+        if self.architecture:
+            return f"{self.architecture.upper()} on {' + '.join(self.sources.values())}"
+        return self.pretrained or f"{self.encoder} + {self.projector.type} projector + {self.llm}"
+
+    def require_one_form(self) -> None:
+        form = "pretrained" if self.pretrained else self.architecture
+        needed, optional = _FORMS[form]
+        for key, field in type(self).model_fields.items():
+            if key in needed and getattr(self, key) is None:
+                raise LowresError(f"`model.{key}` is missing", key="model", fix="add it; it has no default")
+            if key not in (*needed, *optional, "trust_remote_code") and getattr(self, key) != field.default:
+                other = "model.pretrained" if self.pretrained else f"architecture: {form}"
+                raise LowresError(
+                    f"`model.{key}` does not go with `{other}`", key=f"model.{key}", fix="remove one, or set it to null"
+                )
+
+
+# The keys that each form of `model` needs, and those that it may have.
+_FORMS = {
+    None: (("encoder", "llm"), ("encoder_window", "projector", "system_prompt")),
+    "pretrained": (("pretrained",), ("system_prompt",)),
+    "ltu-as": (("architecture", "encoder", "llm"), ()),
+    "ltu": (("architecture", "llm"), ()),
+}
+# All that these architectures hear, and so their default for `data.max_seconds`.
+SECONDS_HEARD = {"ltu-as": 10.0, "ltu": 10.255}
 
 
 class LoraSpec(Schema):
@@ -83,6 +122,7 @@ class DataSpec(Schema):
     columns: Columns | None = None
     audio_root: Name | None = None
     audio_remap: dict[Name, Name] = Field(default={})
+    features: Name | None = None
     allow_commands: bool = False
     prompt: str | None = None
     max_seconds: Annotated[float, Field(ge=0.1)] = 30.0
@@ -101,6 +141,22 @@ class DataSpec(Schema):
         ]
 
 
+class LearningRates(Schema):
+    encoder: PositiveFloat | None = None
+    projector: PositiveFloat | None = None
+    llm: PositiveFloat | None = None
+
+
+class EvalSpec(Schema):
+    steps: PositiveInt | None = None
+    metrics: OneOrMore[Metric] = Field(default=list(get_args(Metric)))
+    best: Metric = "loss"
+
+    @property
+    def from_answers(self) -> list[Metric]:
+        return [metric for metric in get_args(Metric) if metric != "loss" and metric in (*self.metrics, self.best)]
+
+
 class Stage(Schema):
     format_version: Literal[1] = 1
     model: ModelSpec
@@ -108,11 +164,14 @@ class Stage(Schema):
     train: OneOrMore[Part]
     tuning: Tuning | None = None
     lora: LoraSpec = LoraSpec()
+    encoder_lora: LoraSpec | None = None
     data: DataSpec
+    eval: EvalSpec = EvalSpec()
     batch_size: PositiveInt = 32
     epochs: PositiveInt | None = None
     max_steps: PositiveInt | None = None
     learning_rate: PositiveFloat = 1e-4
+    learning_rates: LearningRates = LearningRates()
     warmup_steps: NonNegativeInt = 0
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     weight_decay: NonNegativeFloat = 0.0

@@ -54,5 +54,5 @@ def check(
     sources = [manifest for source in spec.sources(split) for manifest in manifests_in(source)]
     if split == "eval" and any(source.weight != 1 for source in sources):
         raise LowresError("`data.eval` takes no weights: each row counts once", key="data.eval", fix="remove them")
-    manifests = [indexed(source, spec, tokenizer, tokenizer_digest) for source in sources]
+    manifests = [indexed(source, spec, tokenizer, tokenizer_digest, keeps_text=split == "eval") for source in sources]
     return CheckedData(spec, manifests, [source.weight for source in sources])

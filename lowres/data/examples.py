@@ -31,6 +31,10 @@ COLUMNS = pa.schema(
         "context": pa.int32(),
         "targets": pa.int32(),
         "clip_count": pa.int32(),
+        "asked": pa.int32(),  # the tokens before the last response
+        # As written, and only in evaluation's data:
+        "prompt": pa.string(),
+        "reference": pa.string(),
     }
 )
 
@@ -40,11 +44,15 @@ class Tokens(NamedTuple):
     context: int
     targets: int
     clips: int  # that are left after truncation
+    asked: int = 0
     too_long: str | None = None
 
 
 class RowTokenizer(Protocol):
     """It is sent to other processes."""
+
+    @property
+    def features_shape(self) -> list[int] | None: ...
 
     def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens: ...
 
@@ -88,6 +96,7 @@ class ExampleMaker:
     tokenizer: RowTokenizer | None  # with None, only the audio is checked
     max_seconds: float
     truncate: bool
+    keeps_text: bool
 
     def parse(self, records: list[tuple[int, Record] | Problem]) -> Parsed:
         rows, problems = [], []
@@ -118,7 +127,8 @@ class ExampleMaker:
             if tokens:
                 group = heard.group if heard.clips else _group([self.file, number])
                 sizes = *heard.lengths, tokens.context, tokens.targets, tokens.clips or 1
-                examples.append((number, heard.clips, tokens.pieces, group, *sizes))
+                written = _last_exchange(row, tokens) if self.keeps_text else (None, None)
+                examples.append((number, heard.clips, tokens.pieces, group, *sizes, tokens.asked, *written))
                 said.append(json.dumps([*heard.named, *_text(row), tokens.targets]))
         columns = [pa.array([example[at] for example in examples], kind) for at, kind in enumerate(COLUMNS.types)]
         problems.sort(key=lambda problem: (problem.file != self.file, problem.row))
@@ -159,6 +169,11 @@ class ExampleMaker:
 
 def _group(identity: list[Any]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest(), signed=True)
+
+
+def _last_exchange(row: Row, tokens: Tokens) -> tuple[str, str]:
+    asked, response = row.exchanges[len(tokens.pieces) // 2 - 1]
+    return "".join(asked), response
 
 
 def _text(row: Row) -> tuple[Any, ...]:

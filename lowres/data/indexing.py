@@ -14,7 +14,6 @@ from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from lowres import __version__
 from lowres.config import locations
 from lowres.config.file_stamps import digest, stamps
 from lowres.config.locations import shown
@@ -29,6 +28,7 @@ from lowres.data.problems import Problem, Problems
 from lowres.data.recordings import Finder, Probe, Recording
 from lowres.data.rows import Origin
 from lowres.errors import LowresError, counted
+from lowres.version import __version__
 
 CHUNK_ROWS = 5_000
 _CHUNK_CHARACTERS = 4_000_000
@@ -57,20 +57,22 @@ def is_current(index: Path) -> bool:
     return False
 
 
-def indexed(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, tokenizer_digest: str) -> Indexed:
+def indexed(
+    source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, tokenizer_digest: str, *, keeps_text: bool
+) -> Indexed:
     read_by = (
         source.model_dump(exclude={"weight"}),
-        spec.model_dump(include={"audio_remap", "allow_commands", "max_seconds"}),
+        spec.model_dump(include={"audio_remap", "allow_commands", "features", "max_seconds"}),
     )
     versions = FORMAT_VERSION, __version__, tokenizer_digest
-    key = digest([versions, read_by, spec.too_long == "truncate", *stamps(files_of(source))])
+    key = digest([versions, read_by, keeps_text, spec.too_long == "truncate", *stamps(files_of(source))])
     record = locations.indexes() / f"{key}.json"
     with suppress(OSError, ValueError):
         known = Indexed.model_validate_json(record.read_bytes())
         whole = Path(known.table).stat().st_size == known.table_bytes and Path(known.problems.listing).exists()
         if whole and _audio_is_unchanged(known.table):
             return known
-    built = _build(source, spec, tokenizer)
+    built = _build(source, spec, tokenizer, keeps_text)
     with writing(record) as file:
         file.write(json.dumps(built.model_dump()).encode())
     return built
@@ -102,12 +104,20 @@ class _Tools(NamedTuple):
         return self.maker.make(parsed, found)
 
 
-def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None) -> Indexed:
+def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps_text: bool) -> Indexed:
     manifest = open_manifest(source)
     folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
     tools = _Tools(
-        ExampleMaker(str(manifest.file), manifest.layout, tokenizer, spec.max_seconds, spec.too_long == "truncate"),
-        Finder(folders, spec.audio_remap, spec.allow_commands),
+        ExampleMaker(
+            str(manifest.file), manifest.layout, tokenizer, spec.max_seconds, spec.too_long == "truncate", keeps_text
+        ),
+        Finder(
+            folders,
+            spec.audio_remap,
+            spec.allow_commands,
+            spec.features,
+            tokenizer.features_shape if tokenizer else None,
+        ),
     )
     # A name of its own, so that a run which is reading an older index is not disturbed.
     stem = locations.indexes() / uuid.uuid4().hex

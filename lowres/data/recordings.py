@@ -11,10 +11,13 @@ from lowres.config.locations import shown
 from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_header
 from lowres.data.decoders import AudioError, Header
 from lowres.data.extracted import output_of
+from lowres.data.features import features_name, require_shape
 from lowres.data.rows import BadRowError, Origin, Segment
 
 # Manifests round their times, and codecs pad.
 _SLACK_SAMPLES = SAMPLE_RATE // 10
+# Features do not say how long their clip was, and the model does not need to know.
+_OF_FEATURES = Header(frames=SAMPLE_RATE // 10, rate=SAMPLE_RATE, channels=1)
 # Whatever made a command fail may have been mended since.
 _NEVER_CURRENT = ("", -1)
 
@@ -35,10 +38,17 @@ class Finder:
     folders: list[Path]
     remap: dict[str, str]
     allow_commands: bool
+    features: str | None = None  # a folder of `.npz` files that stand in for the audio
+    features_shape: list[int] | None = None
 
     def probe(self, origin: Origin) -> Probe:
         watched, folder = [], None
         try:
+            if self.features:
+                path = Path(self.features, features_name(origin.text))
+                watched = list(stamps([path]))
+                require_shape(path, self.features_shape)
+                return Probe(Recording(str(path), _OF_FEATURES), watched)
             if origin.is_command:
                 path = self._run(origin.text)
             else:
@@ -79,6 +89,8 @@ def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | N
     if isinstance(recording, str):
         raise BadRowError(recording)
     path, header = recording
+    if path.endswith(".npz") and segment.offset is not None:
+        raise BadRowError("a segment cannot be cut from features")
     total = count_samples(header, segment.speed)
     stated = None if segment.duration is None else round(segment.duration * SAMPLE_RATE)
     channel = segment.channel

@@ -4,16 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from lowres.config.checkpoints import Counters
 from lowres.config.settings import Settings
 from lowres.engines.cuda import configure_kernels
 from lowres.errors import ExitCode, LowresError
+
+T = TypeVar("T")
 
 # A module with this attribute set is gathered whole by ZeRO-3. It is for modules that read their children's
 # weights directly, or that call them a number of times which differs from rank to rank. The module must be frozen,
@@ -91,6 +95,9 @@ class Engine(ABC):
         rows = [values if rank == self.rank else [0] * len(values) for rank in range(self.settings.world_size)]
         return self.sum_over_ranks(torch.tensor(rows, dtype=torch.long, device=self.device)).tolist()
 
+    def items_of_ranks(self, items: list[T]) -> list[T]:
+        return gather_object(items) if self.settings.world_size > 1 else items
+
     def total_of_ranks(self, value: int) -> int:
         return int(self.sum_over_ranks(torch.tensor(int(value), device=self.device)))
 
@@ -106,7 +113,12 @@ class Engine(ABC):
 
     @abstractmethod
     def start(
-        self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], weight_decay: float, max_grad_norm: float
+        self,
+        model: nn.Module,
+        initial: Mapping[nn.Parameter, Tensor],
+        weight_decay: float,
+        max_grad_norm: float,
+        rates: Mapping[str, float],
     ) -> None:
         """Take charge of the model, with the `initial` values in place of those that it was built with."""
 

@@ -16,7 +16,7 @@ from lowres.config.checkpoints import Counters
 from lowres.engines.base import Engine, Update
 from lowres.engines.loss_scale import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
 from lowres.engines.moments import read_moment, steps_taken, write_moment
-from lowres.engines.optimizers import make_optimizer
+from lowres.engines.optimizers import make_optimizer, set_learning_rate
 from lowres.engines.precision import autocast
 
 
@@ -24,7 +24,12 @@ class ReplicatedEngine(Engine):
     lockstep = False
 
     def start(
-        self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], weight_decay: float, max_grad_norm: float
+        self,
+        model: nn.Module,
+        initial: Mapping[nn.Parameter, Tensor],
+        weight_decay: float,
+        max_grad_norm: float,
+        rates: Mapping[str, float],
     ) -> None:
         self.model = model.to(self.device)
         with torch.no_grad():
@@ -32,7 +37,7 @@ class ReplicatedEngine(Engine):
                 parameter.copy_(value)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._gradients = share_gradient_buffer(self._trainable)
-        self._optimizer = make_optimizer(self.settings.optimizer, model, weight_decay)
+        self._optimizer = make_optimizer(self.settings.optimizer, model, weight_decay, rates)
         self._max_grad_norm = max_grad_norm
         # Not accelerate's scaler and autocast: on the CPU, those silently turn fp16 into fp32.
         self._scaler = torch.amp.GradScaler(
@@ -59,8 +64,7 @@ class ReplicatedEngine(Engine):
         if finite:
             if self._max_grad_norm:
                 nn.utils.clip_grads_with_norm_(self._trainable, self._max_grad_norm, norm)
-            for group in self._optimizer.param_groups:
-                group["lr"] = learning_rate
+            set_learning_rate(self._optimizer, learning_rate)
             self._scaler.step(self._optimizer)
         self._scaler.update()
         self._gradients.zero_()

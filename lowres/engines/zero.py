@@ -15,7 +15,7 @@ from lowres.engines import deepspeed_internals
 from lowres.engines.base import GATHER_WHOLE, Engine, Update
 from lowres.engines.deepspeed_internals import adapt_to_cpu, full_shape, shard_length
 from lowres.engines.moments import read_moment, steps_taken, write_moment
-from lowres.engines.optimizers import make_optimizer
+from lowres.engines.optimizers import make_optimizer, set_learning_rate
 from lowres.engines.precision import TORCH_DTYPES
 
 
@@ -28,7 +28,12 @@ class ZeroEngine(Engine):
         super().__init__(settings)
 
     def start(
-        self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], weight_decay: float, max_grad_norm: float
+        self,
+        model: nn.Module,
+        initial: Mapping[nn.Parameter, Tensor],
+        weight_decay: float,
+        max_grad_norm: float,
+        rates: Mapping[str, float],
     ) -> None:
         for parameter, value in initial.items():
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), torch.no_grad():
@@ -37,7 +42,7 @@ class ZeroEngine(Engine):
         for module in model.modules():
             if getattr(module, GATHER_WHOLE, False):
                 set_z3_leaf_module(module, True)
-        optimizer = make_optimizer(self.settings.optimizer, model, weight_decay)
+        optimizer = make_optimizer(self.settings.optimizer, model, weight_decay, rates)
         self._engine, _ = self.accelerator.prepare(model, optimizer)
         self.model = self._engine
         if self.settings.zero_stage == 3:
@@ -87,8 +92,7 @@ class ZeroEngine(Engine):
         self._engine.backward(loss * self.settings.world_size)
 
     def step(self, learning_rate: float) -> Update:
-        for group in self._engine.optimizer.param_groups:
-            group["lr"] = learning_rate
+        set_learning_rate(self._engine.optimizer, learning_rate)
         self._engine.step()
         if not self._engine.was_step_applied():
             return Update(math.nan, skipped=True)

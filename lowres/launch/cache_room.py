@@ -14,7 +14,7 @@ def cache_shortfall(plan: Plan) -> str | None:
     # Only now is it worth finding out which clips are there already, which takes torch.
     from lowres.tasks.audio_llm import AudioLlmTask
 
-    cache = AudioLlmTask(plan.stage, plan.record.lora).cache(plan)
+    cache = AudioLlmTask.of(plan.stage, plan.record).cache(plan)
     assert cache
     entries = cache.entries(plan.examples_used())
     needed = sum(cache.count_bytes(entry) for entry in entries if cache.key(entry) not in cache.shards)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-import lowres
 from lowres.config import locations
 from lowres.config.file_stamps import digest, model_files, stamps
 from lowres.config.loading import ProfileFile, known_profiles
@@ -23,8 +22,8 @@ class CachedPlan:
         self, stage: Stage, source: ProfileFile, parent: Outcome | None, *, rehearse: bool, no_data: bool
     ) -> None:
         sources = [] if no_data else [*stage.data.sources("train"), *stage.data.sources("eval")]
-        package = Path(lowres.__file__).parent
-        self._models = stage.model.encoder, stage.model.llm
+        package = Path(__file__).parents[1]
+        self._models = list(stage.model.sources.values())
         self._inputs = digest(
             [
                 stage.model_dump(exclude_unset=True),

@@ -7,6 +7,7 @@ from lowres.config.loading import ProfileFile, StageFile
 from lowres.config.locations import shown
 from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
+from lowres.launch.importing import is_foreign
 
 
 def check_sequence(files: Sequence[StageFile], source: ProfileFile, *, dry_run: bool) -> None:
@@ -15,7 +16,7 @@ def check_sequence(files: Sequence[StageFile], source: ProfileFile, *, dry_run: 
         with file.document.locating_errors():
             _check_tuning(file, source)
             _check_output(outputs[position], outputs[:position])
-            if file.stage.init_from:
+            if file.stage.init_from and not is_foreign(Path(file.stage.init_from)):
                 parent = RunFolder.of_finished(Path(file.stage.init_from))
                 _check_parent(parent, outputs[:position], outputs[position:], dry_run)
 

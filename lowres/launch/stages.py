@@ -10,6 +10,7 @@ from lowres.config.loading import ProfileFile, StageFile
 from lowres.config.locations import shown
 from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError, first_few
+from lowres.launch.importing import with_checkpoint_imported
 from lowres.launch.plan_cache import CachedPlan
 from lowres.plan.lineage import Outcome, differences
 from lowres.plan.plan import Plan
@@ -36,8 +37,9 @@ def plan_stages(
 ) -> list[PlannedStage]:
     outcomes: dict[Path, Outcome] = {}
     planned = []
-    for file in files:
-        with file.document.locating_errors():
+    for given in files:
+        with given.document.locating_errors():
+            file, imported = with_checkpoint_imported(given)
             parent = _parent(file, outcomes)
             cache = CachedPlan(file.stage, source, parent, rehearse=rehearse, no_data=no_data) if dry_run else None
             cached = cache.read() if cache else None
@@ -48,7 +50,7 @@ def plan_stages(
                 _require_launchable(plan, restart)
             kept = plan.run.finished and not restart and not _changes(plan)
             outcomes[plan.run.path] = Outcome.of(plan.run) if kept else outcome
-            planned.append(PlannedStage(file, plan, [*plan.notes, *_state_on_disk(plan, parent, restart)]))
+            planned.append(PlannedStage(file, plan, [*imported, *plan.notes, *_state_on_disk(plan, parent, restart)]))
     return planned
 
 
@@ -61,6 +63,7 @@ def without_cache(stage: PlannedStage, source: ProfileFile, reason: str, *, rehe
 
 def plan_on_profiles(file: StageFile, sources: Sequence[ProfileFile], *, no_data: bool) -> list[Plan]:
     with file.document.locating_errors():
+        file, _ = with_checkpoint_imported(file)
         parent = _parent(file, {})
         by_tuning = {source.profile.tuning: source for source in sources}
         planners = {tuning: _planner(file, source, parent, no_data) for tuning, source in by_tuning.items()}
@@ -92,11 +95,12 @@ def _changes(plan: Plan) -> list[str]:
 
 
 def _require_launchable(plan: Plan, restart: bool) -> None:
-    from lowres.models.pretrained import Pretrained
+    from lowres.models.pretrained import source_of
 
     if (restart or not plan.run.finished) and plan.fits is not False:
-        Pretrained(plan.stage.model.encoder, "model.encoder").require_weights()
-        Pretrained(plan.stage.model.llm, "model.llm").require_weights()
+        for key in plan.stage.model.sources:
+            if not (key == "encoder" and plan.stage.data.features):
+                source_of(plan.stage.model, key).require_weights()
     if not restart and (changes := _changes(plan)):
         raise LowresError(
             f"{shown(plan.run.path)} holds a run of a different stage:{first_few(changes)}",

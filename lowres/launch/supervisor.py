@@ -1,5 +1,6 @@
 """See a plan through, starting its workers again with less memory when they run out."""
 
+import shutil
 from collections.abc import Callable
 
 from lowres.config import metrics_log
@@ -19,6 +20,8 @@ def supervise(plan: Plan, say: Callable[[str], None]) -> None:
     if latest_state(plan.run) is None:
         for log in (plan.run.metrics, plan.run.skipped):
             log.unlink(missing_ok=True)  # of a run that saved nothing
+        for folder in (plan.run.best.final, plan.run.predictions(0).parent):
+            shutil.rmtree(folder, ignore_errors=True)
     restarts = 0
     while shortage := _run(plan):
         leaner, how = _leaner(plan, shortage)
@@ -39,6 +42,9 @@ def _run(plan: Plan, pause_after: int = 0) -> Shortage | None:
 
 
 def _leaner(plan: Plan, shortage: Shortage) -> tuple[Plan | None, str]:
+    if shortage.examples > 1 and shortage.answering:
+        fewer = {"answers_at_a_time": shortage.micro_batch_size}
+        return plan.model_copy(update=fewer), "starting again from the last checkpoint, with fewer answers at a time"
     if shortage.examples > 1:
         budget = plan.budget and plan.budget.model_copy(update={"room_bytes": shortage.room_bytes})
         changes = {"micro_batch_size": shortage.micro_batch_size, "budget": budget}
@@ -52,7 +58,7 @@ def _leaner(plan: Plan, shortage: Shortage) -> tuple[Plan | None, str]:
 def _give_up(plan: Plan, shortage: Shortage, say: Callable[[str], None]) -> LowresError:
     state = latest_state(plan.run)
     # ZeRO's ranks could not save when it happened.
-    if plan.zero_stage and shortage.step - 1 > (state.progress.step if state else 0):
+    if plan.zero_stage and shortage.training and shortage.step - 1 > (state.progress.step if state else 0):
         say(f"training up to step {shortage.step - 1} again, to save it")
         _run(plan, pause_after=shortage.step - 1)
         state = latest_state(plan.run)

@@ -1,6 +1,7 @@
 """A micro-batch for the composed model."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,15 @@ class AudioTextBatch(NamedTuple):
         return send(self, device)
 
 
+class Questions(NamedTuple):
+    """Rows to be continued."""
+
+    rows: AudioTextBatch  # not packed
+    lengths: list[int]
+    limits: list[int]  # on each row's new tokens
+    stop_ids: list[int]
+
+
 class Row(NamedTuple):
     audio: list[range]  # each clip's tokens, among the projector's outputs
     pieces: Pieces
@@ -63,8 +73,8 @@ def end_to_end(clips: Sequence[Tensor], window: int) -> Tensor:
     """Clips' frames in one row. Zeros fill each clip's last window, so that the projector never mixes two."""
     lengths = [len(frames) + -len(frames) % window for frames in clips]
     row = clips[0].new_zeros(sum(lengths), clips[0].shape[1])
-    for piece, frames in zip(row.split(lengths), clips, strict=True):
-        piece[: len(frames)] = frames
+    for start, frames in zip(accumulate(lengths, initial=0), clips, strict=False):
+        row[start : start + len(frames)] = frames
     return row
 
 

@@ -1,4 +1,4 @@
-"""How to build the composed model that a stage describes, and batches for it."""
+"""How to build the model that a stage describes, and batches for it."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,73 +10,107 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lowres.config.run_folder import ModelRecord, OwnEncoder
 from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec, Part
 from lowres.engines.base import LOADED_WHOLE
 from lowres.engines.deepspeed_internals import loading_whole
 from lowres.engines.precision import TORCH_DTYPES
 from lowres.models.batches import AudioTextBatch, Clips, Row, end_to_end, lay_out
-from lowres.models.chat import ChatFormat, Pieces
-from lowres.models.chat_template import read_chat_spec
-from lowres.models.checkpointing import checkpoint_layers
+from lowres.models.chat import ChatFormat, Pieces, text_format
+from lowres.models.checkpointing import checkpoint_encoder, checkpoint_layers
 from lowres.models.composed import ComposedModel
-from lowres.models.encoders.registry import find_encoder
-from lowres.models.llm import LanguageModel
-from lowres.models.lora import add_lora, with_targets
-from lowres.models.projectors.registry import PROJECTORS
+from lowres.models.families.registry import find_family
+from lowres.models.lora import add_lora, usual_targets, with_targets
+
+# Whisper's table of sines, and a vector that only masked frames would use.
+_NEVER_TRAINED = ("embed_positions.weight", "masked_spec_embed")
 
 
 class Blueprint:
-    def __init__(self, spec: ModelSpec, lora: LoraSpec | None) -> None:
+    def __init__(self, spec: ModelSpec, lora: LoraSpec | None, own_encoder: OwnEncoder | None = None) -> None:
         self.spec = spec
-        self.encoder = find_encoder(spec)
-        self.llm = LanguageModel(spec.llm)
-        self.lora = with_targets(lora, self.llm.config.model_type) if lora else None
-        self.window = PROJECTORS[spec.projector.type].tokens_per_window * spec.projector.stack
+        self.family = family = find_family(spec)
+        self.encoder, self.llm, self.window = family.encoder, family.llm, family.window
+        self.lora = with_targets(lora, usual_targets(self.llm.config.model_type)) if lora else None
+        self.own_encoder = own_encoder or (OwnEncoder() if "encoder" in family.random_parts else None)
+        if own_encoder and own_encoder.lora:
+            self.own_encoder = OwnEncoder(lora=with_targets(own_encoder.lora, self.encoder.lora_targets))
+
+    @classmethod
+    def of(cls, record: ModelRecord) -> "Blueprint":
+        return cls(record.model, record.lora, record.encoder)
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(read_chat_spec(self.llm.source, self.spec.system_prompt))
+        return text_format(self.family.chat_spec())
+
+    @property
+    def can_cache(self) -> bool:
+        return self.own_encoder is None or self.family.pools
 
     def audio_tokens(self, samples: int) -> int:
-        return math.ceil(self.encoder.frames(samples) / self.spec.projector.stack)
+        return math.ceil(self.encoder.frames(samples) / self.family.stack)
 
-    def build(self, settings: Settings, train: Collection[Part], seed: int, device: torch.device) -> ComposedModel:
-        """On the meta device no weights are read, and the LLM is not quantized."""
+    def build(
+        self,
+        settings: Settings,
+        train: Collection[Part],
+        seed: int,
+        device: torch.device,
+        *,
+        whole_encoder: bool = False,
+    ) -> ComposedModel:
+        """On the meta device no weights are read, and the LLM is not quantized.
+
+        If the encoder learns, `whole_encoder` says that it is not only its adapters that do.
+        """
         dtype = TORCH_DTYPES[settings.dtype]
-        tunes_fully = "llm" in train and settings.tuning == "full"
+        whole_llm = "llm" in train and settings.tuning == "full"
+        whole_encoder &= "encoder" in train
         # Trainable weights are kept in fp32: by the model, or under ZeRO by the optimizer.
-        llm_dtype = torch.float32 if tunes_fully and not settings.zero_stage else dtype
-        weights = device.type != "meta"
+        trained_dtype = dtype if settings.zero_stage else torch.float32
+        llm_dtype, weights = trained_dtype if whole_llm else dtype, device.type != "meta"
         # New weights are drawn on the CPU, each part from its own seed, so that no hardware changes them.
         with nullcontext() if weights else device:
             torch.manual_seed(seed)
-            encoder = None if settings.encoder_cache else self.build_encoder(dtype, device)
+            frozen = self.build_frozen(dtype, device) if self.can_cache and not settings.encoder_cache else None
             if weights:
                 llm = self.llm.load(llm_dtype, settings.quantization, None if settings.zero_stage == 3 else device)
             else:
                 llm = self.llm.skeleton(llm_dtype)
             torch.manual_seed(seed)
-            width = llm.get_input_embeddings().embedding_dim
-            projector = PROJECTORS[self.spec.projector.type](self.encoder.width, width, self.spec.projector.stack)
+            projector = self.family.projector(llm.get_input_embeddings().embedding_dim, weights=weights)
             torch.manual_seed(seed + 1)
-            adapters = add_lora(llm, self.lora) if self.lora else []
+            _tune(llm, add_lora(llm, self.lora) if self.lora else [], learns="llm" in train, whole=whole_llm)
+            encoder = None
+            if own := self.own_encoder:
+                encoder = self.build_own_encoder(torch.float32 if whole_encoder else dtype, seed, weights=weights)
+                torch.manual_seed(seed + 3)
+                adapters = add_lora(encoder, own.lora, "encoder_lora") if own.lora else []
+                _tune(encoder, adapters, learns="encoder" in train, whole=whole_encoder, but=_NEVER_TRAINED)
+                checkpoint_encoder(encoder, settings.gradient_checkpointing * ("encoder" in train))
         projector.requires_grad_("projector" in train)
-        llm.requires_grad_(tunes_fully)
-        for parameter in adapters:
-            parameter.data = parameter.data.float()
-            parameter.requires_grad_("llm" in train)
         self.llm.make_lean(llm, packing=settings.packing)
         checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
-        return ComposedModel(encoder, projector, llm)
+        return ComposedModel(frozen, encoder, projector, llm, pools=self.family.pools, sharded=settings.zero_stage == 3)
 
-    def build_encoder(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    def build_frozen(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        """The part whose results can be cached."""
         weights = device.type != "meta"
+        with nullcontext() if weights else device:
+            return self._load_encoder(dtype, weights=weights).requires_grad_(False).eval()
+
+    def build_own_encoder(self, dtype: torch.dtype, seed: int, *, weights: bool) -> nn.Module:
+        torch.manual_seed(seed + 2)
+        return self.family.pooler().to(dtype) if self.family.pools else self._load_encoder(dtype, weights=weights)
+
+    def _load_encoder(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
         # Encoders are small, and Whisper's initialisation fails on sharded weights.
-        with nullcontext() if weights else device, loading_whole():
+        with loading_whole():
             encoder = self.encoder.build(dtype, weights=weights)
         setattr(encoder, LOADED_WHOLE, True)
-        return encoder.requires_grad_(False).eval()
+        return encoder
 
     def heard(self, waves: Sequence[np.ndarray]) -> Clips:
         samples = [len(wave) for wave in waves]
@@ -96,7 +130,17 @@ class Blueprint:
         self, clips: Clips, opening: int, rows: Sequence[tuple[Sequence[int], Pieces]], settings: Settings
     ) -> AudioTextBatch:
         """Each row comes with the numbers of its clips."""
-        stack = self.spec.projector.stack
+        stack = self.family.stack
         starts = [0, *accumulate((frames + -frames % self.window) // stack for frames in clips.frames)]
         tokens = [range(at, at + math.ceil(frames / stack)) for at, frames in zip(starts, clips.frames, strict=False)]
         return lay_out(clips, opening, [Row([tokens[clip] for clip in own], pieces) for own, pieces in rows], settings)
+
+
+def _tune(
+    part: nn.Module, adapters: list[nn.Parameter], *, learns: bool, whole: bool, but: tuple[str, ...] = ()
+) -> None:
+    for name, parameter in part.named_parameters():
+        parameter.requires_grad_(whole and not name.endswith(but))
+    for parameter in adapters:
+        parameter.data = parameter.data.float()
+        parameter.requires_grad_(learns)

@@ -8,7 +8,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from lowres.config.schema import Schema
-from lowres.data.rows import BadRowError, Exchange
+from lowres.data.rows import BadRowError, Exchange, Row
+from lowres.errors import counted
 
 # Among token ids, the place of the row's next clip.
 AUDIO = -1
@@ -28,12 +29,16 @@ class Frame(Schema):
 
 class ChatSpec(Schema):
     model: str
+    trusted: bool = False  # to run code of its own
     tokenizer: str | None  # as tokenizer.json has it; None if only transformers can load it
     special: list[str]
     eos_id: int | None
     system_prompt: str | None
     plain: Frame | None
     with_system: Frame | None
+    clips: list[list[str]] | None = None  # the text before and after a row's first clip, its second...
+    prompt_is_system: bool = False  # the user's turn holds only the clip
+    instructions: list[int] | None = None  # LTU's format in place of a chat, with the ids that begin a text
 
 
 class _Plain(str):
@@ -45,31 +50,42 @@ class ChatFormat:
 
     def __init__(self, spec: ChatSpec) -> None:
         self.spec = spec
-        self._backend = _Rust(spec.tokenizer) if spec.tokenizer else _Python(spec.model)
+        self._backend = _Rust(spec.tokenizer) if spec.tokenizer else _Python(spec.model, spec.trusted)
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
         self._given, self._lead_in = lru_cache(4096)(self._spell_given), lru_cache(self._find_lead_in)
         frame = self._frame(None)
-        self.before_audio = self._encode(*self._opening(None))
+        self.before_audio = self._encode(*self._opening(None), self._around(0)[0])
         self.stop_ids = sorted({self._ids(frame.closing)[-1], *([] if spec.eos_id is None else [spec.eos_id])})
 
     def question(self, prompt: str) -> list[int]:
         """What generation starts from: one clip, and then the prompt."""
-        return self.pieces([Exchange(("", prompt), "")])[0]
+        pieces, asked = self.spell(Row((), (Exchange(("", prompt), ""),)))
+        return pieces[0] if asked is None else [token for piece in pieces for token in piece][:asked]
+
+    def spell(self, row: Row) -> tuple[Pieces, int | None]:
+        """With the number of tokens before the response, if it is not all of the last piece."""
+        exchanges, system = row.exchanges, row.system
+        if row.input:
+            exchanges = (exchanges[0]._replace(asked=("", f"{exchanges[0].asked[1]}\n\n{row.input}")),)
+        if self.spec.prompt_is_system:
+            prompt, response = one_exchange(exchanges)
+            exchanges, system = (Exchange(("", ""), response),), prompt or system
+        return self.pieces(exchanges, system), None
 
     def pieces(self, exchanges: Sequence[Exchange], system: str | None = None) -> Pieces:
         """The lists are shared between rows, and must not be changed."""
-        frame, pieces, previous = self._frame(system), [], None
+        frame, pieces, previous, clips = self._frame(system), [], None, 0
         if len(exchanges) > 1 and frame.earlier is None:
             raise BadRowError("several turns are not supported with this LLM's chat template")
         for number, (asked, response) in enumerate(exchanges, start=1):
             earlier = frame.earlier if number < len(exchanges) else None
             between, closing, onwards = earlier or (frame.between, frame.closing, "")
             pieces += [
-                self._given(system, previous, asked, between),
+                self._given(system, previous, clips, asked, between),
                 self._answer(self._lead_in(between, closing), between, response, closing),
             ]
-            previous = closing, onwards
+            previous, clips = (closing, onwards), clips + len(asked) - 1
         return pieces
 
     def decode(self, ids: list[int]) -> str:
@@ -85,15 +101,22 @@ class ChatFormat:
         first, *rest = self._frame(system).opening
         return [first, _Plain(self.spec.system_prompt if system is None else system), *rest] if rest else [first]
 
+    def _around(self, clip: int) -> list[str]:
+        known = self.spec.clips
+        if known and clip >= len(known):
+            raise BadRowError(f"over {counted(len(known), 'clip')} in a row are not supported with this chat template")
+        return known[clip] if known else ["", ""]
+
     def _spell_given(
-        self, system: str | None, previous: tuple[str, str] | None, asked: tuple[str, ...], between: str
+        self, system: str | None, previous: tuple[str, str] | None, clips: int, asked: tuple[str, ...], between: str
     ) -> list[int]:
         # A later turn is spelt after the end of the one before, since some tokenizers mark the start of a text.
         lead, repeated = (list(previous), len(self._ids(previous[0]))) if previous else (self._opening(system), 0)
         ids: list[int] = []
-        for text in asked[:-1]:
-            ids += [*self._encode(*lead, _Plain(text)), AUDIO]
-            lead = []
+        for number, text in enumerate(asked[:-1], start=clips):
+            before, after = self._around(number)
+            ids += [*self._encode(*lead, _Plain(text), before), AUDIO]
+            lead = [after]
         # Tokenizers join a space to the word after it, so it is the response's to predict.
         return (ids + self._encode(*lead, _Plain(asked[-1]), between.rstrip(" ")))[repeated:]
 
@@ -130,6 +153,31 @@ class ChatFormat:
         return ids + self._ids(run)
 
 
+class InstructionFormat(ChatFormat):
+    """LTU's: the audio, and then one text, all of which is predicted but its first token."""
+
+    def spell(self, row: Row) -> tuple[Pieces, int]:
+        prompt, response = one_exchange(row.exchanges)
+        if row.system is not None:
+            raise BadRowError("a system prompt is not supported by this model")
+        spoken = ("\n\n### Input:\n", _Plain(row.input)) if row.input else ()
+        question = "### Instruction:\n", _Plain(prompt), *spoken, "\n\n### Response:\n"
+        start = [AUDIO, *(self.spec.instructions or ())]
+        ids = start + self._encode(*question, _Plain(response)) + self.stop_ids[:1]
+        return [ids[:2], ids[2:]], len(start + self._encode(*question))
+
+
+def text_format(spec: ChatSpec) -> ChatFormat:
+    return ChatFormat(spec) if spec.instructions is None else InstructionFormat(spec)
+
+
+def one_exchange(exchanges: Sequence[Exchange]) -> tuple[str, str]:
+    asked, response = exchanges[0]
+    if len(exchanges) > 1 or len(asked) != 2 or asked[0]:
+        raise BadRowError("only one clip and then one question are supported by this model")
+    return asked[1], response
+
+
 class _Rust:
     def __init__(self, definition: str) -> None:
         self._tokenizer = Tokenizer.from_str(definition)
@@ -145,10 +193,10 @@ class _Rust:
 
 
 class _Python:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, trusted: bool) -> None:
         from transformers import AutoTokenizer
 
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
 
     def ids(self, text: str, plain: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids

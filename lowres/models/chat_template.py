@@ -1,7 +1,7 @@
 """Read an LLM's tokenizer and chat template into a `ChatSpec`, which needs neither transformers nor torch."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, TokenizersBackend
@@ -18,34 +18,94 @@ _FIXED_DATE = (
     "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
     " | replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
 )
+_MOST_CLIPS = 16
+_NO_EOS = "the LLM's tokenizer has no EOS token, so answers could never end"
+_SET_EOS = "set `eos_token` in its tokenizer_config.json"
 
 
-def read_chat_spec(source: Pretrained, system_prompt: str | None) -> ChatSpec:
-    tokenizer = source.load(AutoTokenizer, "tokenizer")
-    if not tokenizer("a", add_special_tokens=False).input_ids:
-        raise LowresError(f"{source.name} has no tokenizer", key=source.key, fix="add its tokenizer.json")
-    added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    special = sorted(added | set(tokenizer.all_special_tokens), key=lambda token: (-len(token), token))
-    frames = [_frame(tokenizer, special, has_system) for has_system in (False, True)]
+class Hearing(NamedTuple):
+    """For a model whose template has a place for audio."""
+
+    template: str
+    token_id: int
+    tokenizer_class: Any
+
+
+def read_chat_spec(source: Pretrained, system_prompt: str | None, hearing: Hearing | None = None) -> ChatSpec:
+    tokenizer = _tokenizer(source, hearing.tokenizer_class if hearing else AutoTokenizer)
+    if hearing:
+        tokenizer.chat_template = hearing.template
+    frames = [_frame(tokenizer, _special(tokenizer), has_system) for has_system in (False, True)]
     if isinstance(problem := frames[system_prompt is not None], str):
         if system_prompt is not None:
             raise LowresError(problem, key="model.system_prompt", fix="remove `model.system_prompt`")
-        fix = (
-            "set `eos_token` in its tokenizer_config.json"
-            if "EOS" in problem
-            else "give the model a chat template that takes plain text"
+        raise LowresError(
+            problem,
+            key=source.key,
+            fix=_SET_EOS if problem == _NO_EOS else "give the model a chat template that takes plain text",
         )
-        raise LowresError(problem, key=source.key, fix=fix)
     plain, with_system = (frame if isinstance(frame, Frame) else None for frame in frames)
+    clips = _around_clips(tokenizer, hearing.token_id, source) if hearing else None
+    return _spec(source, tokenizer, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
+
+
+def read_instruction_spec(source: Pretrained) -> ChatSpec:
+    tokenizer = _tokenizer(source, AutoTokenizer)
+    if tokenizer.eos_token is None:
+        raise LowresError(_NO_EOS, key=source.key, fix=_SET_EOS)
+    frame = Frame(opening=[""], between="", closing=tokenizer.eos_token, earlier=None)
+    first = [tokenizer.bos_token_id] * _adds_bos(tokenizer)
+    return _spec(source, tokenizer, system_prompt=None, plain=frame, with_system=None, instructions=first)
+
+
+def _tokenizer(source: Pretrained, kind: Any) -> Any:
+    tokenizer = source.load(kind, "tokenizer")
+    if not tokenizer("a", add_special_tokens=False).input_ids:
+        raise LowresError(f"{source.name} has no tokenizer", key=source.key, fix="add its tokenizer.json")
+    return tokenizer
+
+
+def _spec(source: Pretrained, tokenizer: Any, **values: Any) -> ChatSpec:
+    definition = tokenizer.backend_tokenizer.to_str() if isinstance(tokenizer, TokenizersBackend) else None
+    special, eos_id = _special(tokenizer), tokenizer.eos_token_id
     return ChatSpec(
-        model=source.name,
-        tokenizer=tokenizer.backend_tokenizer.to_str() if isinstance(tokenizer, TokenizersBackend) else None,
-        special=special,
-        eos_id=tokenizer.eos_token_id,
-        system_prompt=system_prompt,
-        plain=plain,
-        with_system=with_system,
+        model=source.name, trusted=source.trusted, tokenizer=definition, special=special, eos_id=eos_id, **values
     )
+
+
+def _special(tokenizer: Any) -> list[str]:
+    added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    return sorted(added | set(tokenizer.all_special_tokens), key=lambda token: (-len(token), token))
+
+
+def _adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id)
+
+
+def _around_clips(tokenizer: Any, token_id: int, source: Pretrained) -> list[list[str]]:
+    """What each further clip adds to a user's turn. Some templates number them, and some take only one."""
+    token, found, shorter = tokenizer.convert_ids_to_tokens(token_id), [], None
+    for count in range(_MOST_CLIPS + 1):
+        content = [{"type": "audio", "audio": "clip"}] * count + [{"type": "text", "text": _USER}]
+        text = _rendered(tokenizer, [{"role": "user", "content": content}]).partition(_USER)[0]
+        if shorter is not None:
+            added = text.removeprefix(shorter)
+            if not token or added == text or added.count(token) != 1:
+                break
+            found.append(added.split(token))
+        shorter = text
+    if not found:
+        raise LowresError(
+            f"the chat template of {source.name} has no place for its audio token, {token}",
+            key=source.key,
+            fix="save the model's own processor beside it",
+        )
+    return found
+
+
+def _rendered(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+    template = _FIXED_DATE + tokenizer.get_chat_template()
+    return tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
 
 
 def _frame(tokenizer: Any, special: list[str], has_system: bool) -> Frame | str:
@@ -57,7 +117,7 @@ def _frame(tokenizer: Any, special: list[str], has_system: bool) -> Frame | str:
     *opening, between, after = one
     closing, _ = _at_end_of_turn(after, special, tokenizer.eos_token)
     if closing is None:
-        return "the LLM's tokenizer has no EOS token, so answers could never end"
+        return _NO_EOS
     earlier = None
     # A template that moves its system prompt to the last turn cannot be cut into turns.
     if not isinstance(two, str) and two[:-4] == opening and two[-2:] == [between, after]:
@@ -69,11 +129,7 @@ def _frame(tokenizer: Any, special: list[str], has_system: bool) -> Frame | str:
 def _from_template(tokenizer: Any, has_system: bool, exchanges: int) -> list[str] | str:
     turns = [("system", _SYSTEM)] * has_system + [("user", _USER), ("assistant", _ASSISTANT)] * exchanges
     try:
-        text = tokenizer.apply_chat_template(
-            [{"role": role, "content": content} for role, content in turns],
-            tokenize=False,
-            chat_template=_FIXED_DATE + tokenizer.get_chat_template(),
-        )
+        text = _rendered(tokenizer, [{"role": role, "content": content} for role, content in turns])
     except (TemplateError, TypeError, ValueError) as error:
         return f"the LLM's chat template failed: {error}"
     if re.findall(_STAND_INS, text) != [content for _, content in turns]:
@@ -82,8 +138,7 @@ def _from_template(tokenizer: Any, has_system: bool, exchanges: int) -> list[str
 
 
 def _without_template(tokenizer: Any, has_system: bool, exchanges: int) -> list[str]:
-    adds_bos = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-    return [tokenizer.bos_token if adds_bos else "", *["\n"] * has_system, *["\n", ""] * exchanges]
+    return [tokenizer.bos_token if _adds_bos(tokenizer) else "", *["\n"] * has_system, *["\n", ""] * exchanges]
 
 
 def _at_end_of_turn(text: str, special: list[str], eos: str | None) -> tuple[str | None, str]:

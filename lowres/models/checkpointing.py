@@ -1,9 +1,11 @@
-"""What the LLM's layers keep for the backward pass, and what they compute again."""
+"""What layers keep for the backward pass, and what they compute again."""
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -25,17 +27,30 @@ def checkpoint_layers(llm: Any, share: float, *, selective: bool = False) -> Non
     llm.disable_input_require_grads()
     layers = [module for module in llm.modules() if isinstance(module, GradientCheckpointingLayer)]
     # The first ones: by the time that they are recomputed, the later layers' activations have been freed.
-    for layer in layers[round(share * len(layers)) :]:
+    for layer in layers[_whole(share, layers) :]:
         layer.gradient_checkpointing = selective
         if selective:
             _keep_only_products(layer, llm.config.get_text_config().hidden_size)
 
 
-def _keep_only_products(layer: GradientCheckpointingLayer, width: int) -> None:
+def checkpoint_encoder(encoder: nn.Module, share: float) -> None:
+    layers = [module for module in encoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers[: _whole(share, layers)]:
+        _recompute(layer)
+
+
+def _whole(share: float, layers: list[Any]) -> int:
+    return math.ceil(share * len(layers) - 1e-6)
+
+
+def _recompute(layer: Any, **options: Any) -> None:
     """transformers has no public way to checkpoint layers differently. tests/test_speedups.py covers this one."""
-    contexts = partial(create_selective_checkpoint_contexts, partial(_policy, width))
-    function: Any = partial(checkpoint, use_reentrant=False, context_fn=contexts)
-    layer._gradient_checkpointing_func = function
+    layer.gradient_checkpointing = True
+    layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False, **options)
+
+
+def _keep_only_products(layer: GradientCheckpointingLayer, width: int) -> None:
+    _recompute(layer, context_fn=partial(create_selective_checkpoint_contexts, partial(_policy, width)))
     setattr(layer, VARIANT, "selective")
 
 

@@ -1,4 +1,4 @@
-"""The composed model: a frozen encoder, a projector and a causal LM."""
+"""The model that every family is made into: an encoder, a projector and a causal LM."""
 
 from typing import Any, Self
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding
 from transformers import GenerationConfig
 
-from lowres.models.batches import AudioTextBatch, Clips, end_to_end
+from lowres.models.batches import AudioTextBatch, Clips, Questions, end_to_end
 from lowres.models.chunked_head import ChunkedHead
 from lowres.models.last_layer import LastMlp
 from lowres.models.packed_attention import packed_inputs
@@ -15,22 +15,41 @@ from lowres.models.projectors.base import Projector
 
 
 class ComposedModel(nn.Module):
-    def __init__(self, encoder: nn.Module | None, projector: Projector, llm: Any) -> None:
-        """With no `encoder`, batches bring its frames."""
+    def __init__(
+        self,
+        frozen: nn.Module | None,
+        encoder: nn.Module | None,
+        projector: Projector,
+        llm: Any,
+        *,
+        pools: bool,
+        sharded: bool,
+    ) -> None:
+        """Audio is heard by `frozen` or, if a run has tensors of its own there, by `encoder`.
+
+        An `encoder` that `pools` follows `frozen`. Where neither hears, batches bring the frames.
+        """
         super().__init__()
+        self.frozen = frozen
         self.encoder = encoder
         self.projector = projector
         self.llm = llm
+        self._pools, self._sharded = pools, sharded
         self._last_mlp = LastMlp(llm) if isinstance(llm.get_output_embeddings(), ChunkedHead) else None
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.encoder:
-            self.encoder.eval()  # no dropout or masking in a frozen encoder
+        if self.frozen:
+            self.frozen.eval()
+        for module in self.encoder.modules() if self.encoder else ():
+            if isinstance(module, nn.BatchNorm1d):
+                module.eval()  # its statistics would depend on the micro-batch, and are not saved
         return self
 
-    def forward(self, batch: AudioTextBatch) -> Tensor:
-        """The loss, summed over the targets. Only they reach the head."""
+    def forward(self, batch: AudioTextBatch | Questions) -> Tensor:
+        """The loss, summed over the targets. Only they reach the head. For questions, the ids of their answers."""
+        if isinstance(batch, Questions):
+            return self._answer(batch)
 
         def at_targets(hidden: Tensor) -> Tensor:
             return embedding(batch.target_places, hidden.flatten(0, 1))
@@ -51,13 +70,20 @@ class ComposedModel(nn.Module):
         text = self.llm.get_input_embeddings()(batch.input_ids)
         return text.flatten(0, 1).index_put((batch.audio_places,), audio.to(text.dtype)).view_as(text)
 
-    @torch.no_grad()
     def _frames(self, clips: Clips) -> Tensor:
-        if self.encoder is None:
-            return clips.values
-        encoded = self.encoder(clips.values, clips.samples)
-        frames = [row[:count] for row, count in zip(encoded, clips.frames, strict=True)]
-        return end_to_end(frames, self.projector.window)
+        frames = clips.values
+        if hearing := self.frozen or (None if self._pools else self.encoder):
+            if (
+                self._sharded
+                and torch.is_grad_enabled()
+                and any(weight.requires_grad for weight in hearing.parameters())
+            ):
+                frames = frames.detach().requires_grad_()  # see GATHER_WHOLE
+            encoded = hearing(frames, clips.samples)
+            frames = end_to_end(
+                [row[:count] for row, count in zip(encoded, clips.frames, strict=True)], self.projector.window
+            )
+        return self.encoder(frames) if self.encoder and self._pools else frames
 
     def _everywhere(self) -> None:
         if self._last_mlp:
@@ -70,13 +96,23 @@ class ComposedModel(nn.Module):
             return self.llm(inputs_embeds=self.embed(batch), use_cache=True)
 
     @torch.no_grad()
-    def continue_row(self, batch: AudioTextBatch, stop_ids: list[int], max_new_tokens: int) -> list[int]:
-        """Greedy tokens after a batch of one row."""
+    def _answer(self, questions: Questions) -> Tensor:
+        """Greedy. A row that has ended is filled with a stop token."""
         self._everywhere()
-        embeddings = self.embed(batch)
+        embeddings, stop_ids = self.embed(questions.rows), questions.stop_ids
+        # Generating needs the padding on the left.
+        embeddings = torch.stack(
+            [row.roll(len(row) - length, 0) for row, length in zip(embeddings, questions.lengths, strict=True)]
+        )
+        mask = torch.tensor(
+            [[at >= embeddings.shape[1] - length for at in range(embeddings.shape[1])] for length in questions.lengths],
+            device=embeddings.device,
+        )
         # Replacing the LLM's own defaults drops its sampling and penalties, which training never saw.
         self.llm.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])
-        mask = torch.ones_like(batch.input_ids)
-        return self.llm.generate(inputs_embeds=embeddings, attention_mask=mask, max_new_tokens=max_new_tokens)[
-            0
-        ].tolist()
+        return self.llm.generate(
+            inputs_embeds=embeddings,
+            attention_mask=mask.long(),
+            max_new_tokens=max(questions.limits),
+            synced_gpus=self._sharded and torch.distributed.get_world_size() > 1,
+        )

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from lowres.config.settings import Quantization
@@ -23,14 +23,19 @@ LEAN_FAMILIES = (
 
 
 class LanguageModel:
-    def __init__(self, name: str) -> None:
-        self.source = Pretrained(name, "model.llm")
-        self.config = self.source.config()
-        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
+    def __init__(
+        self, source: Pretrained, config: PreTrainedConfig | None = None, renames: dict[str, str] | None = None
+    ) -> None:
+        """With a `config` and `renames`, it is one part of the model in `source`."""
+        self.source, name = source, source.name
+        self.config = config or source.config()
+        self._renames = renames
+        own_code = source.trusted and "AutoModelForCausalLM" in getattr(self.config, "auto_map", ())
+        if not (own_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING) or self.config.is_encoder_decoder:
             raise LowresError(
                 f"{name} is a `{self.config.model_type}` model, not a causal language model",
                 key=self.source.key,
-                fix="use a decoder-only model, such as Llama, Qwen, Mistral or GPT-2",
+                fix="use a decoder-only model, such as Llama or Qwen; an audio-LLM goes in `model.pretrained`",
             )
         if getattr(self.config, "quantization_config", None):
             raise LowresError(
@@ -62,13 +67,15 @@ class LanguageModel:
             llm.set_attn_implementation(packed_attention.NAME)
 
     def skeleton(self, dtype: torch.dtype) -> Any:
-        llm = AutoModelForCausalLM.from_config(self.config, dtype=dtype)
+        llm = AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=self.source.trusted)
         mark_quantizable(llm)
         return llm
 
     def load(self, dtype: torch.dtype, quantization: Quantization, device: torch.device | None) -> Any:
         """With no `device`, the engine places the weights."""
         options: dict[str, Any] = {} if device is None else {"device_map": {"": device}}
+        if self._renames:
+            options["key_mapping"] = self._renames
         if quantization == "int8":
             options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
         elif quantization == "nf4":
@@ -90,7 +97,7 @@ class LanguageModel:
 
 def inner_linear_layers(model: Any) -> dict[str, nn.Module]:
     """All but the output head: the layers that bitsandbytes replaces, and that LoRA can adapt."""
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     modules = model.named_modules()
     return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D) and module is not head}
 

@@ -1,6 +1,7 @@
 """LoRA adapters, by peft."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from peft import LoraConfig, inject_adapter_in_model
@@ -15,23 +16,27 @@ from lowres.models.llm import inner_linear_layers
 _USUAL_TARGETS = {"phi3": ["qkv_proj"]} | TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
 
-def with_targets(spec: LoraSpec, model_type: str) -> LoraSpec:
+def usual_targets(model_type: str) -> list[str]:
+    return list(_USUAL_TARGETS.get(model_type, ["q_proj", "v_proj"]))
+
+
+def with_targets(spec: LoraSpec, usual: Sequence[str]) -> LoraSpec:
     """Fill in the usual targets for the architecture, where the stage names none."""
-    usual = _USUAL_TARGETS.get(model_type, ["q_proj", "v_proj"])
     return spec.model_copy(update={"targets": sorted(set(spec.targets or usual))})
 
 
-def add_lora(llm: Any, spec: LoraSpec) -> list[nn.Parameter]:
+def add_lora(model: Any, spec: LoraSpec, key: str = "lora") -> list[nn.Parameter]:
     """Returns the adapters' parameters."""
-    linear = inner_linear_layers(llm)
+    linear = inner_linear_layers(model)
+    part = "LLM" if key == "lora" else "encoder"
     chosen: set[str] = set()
     for target in spec.targets or ():
         # peft itself complains only if none of the targets matches.
         matches = {name for name in linear if f".{name}".endswith(f".{target}")}
         if not matches:
             raise LowresError(
-                f"the LoRA target `{target}` matches no linear layer inside the LLM",
-                key="lora.targets",
+                f"the LoRA target `{target}` matches no linear layer inside the {part}",
+                key=f"{key}.targets",
                 fix=suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in linear)),
             )
         chosen |= matches
@@ -42,6 +47,6 @@ def add_lora(llm: Any, spec: LoraSpec) -> list[nn.Parameter]:
         target_modules="|".join(map(re.escape, sorted(chosen))),
         fan_in_fan_out=all(isinstance(linear[name], Conv1D) for name in chosen),
     )
-    before = set(llm.parameters())
-    inject_adapter_in_model(config, llm)
-    return [parameter for parameter in llm.parameters() if parameter not in before]
+    before = set(model.parameters())
+    inject_adapter_in_model(config, model)
+    return [parameter for parameter in model.parameters() if parameter not in before]

@@ -1,17 +1,23 @@
 """Hugging Face models by name or folder, with failures put in the user's terms."""
 
+import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import cached_file
 
+from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -21,6 +27,7 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 class Pretrained:
     name: str
     key: str  # the stage key that names it
+    trusted: bool = False  # to run code of its own
 
     def config(self) -> PreTrainedConfig:
         """transformers then picks SDPA where it can. A config.json may ask for FlashAttention, which a V100 lacks."""
@@ -28,20 +35,25 @@ class Pretrained:
 
     def load(self, auto_class: Any, what: str, **options: Any) -> Any:
         with self._explaining(what):
-            return auto_class.from_pretrained(self.name, trust_remote_code=False, **options)
+            return auto_class.from_pretrained(self.name, trust_remote_code=self.trusted, **options)
 
     def model(
         self,
         model_class: Any,
         config: PreTrainedConfig,
-        dtype: torch.dtype,
+        dtype: torch.dtype | Literal["auto"],
         unused: tuple[str, ...] = (),
         **options: Any,
     ) -> Any:
         """The model with its weights. Only those named in `unused` may be absent from its files."""
         with self._explaining("weights"):
             model, report = model_class.from_pretrained(
-                self.name, config=config, dtype=dtype, output_loading_info=True, **options
+                self.name,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=self.trusted,
+                **options,
             )
         # A sharded load does not apply ties, nor say that a tied weight needs no copy of its own.
         missing = sorted(set(report["missing_keys"]) - set(model.all_tied_weights_keys) - set(unused))
@@ -53,6 +65,29 @@ class Pretrained:
                 fix="use a complete model, saved by save_pretrained()",
             )
         return model
+
+    def tensors(self, wanted: Callable[[str], object]) -> dict[str, Tensor]:
+        """Some of its tensors, by their names in its files. Only the files that hold them are read."""
+        found: dict[str, Tensor] = {}
+        with self._explaining("weights"):
+            for path in self._weight_files(wanted):
+                found |= read_tensors(Path(path), wanted)
+        return found
+
+    def weight_names(self) -> list[str]:
+        names: list[str] = []
+        self.tensors(names.append)
+        return list(dict.fromkeys(names))
+
+    def _weight_files(self, wanted: Callable[[str], object]) -> list[str]:
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            with suppress(OSError):
+                return [cached_file(self.name, name) or ""]
+            with suppress(OSError):
+                index = json.loads(Path(cached_file(self.name, f"{name}.index.json") or "").read_bytes())
+                files = {file for tensor, file in index["weight_map"].items() if wanted(tensor)}
+                return [cached_file(self.name, file) or "" for file in sorted(files)]
+        raise OSError("it has no complete model.safetensors or pytorch_model.bin")
 
     def require_weights(self) -> None:
         folder = Path(self.name)
@@ -68,12 +103,32 @@ class Pretrained:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
-            if Path(self.name).is_absolute():
+            if "trust_remote_code" in str(error):
+                fix = "if you trust the code that comes with it, set `model.trust_remote_code: true`"
+            elif Path(self.name).is_absolute():
                 fix = "the folder must hold a model that transformers supports, as save_pretrained() writes it"
             else:
                 fix = "check the name or path and the network; a gated model also needs `hf auth login`"
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             raise LowresError(f"cannot load the {what} of {self.name}: {reason}", key=self.key, fix=fix) from error
+
+
+def source_of(spec: ModelSpec, key: str) -> Pretrained:
+    return Pretrained(spec.sources[key], f"model.{key}", spec.trust_remote_code)
+
+
+def read_tensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Tensor]:
+    """A `.bin` file is read with `weights_only`, so nothing in it is run."""
+    if path.suffix == ".safetensors":
+        with safe_open(path, framework="pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys() if wanted(name)}  # noqa: SIM118
+    try:
+        held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise ValueError("it is damaged, or holds more than tensors") from error
+    if not isinstance(held, dict) or not all(isinstance(value, Tensor) for value in held.values()):
+        raise ValueError("it is not a dict of tensors")
+    return {name: value for name, value in held.items() if wanted(name)}
 
 
 def quieten_transformers() -> None:

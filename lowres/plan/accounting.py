@@ -8,6 +8,7 @@ import numpy as np
 from lowres.config.settings import Settings
 from lowres.data.batching import MemoryBudget, Sizes
 from lowres.engines.memory_share import FP32, engine_share
+from lowres.plan.choice import MAX_MICRO_BATCH
 from lowres.plan.forecast import Forecaster, Pass
 from lowres.plan.hardware import PROCESS_BYTES, Hardware
 from lowres.plan.plan import Memory, ProbeBatch
@@ -20,6 +21,7 @@ class Account:
     memory: Memory
     budget: MemoryBudget | None
     probes: list[ProbeBatch]
+    answers_at_a_time: int = 1
 
 
 class Accountant:
@@ -67,7 +69,7 @@ class Accountant:
             parts={name: round(size) for name, size in parts.items()},
             phases={name: round(size) for name, size in (phases | {"generation": self._generation_bytes()}).items()},
         )
-        return Account(memory, budget, probes)
+        return Account(memory, budget, probes, self._answers_at_a_time() if fits else 1)
 
     def _trace(self, kind: Pass, sizes: Sizes, count: int) -> int:
         return self._forecaster.trace(kind, self._settings, self._hardware.gpu, sizes, count).peak_bytes
@@ -108,6 +110,16 @@ class Accountant:
         fullest = max(batches, key=lambda batch: batch.predicted_bytes)
         longest = min(batches, key=lambda batch: (batch.examples, -batch.predicted_bytes))
         return [fullest] if longest.examples == fullest.examples else [fullest, longest]
+
+    def _answers_at_a_time(self) -> int:
+        """As many as have room for their keys and values, were every answer to run to its limit."""
+        predictor, largest = self._forecaster.task.predictor(), self._workload.largest_evaluated
+        if predictor is None or largest is None:
+            return 1
+        one, two = (self._trace("generation", predictor.longest(largest), count) for count in (1, 2))
+        room = self._hardware.tensor_bytes - self._beside_pass
+        room = room if self._hardware.gpu else min(room, CPU_MICRO_BATCH_BYTES)
+        return min(MAX_MICRO_BATCH, 1 + max(0, int((room - one) / max(two - one, 1))))
 
     def _generation_bytes(self) -> float:
         """`lowres generate` holds the whole model on one device, and answers one clip at a time."""

@@ -13,11 +13,13 @@ _INDENT = 11
 
 def describe(plan: Plan) -> str:
     stage, counts = plan.stage, plan.parameters
-    how = "LoRA" if plan.tuning == "lora" else "full"
-    parts = " and ".join(f"llm ({how})" if part == "llm" else part for part in stage.train)
+    by_lora = {"llm": plan.tuning == "lora", "encoder": stage.encoder_lora is not None}
+    parts = " and ".join(
+        f"{part} ({'LoRA' if by_lora[part] else 'full'})" if part in by_lora else part for part in stage.train
+    )
     start = f", from {shown(Path(stage.init_from))}" if stage.init_from else ""
     rows = {
-        "model": [f"{stage.model.encoder} + {stage.model.projector.type} projector + {stage.model.llm}"],
+        "model": [stage.model.summary],
         "trains": [f"{parts}: {counts.trainable:,} of {counts.total:,} parameters{start}"],
         "data": [_data(plan)],
         "runs as": [f"{plan.summary}; {plan.world_size} x {plan.device}, micro-batches of {micro_batches(plan)}"],

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowres.config.profile import Profile
-from lowres.config.run_folder import ModelRecord, RunFolder, Shapes
+from lowres.config.run_folder import ModelRecord, OwnEncoder, RunFolder, Shapes
 from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import LoraSpec, Stage
 from lowres.errors import LowresError
 
 _BEFORE_THE_KEY_EXISTED = {"data.group_by_audio": False}
+# These are only recorded when they are set, so that a stage without them keeps its fingerprint.
+_WHEN_SET = ("model.architecture", "model.pretrained", "model.trust_remote_code", "encoder_lora", "learning_rates")
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,26 @@ class Outcome:
 def lora_in_use(stage: Stage, tuning: Tuning, parent: Outcome | None) -> LoraSpec | None:
     """Adapters stay in the model once trained. The `lora` section changes only the keys that it states."""
     inherited = parent.record.lora if parent else None
-    if "llm" not in stage.train or tuning == "full":
+    return inherited if "llm" not in stage.train or tuning == "full" else _over(inherited, stage.lora, "lora")
+
+
+def encoder_in_use(stage: Stage, parent: Outcome | None) -> OwnEncoder | None:
+    inherited = parent.record.encoder if parent else None
+    if "encoder" not in stage.train:
         return inherited
+    lora = inherited.lora if inherited else None
+    return OwnEncoder(lora=_over(lora, stage.encoder_lora, "encoder_lora") if stage.encoder_lora else lora)
+
+
+def _over(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpec:
     if inherited is None:
-        return stage.lora
-    lora = inherited.model_copy(update=stage.lora.model_dump(exclude_unset=True, exclude_none=True))
+        return stated
+    lora = inherited.model_copy(update=stated.model_dump(exclude_unset=True, exclude_none=True))
     for key in ("rank", "alpha"):
         if getattr(lora, key) != getattr(inherited, key):
             raise LowresError(
-                f"`lora.{key}` is {getattr(lora, key):g}, which does not match the adapters of `init_from`",
-                key=f"lora.{key}",
+                f"`{section}.{key}` is {getattr(lora, key):g}, which does not match the adapters of `init_from`",
+                key=f"{section}.{key}",
                 fix=f"set it to {getattr(inherited, key):g}",
             )
     return lora
@@ -68,7 +80,7 @@ def what_is_learnt(
     stage: Stage, tuning: Tuning, lora: LoraSpec | None, data_fingerprint: str | None, parent: Outcome | None
 ) -> dict[str, Any]:
     """Paths give way to fingerprints, so that data and runs can be moved."""
-    values = stage.model_dump(exclude={"format_version", "output_dir", "save_steps", "save_minutes"})
+    values = stage.model_dump(exclude={"format_version", "output_dir", "save_steps", "save_minutes", "eval"})
     values["data"] = {"train": data_fingerprint, **stage.data.model_dump(include={"max_seconds", "group_by_audio"})}
     values |= {
         "train": sorted(set(stage.train)),
@@ -77,12 +89,15 @@ def what_is_learnt(
         "epochs": None if stage.max_steps else stage.epochs or 1,
         "init_from": parent.record.fingerprint if parent else None,
     }
-    return _flattened(values, "")
+    if "encoder" not in stage.train:
+        values["encoder_lora"] = None
+    return {key: value for key, value in _flattened(values, "").items() if value or not key.startswith(_WHEN_SET)}
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Keys that only one side has are passed over, since a later release may add some."""
-    before = _BEFORE_THE_KEY_EXISTED | before
+    unset = {key: None for key in (*before, *now) if key.startswith(_WHEN_SET)}
+    before, now = unset | _BEFORE_THE_KEY_EXISTED | before, unset | now
     fingerprints = {"data.train": "the training data has changed", "init_from": "`init_from` is another model"}
     return [
         fingerprints.get(key) or f"`{key}` is {now[key]} (it was {old})"

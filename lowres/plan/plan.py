@@ -54,6 +54,8 @@ class Plan(Settings):
     # With None, micro-batches hold `micro_batch_size` examples whatever their sizes.
     budget: MemoryBudget | None = None
     probes: list[ProbeBatch] = Field(default=[])
+    answers_at_a_time: int = 1  # on each rank, in evaluation
+    only_evaluates: bool = False  # `init_from`, for `lowres eval`
     may_checkpoint: bool = False  # the profile and the model allow every layer to be, if memory runs out
     rejected: list[str] = Field(default=[])  # faster ways, and why they were not taken
     advice: list[str] = Field(default=[])  # if it does not fit, changes with which it would
@@ -62,6 +64,7 @@ class Plan(Settings):
     eval_data: PlannedData | None
     cache_bytes: int | None = None  # on disk, for all of the data
     notes: list[str]
+    data_notes: list[str] = Field(default=[])  # those of them that are about the rows
     stage: Stage
     record: ModelRecord
 

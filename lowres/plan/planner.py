@@ -10,7 +10,7 @@ from lowres.config.loading import ProfileFile
 from lowres.config.profile import Profile
 from lowres.config.run_folder import ModelRecord
 from lowres.config.settings import Settings, Tuning
-from lowres.config.stage import Stage
+from lowres.config.stage import Part, Stage
 from lowres.data.checking import CheckedData
 from lowres.data.order import count_steps, epoch_length
 from lowres.data.statistics import in_both, note_on_overlap
@@ -18,7 +18,14 @@ from lowres.models.composed import ComposedModel
 from lowres.models.tensor_names import by_stored_name, require_match
 from lowres.plan.fitting import fit
 from lowres.plan.forecast import Forecaster
-from lowres.plan.lineage import Outcome, changes_from_parent, lora_in_use, what_is_learnt, without_quantization
+from lowres.plan.lineage import (
+    Outcome,
+    changes_from_parent,
+    encoder_in_use,
+    lora_in_use,
+    what_is_learnt,
+    without_quantization,
+)
 from lowres.plan.plan import ParameterCounts, Plan, PlannedData
 from lowres.plan.workload import Workload
 from lowres.tasks.audio_llm import AudioLlmTask
@@ -30,12 +37,11 @@ class Planner:
     def __init__(self, stage: Stage, tuning: Tuning, parent: Outcome | None, *, no_data: bool) -> None:
         self._stage = stage
         self._parent = parent
-        self._task = AudioLlmTask(stage, lora_in_use(stage, tuning, parent))
+        self._task = AudioLlmTask(stage, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
         self._forecaster = Forecaster(self._task)
         model = self._task.build(Settings(device="cpu", tuning=tuning), torch.device("meta"))
         assert isinstance(model, ComposedModel)
-        assert model.encoder
-        self._encoder_size = sum(parameter.numel() for parameter in model.encoder.parameters())
+        self._encoder_size = sum(parameter.numel() for parameter in model.frozen.parameters()) if model.frozen else 0
         parameters = by_stored_name(model)
         trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._counts = ParameterCounts(
@@ -61,10 +67,11 @@ class Planner:
         settings = fitted.settings
 
         steps = count_steps(stage, epoch_length(train_data.index)) if train_data else None
-        notes += [note for data in (train_data, self._eval_data) if data for note in data.notes]
+        data_notes = [note for data in (train_data, self._eval_data) if data for note in data.notes]
+        notes += data_notes
         if train_data and self._eval_data and (shared := in_both(train_data.index, self._eval_data.index)):
             notes.append(note_on_overlap(shared))
-        notes += [*fitted.notes, *_surprises(stage, settings, steps)]
+        notes += [*fitted.notes, *_surprises(stage, settings, steps, self._random_parts)]
         notes += changes_from_parent(stage, settings, parent) if parent else []
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
             notes.append(
@@ -75,6 +82,7 @@ class Planner:
         record = ModelRecord(
             model=stage.model,
             lora=lora,
+            encoder=self._task.blueprint.own_encoder,
             dtype=settings.dtype,
             quantization=settings.quantization,
             prompt=stage.data.prompt,
@@ -89,6 +97,7 @@ class Planner:
             memory=fitted.account.memory,
             budget=fitted.account.budget,
             probes=fitted.account.probes,
+            answers_at_a_time=fitted.account.answers_at_a_time,
             may_checkpoint=True in profile.gradient_checkpointing and self._forecaster.layers(settings) > 0,
             rejected=fitted.rejected,
             advice=fitted.advice,
@@ -97,10 +106,19 @@ class Planner:
             eval_data=_stored(self._eval_data),
             cache_bytes=self._cache_bytes(settings),
             notes=notes,
+            data_notes=data_notes,
             stage=stage,
             record=record,
         )
         return plan, Outcome(record, self._shapes)
+
+    @property
+    def _random_parts(self) -> list[Part]:
+        """When the stage begins."""
+        random = self._task.blueprint.family.random_parts
+        if self._parent is None:
+            return list(random) if not self._stage.init_from else []
+        return [part for part in random if not any(name.startswith(f"{part}.") for name in self._parent.shapes)]
 
     def _cache_bytes(self, settings: Settings) -> int | None:
         cache = self._task.cache(settings)
@@ -151,18 +169,25 @@ def _stored(data: CheckedData | None) -> PlannedData | None:
     return PlannedData(index=str(data.index.path), examples=epoch_length(data.index)) if data else None
 
 
-def _surprises(stage: Stage, settings: Settings, steps: int | None) -> Iterator[str]:
+def _surprises(stage: Stage, settings: Settings, steps: int | None, random_parts: list[Part]) -> Iterator[str]:
     if settings.quantization != "none":
         yield f"the frozen LLM is quantized to {settings.quantization}, which is lossy"
-        if not stage.init_from:
+        if "projector" in random_parts:
             yield (
                 "warning: an untrained projector meets a quantized LLM, and may learn poorly; "
                 "if you can, train the projector unquantized first and start from that run with `init_from`"
             )
     if "8bit" in settings.optimizer:
         yield f"{settings.optimizer} keeps the optimizer's state in 8 bits, which is lossy"
-    if "projector" not in stage.train and not stage.init_from:
-        yield "the projector is random and stays frozen; add it to `train`, or set `init_from`"
+    for part in random_parts:
+        if part not in stage.train:
+            yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
+    if stage.encoder_lora and "encoder" not in stage.train:
+        yield "`encoder_lora` is ignored, since `train` does not list the encoder"
+    if stage.eval.steps and not stage.data.eval:
+        yield "`eval.steps` is ignored, since there is no `data.eval`"
+    if settings.zero_stage == 3 and stage.data.eval and stage.eval.from_answers:
+        yield "ZeRO-3 gathers every weight for each token of an answer; `eval.metrics: [loss]` is much quicker"
     if stage.max_steps and stage.epochs:
         yield "`max_steps` is set, so `epochs` is ignored"
     if steps and stage.warmup_steps > steps:

@@ -1,63 +1,103 @@
-"""Answers from a composed model, trained or not."""
+"""Answers to evaluation's rows, many at a time."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from torch import nn
 
-from lowres.config.locations import shown
-from lowres.config.run_folder import RunFolder
 from lowres.config.settings import Settings
-from lowres.data.audio import SAMPLE_RATE, read_clip, whole
-from lowres.engines.precision import autocast
-from lowres.errors import LowresError
-from lowres.models.blueprint import Blueprint
-from lowres.models.tensor_names import by_stored_name, require_match
+from lowres.config.stage import Stage
+from lowres.data.batching import Kinship, Sizes
+from lowres.data.examples import clips_of
+from lowres.data.index import Example
+from lowres.engines.cuda import send
+from lowres.models.batches import Questions
+from lowres.models.chat import ChatFormat
+from lowres.tasks.protocol import Tally
+from lowres.tasks.text_metrics import compared
+
+if TYPE_CHECKING:
+    from lowres.tasks.audio_llm import AudioLlmTask
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     text: str
     complete: bool  # False if the token limit cut it
 
 
-class Answerer:
-    def __init__(self, blueprint: Blueprint, settings: Settings, run: RunFolder | None) -> None:
-        """With no `run`, the projector is as yet untrained."""
-        self._blueprint = blueprint
-        self._settings = settings
-        self._device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
-        self._model = blueprint.build(settings, train=(), seed=0, device=self._device).to(self._device).eval()
-        if run:
-            parameters = by_stored_name(self._model)
-            require_match(run.read_shapes(), self._model, shown(run.weights))
-            with safe_open(run.weights, framework="pt") as file, torch.no_grad():
-                for name in file.keys():  # noqa: SIM118
-                    parameters[name].copy_(file.get_tensor(name))
+def answers(model: nn.Module, questions: Questions, chat: ChatFormat) -> list[Answer]:
+    found = []
+    for row, limit in zip(model(questions).tolist(), questions.limits, strict=True):
+        end = next((at for at, token in enumerate(row[:limit]) if token in chat.stop_ids), None)
+        found.append(Answer(chat.decode(row[: limit if end is None else end]), complete=end is not None))
+    return found
 
-    def answer(self, clip: Path, prompt: str, max_new_tokens: int) -> Answer:
-        blueprint, chat = self._blueprint, self._blueprint.chat
-        heard = blueprint.heard([read_clip(whole(clip))])
-        batch = blueprint.batch(heard, len(chat.before_audio), [([0], [chat.question(prompt)])], self._settings)
-        if positions := blueprint.llm.max_positions:
-            max_new_tokens = min(max_new_tokens, positions - batch.input_ids.shape[1])
-        if max_new_tokens <= 0:
-            raise LowresError(
-                f"the clip and the prompt fill all {positions} positions of the LLM",
-                where=shown(clip),
-                fix="shorten them",
+
+class _Asked(NamedTuple):
+    questions: Questions
+    examples: list[Example]
+
+    def to(self, device: torch.device) -> "_Asked":
+        return send(self, device)
+
+
+class Answering:
+    """An answer may be as long as `data.max_tokens` allows a row to be."""
+
+    def __init__(self, task: "AudioLlmTask", stage: Stage) -> None:
+        self._task = task
+        self._max_tokens = stage.data.max_tokens
+        self._metrics = stage.eval.from_answers
+
+    def sizes(self, example: Example) -> Sizes:
+        return self._task.sizes(example)
+
+    def kinship(self, example: Example) -> Kinship:
+        return self._task.kinship(example)
+
+    def describe(self, example: Example) -> str:
+        return self._task.describe(example)
+
+    def longest(self, sizes: Sizes) -> Sizes:
+        # The longest question may be in one batch with the longest answer.
+        samples, context, _, clips = sizes
+        return samples, context, self._max_tokens, clips
+
+    def collate(self, examples: Sequence[Example], settings: Settings) -> _Asked:
+        blueprint = self._task.blueprint
+        cut = [
+            {**row, "pieces": [[token for piece in row["pieces"] for token in piece][: row["asked"]]]}
+            for row in examples
+        ]
+        texts = [row["asked"] - len(row["clips"]) for row in examples]
+        lengths = [
+            text + sum(blueprint.audio_tokens(clip.samples) for clip in clips_of(row))
+            for text, row in zip(texts, examples, strict=True)
+        ]
+        room = (blueprint.llm.max_positions or 2**31) - max(lengths)
+        limits = [max(1, min(self._max_tokens - text, room)) for text in texts]
+        rows = self._task.collate(cut, settings.changed(packing=False))
+        return _Asked(Questions(rows, lengths, limits, blueprint.chat.stop_ids), list(examples))
+
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> _Asked:
+        rows = self._task.dummy_batch(sizes, count, settings.changed(packing=False))
+        lengths = [rows.input_ids.shape[1]] * count
+        return _Asked(Questions(rows, lengths, [1] * count, self._task.blueprint.chat.stop_ids), [])
+
+    def records(self, model: nn.Module, batch: _Asked) -> list[dict[str, Any]]:
+        return [
+            {name: example[name] for name in ("file", "row", "prompt", "reference")}
+            | {
+                "audio": [clip.path for clip in clips_of(example)],
+                "prediction": answer.text,
+                "complete": answer.complete,
+            }
+            for example, answer in zip(
+                batch.examples, answers(model, batch.questions, self._task.blueprint.chat), strict=False
             )
-        with autocast(self._device, self._settings.dtype):
-            ids = self._model.continue_row(batch.to(self._device), chat.stop_ids, max_new_tokens)
-        return Answer(chat.decode(ids), complete=ids[-1] in chat.stop_ids)
+        ]
 
-
-def require_audible(clip: Path, blueprint: Blueprint) -> None:
-    samples, limit = whole(clip).samples, blueprint.encoder.max_samples
-    if limit and samples > limit:
-        raise LowresError(
-            f"the clip lasts {samples / SAMPLE_RATE:.2f} s, and this encoder hears at most {limit / SAMPLE_RATE:g} s",
-            where=shown(clip),
-            fix="split it into shorter clips",
-        )
+    def score(self, record: dict[str, Any]) -> dict[str, Tally]:
+        tallies = compared(record["reference"], record["prediction"])
+        return {name: tallies[name] for name in self._metrics}

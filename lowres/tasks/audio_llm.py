@@ -12,18 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from lowres.config.locations import shown
+from lowres.config.run_folder import ModelRecord, OwnEncoder
 from lowres.config.settings import Dtype, Settings
 from lowres.config.stage import LoraSpec, Stage
-from lowres.data.audio import SAMPLE_RATE, read_clip
+from lowres.data.audio import SAMPLE_RATE, Clip, read_clip
 from lowres.data.batching import Kinship, Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.examples import clips_of
+from lowres.data.features import read_features
 from lowres.data.index import Example, Index
+from lowres.engines.precision import TORCH_DTYPES
 from lowres.errors import LowresError
 from lowres.models.batches import AudioTextBatch
 from lowres.models.blueprint import Blueprint
 from lowres.models.chat import AUDIO
 from lowres.models.composed import ComposedModel
+from lowres.tasks.answering import Answering
 from lowres.tasks.audio_llm_data import TextRules, check_split
 from lowres.tasks.cached_frames import CachedFrames
 from lowres.tasks.protocol import Tally
@@ -34,9 +38,9 @@ _SIZES = ("samples", "context", "targets", "clip_count")
 class AudioLlmTask:
     """An example's sizes are its longest clip's samples, its text tokens given and predicted, and its clips."""
 
-    def __init__(self, stage: Stage, lora: LoraSpec | None) -> None:
+    def __init__(self, stage: Stage, lora: LoraSpec | None, own_encoder: OwnEncoder | None = None) -> None:
         self._stage = stage
-        self.blueprint = Blueprint(stage.model, lora)
+        self.blueprint = Blueprint(stage.model, lora, own_encoder)
         self._caches: dict[Dtype, CachedFrames] = {}
         self._max_samples = round(stage.data.max_seconds * SAMPLE_RATE)
         limit = self.blueprint.encoder.max_samples
@@ -47,6 +51,10 @@ class AudioLlmTask:
                 fix=f"set it to {limit / SAMPLE_RATE:g} or less, or use a wav2vec2-family encoder, which has no limit",
             )
 
+    @classmethod
+    def of(cls, stage: Stage, record: ModelRecord) -> "AudioLlmTask":
+        return cls(stage, record.lora, record.encoder)
+
     @cached_property
     def text_rules(self) -> TextRules:
         return TextRules.of(self.blueprint, self._stage.data)
@@ -55,11 +63,29 @@ class AudioLlmTask:
         return check_split(self._stage.data, split, self.text_rules)
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
-        return self.blueprint.build(settings, self._stage.train, self._stage.seed, device)
+        stage = self._stage
+        return self.blueprint.build(
+            self._given_frames(settings), stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None
+        )
+
+    def untrained_tensors(self) -> dict[str, Tensor]:
+        if "encoder" in self._stage.train or "encoder" not in self.blueprint.family.random_parts:
+            return {}
+        encoder = self.blueprint.build_own_encoder(torch.float32, self._stage.seed, weights=True)
+        return {f"encoder.{name}": value.detach() for name, value in encoder.named_parameters()}
 
     def unsupported(self) -> dict[str, str]:
-        reason = self.blueprint.llm.why_not_packed
-        return {"packing": f"{reason}, so rows are grouped by length and padded"} if reason else {}
+        reasons = {}
+        if reason := self.blueprint.llm.why_not_packed:
+            reasons["packing"] = f"{reason}, so rows are grouped by length and padded"
+        if self._stage.data.features:
+            reasons["encoder_cache"] = "`data.features` stands in for Whisper and its cache"
+        elif not self.blueprint.can_cache:
+            reasons["encoder_cache"] = "the encoder has weights of this run's own, so its results are not cached"
+        return reasons
+
+    def predictor(self) -> Answering | None:
+        return Answering(self, self._stage) if self._stage.eval.from_answers else None
 
     def cache(self, settings: Settings) -> CachedFrames | None:
         if not settings.encoder_cache:
@@ -102,7 +128,9 @@ class AudioLlmTask:
         blueprint, owned = self.blueprint, [clips_of(example) for example in examples]
         numbers = {clip: number for number, clip in enumerate(dict.fromkeys(chain.from_iterable(owned)))}
         if not numbers:  # every module must run all the same, or the other ranks would wait for it under ZeRO
-            clips = blueprint.blank_clips(1, 0, settings)
+            clips = blueprint.blank_clips(1, 0, self._given_frames(settings))
+        elif self._stage.data.features:
+            clips = blueprint.encoded([self._features(clip, settings) for clip in numbers])
         elif cache := self.cache(settings):
             clips = blueprint.encoded([cache.frames(clip) for clip in numbers])
         else:
@@ -118,7 +146,7 @@ class AudioLlmTask:
         pieces = [[0] * opening + [AUDIO] * clips + [0] * (context - opening), [0] * targets]
         rows = [(range(row * clips, (row + 1) * clips), pieces) for row in range(count)]
         return self.blueprint.batch(
-            self.blueprint.blank_clips(count * clips, samples, settings), opening, rows, settings
+            self.blueprint.blank_clips(count * clips, samples, self._given_frames(settings)), opening, rows, settings
         )
 
     def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:
@@ -130,3 +158,11 @@ class AudioLlmTask:
     def predict(self, model: nn.Module, batch: AudioTextBatch) -> object:
         assert isinstance(model, ComposedModel)
         return model.fill_cache(batch)
+
+    def _given_frames(self, settings: Settings) -> Settings:
+        """To the model, features from files are as good as those from the cache."""
+        return settings.changed(encoder_cache=True) if self._stage.data.features else settings
+
+    def _features(self, clip: Clip, settings: Settings) -> Tensor:
+        by_layer = torch.from_numpy(read_features(Path(clip.path), self.blueprint.encoder.features_shape or []))
+        return by_layer.transpose(0, 1).flatten(1).to(TORCH_DTYPES[settings.dtype])

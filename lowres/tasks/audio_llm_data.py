@@ -12,7 +12,7 @@ from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.checking import CheckedData, check
 from lowres.data.examples import Tokens
 from lowres.data.rows import BadRowError, Row
-from lowres.models.chat import AUDIO, ChatFormat, ChatSpec, Pieces
+from lowres.models.chat import AUDIO, ChatFormat, ChatSpec, Pieces, text_format
 
 if TYPE_CHECKING:
     from lowres.models.blueprint import Blueprint
@@ -24,13 +24,19 @@ class TextRules(Schema):
     chat: ChatSpec
     positions: int | None
     most_samples: list[int]  # of a clip that makes 0, 1, 2... tokens
+    features_shape: list[int] | None = None
 
     @classmethod
     def of(cls, blueprint: "Blueprint", spec: DataSpec) -> "TextRules":
         lengths = range(1, round(spec.max_seconds * SAMPLE_RATE) + 1)
         counts = range(1, blueprint.audio_tokens(lengths[-1]) + 2)
         most = [bisect_left(lengths, count, key=blueprint.audio_tokens) for count in counts]
-        return cls(chat=blueprint.chat.spec, positions=blueprint.llm.max_positions, most_samples=most)
+        return cls(
+            chat=blueprint.chat.spec,
+            positions=blueprint.llm.max_positions,
+            most_samples=most,
+            features_shape=blueprint.encoder.features_shape,
+        )
 
 
 def check_split(spec: DataSpec, split: Literal["train", "eval"], rules: TextRules | None) -> CheckedData:
@@ -44,6 +50,7 @@ def check_split(spec: DataSpec, split: Literal["train", "eval"], rules: TextRule
 class _RowTokenizer:
     def __init__(self, rules: TextRules, spec: DataSpec) -> None:
         self._rules = rules
+        self.features_shape = rules.features_shape
         self._max_tokens = spec.max_tokens
         self._truncates = spec.too_long == "truncate"
 
@@ -52,13 +59,10 @@ class _RowTokenizer:
 
     @cached_property
     def _chat(self) -> ChatFormat:
-        return ChatFormat(self._rules.chat)
+        return text_format(self._rules.chat)
 
     def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens:
-        exchanges = row.exchanges
-        if row.input:
-            exchanges = (exchanges[0]._replace(asked=("", f"{exchanges[0].asked[1]}\n\n{row.input}")),)
-        pieces, too_long = self._chat.pieces(exchanges, row.system), None
+        (pieces, asked), too_long = self._chat.spell(row), None
         length, (limit, cause) = sum(map(len, pieces)) - len(clips), self._limit(clips)
         if length > limit:
             too_long = f"the text has {length} tokens, chat template included, and {cause}"
@@ -68,7 +72,9 @@ class _RowTokenizer:
         opening = self._chat.before_audio
         # Memory is planned for rows that share the opening, so one that has its own counts both.
         unshared = 0 if pieces[0][: len(opening)] == opening else len(opening)
-        return Tokens(pieces, sum(map(len, pieces[::2])) - kept + unshared, sum(map(len, pieces[1::2])), kept, too_long)
+        given, targets = sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
+        asked = given + targets - len(pieces[-1]) if asked is None else min(asked, given + targets)
+        return Tokens(pieces, given - kept + unshared, targets, kept, asked, too_long)
 
     def _limit(self, clips: Sequence[Clip]) -> tuple[int, str]:
         if positions := self._rules.positions:

@@ -33,10 +33,11 @@ class CachedFrames:
     @cached_property
     def shards(self) -> Shards:
         spec = self._blueprint.spec
-        files = [path for path in model_files(spec.encoder) if path.suffix in _MODEL_SUFFIXES]
+        name = spec.pretrained or spec.sources["encoder"]
+        files = [path for path in model_files(name) if path.suffix in _MODEL_SUFFIXES]
         # A Hub model's folder is named by its commit, and fills up as its files are needed.
-        weights = list(stamps(files)) if Path(spec.encoder).is_absolute() else [str(path.parent) for path in files[:1]]
-        about = {"encoder": spec.encoder, "dtype": self._dtype, "window": spec.encoder_window}
+        weights = list(stamps(files)) if Path(name).is_absolute() else [str(path.parent) for path in files[:1]]
+        about = {"encoder": name, "dtype": self._dtype, "window": spec.architecture or spec.encoder_window}
         shards = Shards(locations.encoder_cache() / digest([about, weights]), about)
         shards.refresh()
         return shards
@@ -52,7 +53,7 @@ class CachedFrames:
         return encoder.frames(entry.samples) * encoder.width * TORCH_DTYPES[self._dtype].itemsize
 
     def build(self, device: torch.device) -> nn.Module:
-        return self._blueprint.build_encoder(TORCH_DTYPES[self._dtype], device).to(device)
+        return self._blueprint.build_frozen(TORCH_DTYPES[self._dtype], device).to(device)
 
     def inputs(self, entry: Clip) -> tuple[Tensor, list[int]]:
         wave = read_clip(entry)
@@ -91,4 +92,4 @@ class CachedFrames:
     def _on_host(self) -> nn.Module:
         """By now the device is full. In fp32, since most CPUs are very slow in anything else."""
         with torch.random.fork_rng(devices=[]):
-            return self._blueprint.build_encoder(torch.float32, torch.device("cpu"))
+            return self._blueprint.build_frozen(torch.float32, torch.device("cpu"))

@@ -19,6 +19,7 @@ class Batch(Protocol):
 
 
 B = TypeVar("B", bound=Batch)
+Made = TypeVar("Made", bound=Batch, covariant=True)
 
 
 class Tally(NamedTuple):
@@ -59,12 +60,46 @@ class Cache(Protocol):
         """Compute an entry, and put it in the shards."""
 
 
-class Task(Protocol[B]):
+class Batcher(Protocol[Made]):
+    def sizes(self, example: Example) -> Sizes:
+        """A batch must need no more memory than one whose examples all have its largest size of each kind."""
+
+    def kinship(self, example: Example) -> Kinship:
+        """What a packed batch saves by holding this example together with others."""
+
+    def describe(self, example: Example) -> str:
+        """For messages: how the user can find it."""
+
+    def collate(self, examples: Sequence[Example], settings: Settings) -> Made:
+        """Raises AudioError for a file that has gone bad since it was checked."""
+
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> Made:
+        """A batch that runs every module, as `count` examples of these sizes would. Reads no data."""
+
+
+class Predictor(Batcher[B], Protocol[B]):
+    """For the metrics that need more than one pass, such as those of generated text."""
+
+    def longest(self, sizes: Sizes) -> Sizes:
+        """What an example of these sizes may grow to, for the task's `predict` to be traced at."""
+
+    def records(self, model: nn.Module, batch: B) -> list[dict[str, Any]]:
+        """One for each of the batch's examples, to be saved as JSON, with its `file` and `row`."""
+
+    def score(self, record: dict[str, Any]) -> dict[str, Tally]: ...
+
+
+class Task(Batcher[B], Protocol[B]):
     def read(self, split: Literal["train", "eval"]) -> CheckedData:
         """Check the stage's data, and list its examples."""
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         """The model, the same on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
+
+    def untrained_tensors(self) -> dict[str, Tensor]:
+        """Random ones that stay frozen. They are saved with the trained ones, which are of no use without them."""
+
+    def predictor(self) -> Predictor[Any] | None: ...
 
     def unsupported(self) -> dict[str, str]:
         """The speed-ups among the settings that this model cannot take, each with the reason."""
@@ -72,14 +107,8 @@ class Task(Protocol[B]):
     def cache(self, settings: Settings) -> Cache | None:
         """None unless `settings.encoder_cache`, with which `build` leaves the cached part out."""
 
-    def sizes(self, example: Example) -> Sizes:
-        """A batch must need no more memory than one whose examples all have its largest size of each kind."""
-
     def all_sizes(self, index: Index) -> np.ndarray:
         """A row of `sizes` for each example."""
-
-    def kinship(self, example: Example) -> Kinship:
-        """What a packed batch saves by holding this example together with others."""
 
     def possible_sizes(self) -> list[Sizes]:
         """For planning with no data: sizes from small ones up to the stage's limits."""
@@ -87,17 +116,8 @@ class Task(Protocol[B]):
     def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
         """For each stage key that limits a length, the value at which each row of sizes would just pass."""
 
-    def describe(self, example: Example) -> str:
-        """For messages: how the user can find it."""
-
     def count_targets(self, example: Example) -> int:
         """How many terms the example adds to the loss."""
-
-    def collate(self, examples: Sequence[Example], settings: Settings) -> B:
-        """Raises AudioError for a file that has gone bad since it was checked."""
-
-    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> B:
-        """A batch that runs every module, as `count` examples of these sizes would. Reads no data."""
 
     def loss(self, model: nn.Module, batch: B) -> Tensor:
         """Summed over the batch's targets. Call `model`, not its parts: an engine may have wrapped it."""

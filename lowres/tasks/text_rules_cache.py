@@ -6,13 +6,13 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from lowres import __version__
 from lowres.config import locations
 from lowres.config.file_stamps import digest, model_files, stamps
 from lowres.config.stage import Stage
 from lowres.data.cache_files import writing
 from lowres.errors import LowresError
 from lowres.tasks.audio_llm_data import TextRules
+from lowres.version import __version__
 
 
 def text_rules(stage: Stage) -> TextRules | str:
@@ -28,7 +28,7 @@ def text_rules(stage: Stage) -> TextRules | str:
 
 
 def _path(stage: Stage) -> Path:
-    files = stamps(file for name in (stage.model.encoder, stage.model.llm) for file in model_files(name))
+    files = stamps(file for name in stage.model.sources.values() for file in model_files(name))
     versions = __version__, version("transformers"), version("tokenizers")
     return (
         locations.indexes()

@@ -58,13 +58,13 @@ class Control:
         self.tell(beats=self._status.beats + shared, **changes)
 
     @contextmanager
-    def deferring_stops(self) -> Iterator[None]:
+    def deferring_stops(self, deferring: bool = True) -> Iterator[None]:
         """While there is work to lose, a stop waits for the end of the step."""
-        self._deferring = True
+        before, self._deferring = self._deferring, deferring
         try:
             yield
         finally:
-            self._deferring = False
+            self._deferring = before
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGUSR1:

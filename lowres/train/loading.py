@@ -13,7 +13,7 @@ from lowres.data.batching import Kinship, Limits, Sizes, split_step
 from lowres.data.decoders import AudioError
 from lowres.data.index import Example
 from lowres.engines.base import Engine
-from lowres.tasks.protocol import MainThreadOnlyError, Task
+from lowres.tasks.protocol import Batcher, MainThreadOnlyError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,7 +40,7 @@ class _Part(NamedTuple):
 
 
 def load_steps(
-    task: Task[Any],
+    task: Batcher[Any],
     engine: Engine,
     limits: Limits,
     steps: Iterable[Sequence[Example]],
@@ -85,7 +85,7 @@ def load_steps(
         yield Step(examples, [part.examples for part in parts], on_device(parts))
 
 
-def _unreadable(task: Task[Any], examples: list[Example], settings: Settings) -> list[tuple[Example, AudioError]]:
+def _unreadable(task: Batcher[Any], examples: list[Example], settings: Settings) -> list[tuple[Example, AudioError]]:
     found = []
     for example in examples:
         try:
@@ -95,7 +95,7 @@ def _unreadable(task: Task[Any], examples: list[Example], settings: Settings) ->
     return found
 
 
-def kin_of(task: Task[Any], examples: Sequence[Example], settings: Settings) -> list[Kinship] | None:
+def kin_of(task: Batcher[Any], examples: Sequence[Example], settings: Settings) -> list[Kinship] | None:
     return [task.kinship(example) for example in examples] if settings.shares_prefixes else None
 
 

@@ -13,12 +13,13 @@ from lowres.data.order import steps_of
 from lowres.errors import ExitCode, LowresError
 from lowres.train.checkpoints import save_checkpoint
 from lowres.train.control import Stopped
+from lowres.train.evaluation import evaluate, is_due, is_owed
 from lowres.train.job import Job
 from lowres.train.leaks import LeakWatch
 from lowres.train.numerics import judge_step
 from lowres.train.reporting import StepReport
 from lowres.train.schedule import learning_rate
-from lowres.train.step import add_gradient, evaluate
+from lowres.train.step import add_gradient
 from lowres.train.survival import OutOfRoomError, PeerOutOfRoomError, surviving
 
 
@@ -36,6 +37,8 @@ def train(job: Job, progress: Progress) -> None:
     )
     engine.model.train()
     try:
+        if is_owed(job, progress.step) and progress.step < plan.steps:
+            _evaluate_between_steps(job, progress.step)
         started = time.perf_counter()
         for examples, losses in steps:
             rate = learning_rate(plan.stage, progress.step + 1, plan.steps)
@@ -50,12 +53,19 @@ def train(job: Job, progress: Progress) -> None:
             saver.after_step(progress)
             if progress.step == job.control.pause_after:
                 return
+            if is_due(job, progress.step) and progress.step < plan.steps:
+                _evaluate_between_steps(job, progress.step)
             started = time.perf_counter()
     except (OutOfRoomError, PeerOutOfRoomError):
         # Under ZeRO the other ranks are inside a collective.
         if not engine.lockstep:
             saver.save(progress)
         raise
+
+
+def _evaluate_between_steps(job: Job, step: int) -> None:
+    with job.control.deferring_stops(False):  # this step has its checkpoint
+        evaluate(job, step)
 
 
 class _Saver:
@@ -73,7 +83,7 @@ class _Saver:
         stop, wanted = map(max, zip(*job.engine.of_each_rank([control.stop_signal, asked or timed]), strict=True))
         due = plan.stage.save_steps and step % plan.stage.save_steps == 0
         # Whatever befalls evaluation must not cost the training.
-        due = due or step == control.pause_after or (step == plan.steps and plan.eval_data is not None)
+        due = due or step == control.pause_after or is_due(job, step)
         saved = (stop or wanted or due) and self.save(progress)
         if stop and saved:
             raise Stopped(stop)
@@ -90,11 +100,3 @@ class _Saver:
             self._saved_step = progress.step
         self._tried_at = time.monotonic()
         return self._saved_step == progress.step
-
-
-def evaluate_stage(job: Job) -> None:
-    plan = job.plan
-    if plan.eval_data and plan.steps:
-        metrics = evaluate(job, Index(Path(plan.eval_data.index)), plan.steps)
-        summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        job.reporter.event("eval", plan.steps, f"on `data.eval`, {summary}", metrics=metrics)

@@ -22,8 +22,9 @@ from lowres.tasks.audio_llm import AudioLlmTask
 from lowres.train.caching import fill_cache
 from lowres.train.checkpoints import Saved, find_saved, restore_optimizer
 from lowres.train.control import Control
+from lowres.train.evaluation import evaluate
 from lowres.train.job import Job
-from lowres.train.loop import evaluate_stage, train
+from lowres.train.loop import train
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
 from lowres.train.skipping import report_skipped
@@ -56,7 +57,7 @@ def run(plan_file: Path, control: Control) -> Engine:
 
 
 def _start(plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control: Control, saved: Saved | None) -> Job:
-    task = AudioLlmTask(plan.stage, plan.record.lora)
+    task = AudioLlmTask.of(plan.stage, plan.record)
     if cache := task.cache(plan):
         fill_cache(cache, plan, engine, reporter)
     model = task.build(plan, engine.device)
@@ -68,11 +69,13 @@ def _start(plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control
         {parameters[name]: value for name, value in values.items()},
         plan.stage.weight_decay,
         plan.stage.max_grad_norm,
+        {part: rate / plan.stage.learning_rate for part, rate in plan.stage.learning_rates if rate},
     )
     del values
     reporter.event("start", 0, f"{plan.engine} on {plan.world_size} x {plan.device} is ready", **engine.facts())
     job = Job(plan, task, engine, trained, meter, reporter, control, Limits(plan.micro_batch_size, plan.budget))
-    probe(job)
+    if not plan.only_evaluates:
+        probe(job)
     if saved:
         restore_optimizer(job, saved)
     return job
@@ -80,6 +83,10 @@ def _start(plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control
 
 def _see_through(job: Job, progress: Progress) -> None:
     plan, control = job.plan, job.control
+    if plan.only_evaluates:
+        with watching_if_free(job.meter):
+            evaluate(job, 0)
+        return report_skipped(job)
     with control.deferring_stops():
         with watching_if_free(job.meter) as reading:
             train(job, progress)
@@ -93,7 +100,7 @@ def _see_through(job: Job, progress: Progress) -> None:
             return
     # There is a checkpoint of the last step, so a stop need not wait.
     with watching_if_free(job.meter):
-        evaluate_stage(job)
+        evaluate(job, plan.steps or 0)
     report_skipped(job)
     save_final(job)
 

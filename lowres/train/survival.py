@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,6 +10,7 @@ from lowres.config.rank_status import Shortage
 from lowres.data.batching import Limits
 from lowres.data.index import Example
 from lowres.errors import counted
+from lowres.tasks.protocol import Batcher
 from lowres.train.job import Job
 from lowres.train.leaks import fragmentation_warning
 from lowres.train.loading import MicroBatch, Step, kin_of, load_steps
@@ -25,11 +26,19 @@ AFTER_RESTART = 0.5
 class OutOfRoomError(Exception):
     """For the launcher to deal with."""
 
-    def __init__(self, step: int, examples: int, rows: list[str], limits: Limits, *, training: bool) -> None:
+    def __init__(
+        self, step: int, examples: int, rows: list[str], limits: Limits, *, training: bool, answering: bool = False
+    ) -> None:
         super().__init__(f"out of memory on {counted(examples, 'example')} at step {step}")
         room = limits.budget.room_bytes if limits.budget else None
         self.shortage = Shortage(
-            step=step, training=training, examples=examples, rows=rows, micro_batch_size=limits.most, room_bytes=room
+            step=step,
+            training=training,
+            answering=answering,
+            examples=examples,
+            rows=rows,
+            micro_batch_size=limits.most,
+            room_bytes=room,
         )
 
 
@@ -44,12 +53,13 @@ def surviving(
     *,
     done: int = 0,
     evaluating_at: int | None = None,
+    predictor: Batcher[Any] | None = None,
 ) -> Iterator[tuple[Sequence[Example], R]]:
     """Each step after the first `done`, and what `attempt` makes of it and its number. `steps` skips as many.
 
     Without ZeRO an attempt has no collectives, so a rank that runs out of memory can redo its share by itself.
     """
-    engine, training = job.engine, evaluating_at is None
+    engine, training, batcher = job.engine, evaluating_at is None, predictor or job.task
     failures: list[int] = []  # the sizes of this step's micro-batches that ran out
 
     def watched(step: Step) -> Iterator[MicroBatch]:
@@ -67,7 +77,7 @@ def surviving(
     while True:
         # Evaluation is in lockstep on every engine, so that a rank with no examples still learns the metrics' names.
         lockstep = engine.lockstep or not training
-        for step in load_steps(job.task, engine, job.limits, steps(done), lockstep=lockstep):
+        for step in load_steps(batcher, engine, job.limits, steps(done), lockstep=lockstep):
             number = evaluating_at or done + 1
             job.control.beat(shared=not failures, state="working", step=number)
             try:
@@ -92,7 +102,7 @@ def surviving(
                 continue
             _compare_notes(job, number, failures, gave_up=True)
         rows = [job.task.describe(example) for example in in_hand]
-        raise OutOfRoomError(number, len(in_hand), rows, job.limits, training=training)
+        raise OutOfRoomError(number, len(in_hand), rows, job.limits, training=training, answering=bool(predictor))
 
 
 def _compare_notes(job: Job, step: int, failures: list[int], *, gave_up: bool) -> None:

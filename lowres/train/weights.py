@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lowres.config.locations import shown
-from lowres.config.run_folder import FORMAT_VERSION, RECORD_FILE, WEIGHTS_FILE
+from lowres.config.run_folder import FORMAT_VERSION, RECORD_FILE, WEIGHTS_FILE, ModelRecord, RunFolder
 from lowres.errors import ExitCode, LowresError
 from lowres.plan.plan import Plan
 from lowres.train.job import Job
@@ -30,32 +30,44 @@ def carried_tensors(plan: Plan) -> dict[str, Tensor]:
 
 
 def save_final(job: Job) -> None:
+    save_weights(job, job.plan.run, job.plan.record, {})
+
+
+def save_weights(job: Job, run: RunFolder, record: ModelRecord, texts: dict[str, str]) -> None:
     """Every rank calls it. Tensors that this stage left frozen go on exactly as they came."""
-    plan, engine = job.plan, job.engine
+    engine = job.engine
     writes = engine.rank == 0
-    tensors = carried_tensors(plan) if writes else {}
+    tensors = job.task.untrained_tensors() | carried_tensors(job.plan) if writes else {}
     for name, parameter in job.trained.items():
         job.control.beat()
         value = engine.full_value(parameter)
         if writes:
             tensors[name] = value.to("cpu", copy=True).contiguous()
     job.control.tell(state="finishing")  # writing a large model may take longer than a stall
-    if not writes:
-        return
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise LowresError("the last step left weights that are not finite", fix="lower `learning_rate`")
+    if writes:
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise LowresError("the last step left weights that are not finite", fix="lower `learning_rate`")
+        write_final(run, record, tensors, texts)
+
+
+def write_final(run: RunFolder, record: ModelRecord, tensors: dict[str, Tensor], texts: dict[str, str]) -> None:
     # `final` marks the stage as finished, so it appears whole or not at all.
-    partial = plan.run.final.with_suffix(".partial")
+    partial, outdone = run.final.with_suffix(".partial"), run.final.with_suffix(".outdone")
     try:
         shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        (partial / RECORD_FILE).write_text(plan.record.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        partial.mkdir(parents=True)
+        for name, text in (texts | {RECORD_FILE: record.model_dump_json(indent=2) + "\n"}).items():
+            (partial / name).write_text(text, encoding="utf-8")
         save_file(tensors, partial / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
         # safetensors leaves its file readable by the owner alone.
         shutil.copymode(partial / RECORD_FILE, partial / WEIGHTS_FILE)
         for path in partial.iterdir():
             flush(path)
-        partial.rename(plan.run.final)
+        if run.finished:
+            shutil.rmtree(outdone, ignore_errors=True)
+            run.final.rename(outdone)
+        partial.rename(run.final)
+        shutil.rmtree(outdone, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise LowresError(
             f"cannot save the weights: {error}",

@@ -5,6 +5,7 @@ It takes nothing from lowres but a stage's values and the weights to start from.
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -25,9 +26,9 @@ class Result:
     eval_loss: float | None
 
 
-def stock_frames(name, wave, window):
+def stock_frames(name, wave, window, model=None):
     config = hf.AutoConfig.from_pretrained(name)
-    model = hf.AutoModel.from_pretrained(name).eval()
+    model = model or hf.AutoModel.from_pretrained(name).eval()
     if config.model_type != "whisper":
         values = hf.AutoFeatureExtractor.from_pretrained(name)(wave, sampling_rate=16_000, return_tensors="pt")
         return model(values.input_values).last_hidden_state[0]
@@ -150,6 +151,56 @@ def stock_model(stage, start, width, tuning="lora", quantization=None):
         part = name.split(".")[0]
         value.requires_grad_(part in stage.train and (part == "projector" or tuning == "full" or "lora_" in name))
     return llm, projector, named
+
+
+class WithEncoder:
+    """A composed model whose encoder learns too, one row at a time."""
+
+    def __init__(self, stage, start):
+        self.stage, self.tokenizer = stage, hf.AutoTokenizer.from_pretrained(stage.model.llm)
+        own = {
+            name.removeprefix("encoder.stock."): value for name, value in start.items() if name.startswith("encoder.")
+        }
+        rest = {name: value for name, value in start.items() if not name.startswith("encoder.")}
+        self.llm, self.projector, named = stock_model(stage, rest, 32)
+        self.hearing = hf.AutoModel.from_pretrained(stage.model.encoder)
+        encoder = self.hearing.encoder if self.hearing.config.model_type == "whisper" else self.hearing
+        if lora := stage.encoder_lora:
+            peft.inject_adapter_in_model(
+                peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=["q_proj", "v_proj"]), encoder
+            )
+        self.hearing.eval()
+        self.parameters = {name: named[name] for name in rest}
+        for name, value in own.items():
+            held = encoder.get_parameter(re.sub(r"(lora_.)", r"\1.default", name))
+            self.parameters[f"encoder.stock.{name}"] = held.requires_grad_()
+            held.data.copy_(value if ".lora_" in name else held.data)
+
+    def pieces(self, row):
+        messages, (path,) = as_conversation(row)
+        frames = stock_frames(self.stage.model.encoder, soundfile.read(path, dtype="float32")[0], "full", self.hearing)
+        return pieces_of(self.tokenizer, messages, [frames])
+
+    def summed_loss(self, row):
+        pieces = self.pieces(row)
+        return mean_loss(self.llm, self.projector, [pieces]) * len(pieces[-1][0]), len(pieces[-1][0])
+
+    def embedded(self, row, _):
+        embed, given = self.llm.get_input_embeddings(), [values for values, _ in self.pieces(row)[:-1]]
+        embeddings = torch.cat(
+            [self.projector(values) if values.is_floating_point() else embed(values) for values in given]
+        )
+        return embeddings[None], torch.cat([given[0], given[2]])
+
+    def answer(self, row, limit):
+        return greedy(self, row, limit)
+
+
+def greedy(model, row, limit):
+    embeddings, ids = model.embedded(row, "")
+    end = model.tokenizer.eos_token_id
+    new = model.llm.generate(inputs_embeds=embeddings, max_new_tokens=limit - len(ids), eos_token_id=end)
+    return model.tokenizer.decode(new[0]).removesuffix(model.tokenizer.eos_token).strip()
 
 
 def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):

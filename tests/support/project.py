@@ -31,6 +31,7 @@ class Project:
             "train": ["projector", "llm"],
             "lora": {"rank": 4, "dropout": 0.0},
             "data": {"train": str(self.assets / "train.jsonl"), "max_seconds": 1},
+            "eval": {"metrics": ["loss"]},
             "batch_size": 5,
             "max_steps": 4,
             "learning_rate": 0.1,

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from lowres.config.stage import ModelSpec
 from lowres.models.pretrained import Pretrained
 
 
@@ -20,13 +19,11 @@ class EncoderFamily(ABC):
     depend on the other clips of its batch, or the micro-batch size would change what is learnt.
     """
 
-    model_types: ClassVar[tuple[str, ...]]
+    model_types: ClassVar[tuple[str, ...]] = ()
+    lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")
     width: int
     max_samples: int | None = None
-
-    def __init__(self, source: Pretrained, config: PreTrainedConfig, spec: ModelSpec) -> None:
-        self.source = source
-        self.config = config
+    features_shape: list[int] | None = None  # of the files that `data.features` may name
 
     @abstractmethod
     def frames(self, samples: int) -> int:
@@ -42,3 +39,12 @@ class EncoderFamily(ABC):
 
     @abstractmethod
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module: ...
+
+
+class PretrainedEncoder(EncoderFamily):
+    def __init__(self, source: Pretrained, config: PreTrainedConfig) -> None:
+        self.source = source
+        self.config: Any = config
+        # Skipped layers and masked frames would differ from rank to rank, and with the micro-batch.
+        noise = [name for name in vars(config) if name.endswith(("dropout", "layerdrop"))]
+        config.update(dict.fromkeys(noise, 0.0) | {"apply_spec_augment": False})

@@ -5,13 +5,13 @@ from lowres.errors import LowresError
 from lowres.models.encoders.base import EncoderFamily
 from lowres.models.encoders.wav2vec2 import Wav2Vec2
 from lowres.models.encoders.whisper import Whisper
-from lowres.models.pretrained import Pretrained
+from lowres.models.pretrained import source_of
 
-FAMILIES: tuple[type[EncoderFamily], ...] = (Whisper, Wav2Vec2)
+FAMILIES: tuple[type[Whisper | Wav2Vec2], ...] = (Whisper, Wav2Vec2)
 
 
 def find_encoder(spec: ModelSpec) -> EncoderFamily:
-    source = Pretrained(spec.encoder, "model.encoder")
+    source = source_of(spec, "encoder")
     config = source.config()
     for family in FAMILIES:
         if config.model_type in family.model_types:

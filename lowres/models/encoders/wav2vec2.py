@@ -14,7 +14,7 @@ from lowres.config.stage import ModelSpec
 from lowres.data.audio import SAMPLE_RATE
 from lowres.engines.base import GATHER_WHOLE
 from lowres.errors import LowresError
-from lowres.models.encoders.base import EncoderFamily
+from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.pretrained import Pretrained
 
 
@@ -33,11 +33,11 @@ class ClipByClip(nn.Module):
         return pad_sequence(frames, batch_first=True)
 
 
-class Wav2Vec2(EncoderFamily):
+class Wav2Vec2(PretrainedEncoder):
     model_types = ("wav2vec2", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
 
     def __init__(self, source: Pretrained, config: PreTrainedConfig, spec: ModelSpec) -> None:
-        super().__init__(source, config, spec)
+        super().__init__(source, config)
         self.width = config.hidden_size
         self._convolutions = list(zip(config.conv_kernel, config.conv_stride, strict=True))
         self._min_samples = 1

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from transformers.masking_utils import create_bidirectional_mask
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from lowres.config.stage import ModelSpec
-from lowres.models.encoders.base import EncoderFamily
+from lowres.data.audio import SAMPLE_RATE
+from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.pretrained import Pretrained
 
 MELS_PER_FRAME = 2
@@ -50,13 +50,13 @@ class WhisperFrames(nn.Module):
         return stock.layer_norm(hidden)
 
 
-class Whisper(EncoderFamily):
+class Whisper(PretrainedEncoder):
     model_types = ("whisper",)
     config: WhisperConfig
     max_samples: int
 
     def __init__(self, source: Pretrained, config: PreTrainedConfig, spec: ModelSpec) -> None:
-        super().__init__(source, config, spec)
+        super().__init__(source, config)
         self.width = config.d_model
         self.max_samples = config.max_source_positions * SAMPLES_PER_FRAME
         self._trim = spec.encoder_window == "trim"
@@ -67,12 +67,16 @@ class Whisper(EncoderFamily):
         return _frames(samples)
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        extract = partial(self._extractor, sampling_rate=self._extractor.sampling_rate, return_tensors="pt")
         batch = self.blank_features(len(waves), max(map(len, waves)))
         for row, wave in zip(batch, waves, strict=True):
-            mels = extract(wave, max_length=self._window(len(wave))).input_features[0]
+            mels = self.mels(wave, self._window(len(wave)))
             row[:, : mels.shape[1]] = mels
         return batch
+
+    def mels(self, wave: np.ndarray, padded_to: int) -> Tensor:
+        return self._extractor(
+            wave, sampling_rate=SAMPLE_RATE, max_length=padded_to, return_tensors="pt"
+        ).input_features[0]
 
     def blank_features(self, count: int, samples: int) -> Tensor:
         return torch.zeros(count, self.config.num_mel_bins, _frames(self._window(samples)) * MELS_PER_FRAME)

@@ -1,0 +1,64 @@
+"""`lowres eval`"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowres.cli.options import Assignments, Run, Trusted
+from lowres.cli.output import note, print_table, say
+from lowres.config import metrics_log
+from lowres.config.exports import find_trained
+from lowres.config.locations import absolute, shown
+from lowres.config.run_folder import RunFolder
+from lowres.errors import LowresError
+from lowres.launch.evaluating import plan_evaluation
+from lowres.launch.supervisor import supervise
+
+
+def evaluate(
+    run: Run,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="By default, the stage's data.eval.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    profile: Annotated[str | None, typer.Option(help="By default, all of this machine's GPUs, or its CPU.")] = None,
+    predictions: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, in RUN/predictions/.")] = None,
+    trusted: Trusted = False,
+    assignments: Assignments = None,
+) -> None:
+    """Measure a trained run: loss, WER, CER and exact match."""
+    folder = RunFolder.of_finished(absolute(run)).require_finished()
+    record, _ = find_trained(run, trusted=trusted)
+    with tempfile.TemporaryDirectory(prefix="lowres-") as scratch:
+        overrides = [*([f"data.eval={data}"] if data else []), *(assignments or ())]
+        plan = plan_evaluation(folder, record, profile, overrides, Path(scratch), note)
+        name = Path(plan.stage.data.sources("eval")[0].path).name.partition(".")[0].replace("*", "")
+        saved = absolute(predictions or folder.predictions(0).with_name(f"{name}.jsonl"))
+        if any(saved == Path(source.path) for source in plan.stage.data.sources("eval")):
+            raise LowresError("that is the data itself", where=shown(saved), fix="give --predictions another file")
+        supervise(plan, say)
+        metrics = metrics_log.events(plan.run.metrics, "eval")[-1]["metrics"]
+        if as_json:
+            print(json.dumps(metrics), flush=True)
+        else:
+            print_table(
+                ["metric", "value"],
+                [[name, "not finite" if value is None else f"{value:.4f}"] for name, value in metrics.items()],
+            )
+        _keep(plan.run.predictions(0), saved)
+        _keep(plan.run.skipped, saved.with_suffix(".skipped.jsonl"))
+
+
+def _keep(source: Path, target: Path) -> None:
+    if not source.exists():
+        return
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    except OSError as error:
+        raise LowresError(
+            f"cannot write there: {error.strerror}", where=shown(target), fix="pass --predictions FILE"
+        ) from error
+    say(f"saved {shown(target)}")

@@ -1,0 +1,49 @@
+"""`lowres export`"""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowres.cli.options import Run, Trusted
+from lowres.cli.output import note
+from lowres.config.exports import find_trained
+from lowres.config.locations import absolute, shown
+from lowres.errors import ExitCode, LowresError
+
+
+def export(
+    run: Run,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Add the adapters into the model's own weights.")] = False,
+    trusted: Trusted = False,
+) -> None:
+    """Write a trained model as a folder that needs no run beside it."""
+    record, weights = find_trained(run, trusted=trusted)
+    folder = absolute(folder)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LowresError("something is there already", where=shown(folder), fix="name a new or empty folder")
+
+    from safetensors import SafetensorError
+
+    from lowres.models.pretrained import quieten_transformers
+    from lowres.tasks import export as exporting
+
+    quieten_transformers()
+    partial = folder.with_name(f"{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.mkdir(parents=True)
+        exporting.export(record, weights, partial, merge=merge)
+        partial.replace(folder)
+    except (OSError, SafetensorError) as error:
+        fix = "check that there is room there, and that the base models can be reached"
+        raise LowresError(
+            f"cannot export: {error}", where=shown(folder), fix=fix, exit_code=ExitCode.RUN_FAILED
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    if record.quantization != "none" and record.model.pretrained:
+        note(f"it was trained beside an LLM in {record.quantization}, and may answer otherwise beside the whole one")
+    print(shown(folder))

@@ -1,0 +1,28 @@
+"""Where a trained model's record and weights are: in a run folder, or in an export of lowres's own."""
+
+from pathlib import Path
+
+from lowres.config.locations import absolute, shown
+from lowres.config.run_folder import RECORD_FILE, WEIGHTS_FILE, ModelRecord, RunFolder, read_stored
+from lowres.errors import LowresError
+
+EXPORT_FILE = "lowres.json"
+
+
+def find_trained(path: Path, *, trusted: bool) -> tuple[ModelRecord, Path]:
+    """Such a folder may come from anyone, so its word is not enough to run the code in it."""
+    path = absolute(path)
+    if not (path / EXPORT_FILE).exists():
+        final = RunFolder.of_finished(path).require_finished().final
+        record, weights = read_stored(ModelRecord, final / RECORD_FILE), final / WEIGHTS_FILE
+    else:
+        record, weights = read_stored(ModelRecord, path / EXPORT_FILE), path / WEIGHTS_FILE
+        inside = {key: str(path / key) for key in record.model.sources}
+        record = record.model_copy(update={"model": record.model.model_copy(update=inside)})
+    if record.model.trust_remote_code and not trusted:
+        raise LowresError(
+            "this model runs code that comes with it",
+            where=shown(path),
+            fix="if you trust that, pass --trust-remote-code, or `trust_remote_code=True` to `lowres.load`",
+        )
+    return record, weights

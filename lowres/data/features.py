@@ -1,0 +1,51 @@
+"""The Whisper features that LTU-AS's users have extracted already: an `.npz` file for each clip."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from lowres.data.decoders import AudioError
+
+_KEY = "arr_0"
+
+
+def features_name(audio: str) -> str:
+    """The clip's last three folders and its stem."""
+    path = PurePosixPath(audio.strip().replace("\\", "/"))
+    return "_".join([*[folder for folder in path.parts[:-1] if folder != "/"][-3:], path.stem]) + ".npz"
+
+
+def require_shape(path: Path, shape: list[int] | None) -> None:
+    """Reads only the header."""
+    with _explaining(path), zipfile.ZipFile(path) as archive, archive.open(f"{_KEY}.npy") as file:
+        first = np.lib.format.read_magic(file) == (1, 0)
+        found, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+        _require(list(found), dtype, shape)
+
+
+def read_features(path: Path, shape: list[int]) -> np.ndarray:
+    with _explaining(path), np.load(path, allow_pickle=False) as file:
+        values = file[_KEY]
+        _require(list(values.shape), values.dtype, shape)
+        if not np.isfinite(values).all():
+            raise ValueError("its values are not finite")
+    return values
+
+
+def _require(found: list[int], dtype: np.dtype, shape: list[int] | None) -> None:
+    if dtype.kind != "f" or found != (shape or found):
+        raise ValueError(f"it holds {found} of {dtype}, and this Whisper makes {shape} floats")
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise AudioError(path) from None
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise AudioError(path, f"as features: {error}") from error

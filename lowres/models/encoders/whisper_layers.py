@@ -1,0 +1,71 @@
+"""LTU-AS's use of Whisper: every layer's output over 10 s, pooled in time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+from lowres.config.stage import ModelSpec
+from lowres.errors import LowresError
+from lowres.models.encoders.whisper import MELS_PER_FRAME, SAMPLES_PER_FRAME, Whisper, WhisperFrames
+from lowres.models.pretrained import source_of
+
+_FRAMES = 500
+_POOLED = 20
+_FFT_SAMPLES = 400
+
+
+class PooledLayers(nn.Module):
+    def __init__(self, stock: WhisperEncoder) -> None:
+        super().__init__()
+        self.stock = stock
+
+    def forward(self, features: Tensor, samples: Sequence[int]) -> Tensor:
+        """(clips, times, layers x width)"""
+        stock = self.stock
+        hidden = gelu(stock.conv2(gelu(stock.conv1(features.to(stock.dtype))))).transpose(1, 2)
+        clips, frames, width = hidden.shape
+        hidden = hidden + stock.embed_positions(torch.arange(frames, device=hidden.device))
+        # Sized by the config, since a trace runs only a few of the layers.
+        pooled = hidden.new_zeros(clips, frames // _POOLED, stock.config.encoder_layers, width)
+        for number, layer in enumerate(stock.layers):
+            hidden = layer(hidden, None)
+            pooled[:, :, number] = hidden.unflatten(1, (-1, _POOLED)).mean(2)
+        return pooled.flatten(2)
+
+
+class WhisperLayers(Whisper):
+    lora_targets = ("query", "value")  # it is the TLTR after it that learns
+
+    def __init__(self, spec: ModelSpec) -> None:
+        source = source_of(spec, "encoder")
+        config = source.config()
+        if config.model_type != "whisper":
+            raise LowresError(f"{source.name} is a `{config.model_type}` model", key=source.key, fix="use a Whisper")
+        super().__init__(source, config, spec)
+        self._times = min(_FRAMES, config.max_source_positions) // _POOLED
+        self.features_shape = [config.encoder_layers, self._times, config.d_model]
+        self.width = config.encoder_layers * config.d_model
+        self.max_samples = self._times * _POOLED * SAMPLES_PER_FRAME
+
+    def frames(self, samples: int) -> int:
+        return self._times
+
+    def features(self, waves: Sequence[np.ndarray]) -> Tensor:
+        """Unlike in Whisper's own use, it is the mels that are padded with zeros, not the audio."""
+        batch = self.blank_features(len(waves), 0)
+        for row, wave in zip(batch, waves, strict=True):
+            mels = self.mels(wave, max(len(wave), _FFT_SAMPLES))
+            row[:, : mels.shape[1]] = mels
+        return batch
+
+    def blank_features(self, count: int, samples: int) -> Tensor:
+        return torch.zeros(count, self.config.num_mel_bins, self._times * _POOLED * MELS_PER_FRAME)
+
+    def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
+        whole = super().build(dtype, weights=weights)
+        assert isinstance(whole, WhisperFrames)
+        return PooledLayers(whole.stock)

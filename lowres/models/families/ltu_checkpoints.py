@@ -1,0 +1,75 @@
+"""The checkpoints and base folders of LTU's authors, under lowres's names."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from lowres.config.locations import shown
+from lowres.config.settings import Settings
+from lowres.config.stage import LoraSpec, Stage
+from lowres.errors import LowresError, counted, first_few
+from lowres.models.blueprint import Blueprint
+from lowres.models.pretrained import Pretrained, read_tensors
+from lowres.models.tensor_names import by_stored_name
+
+_OUTER = r"^(?:module\.)?(?:base_model\.model\.)?(?:model\.)?"
+_RENAMES = {
+    r"audio_encoder\.(.+)": r"encoder.\1",
+    r"audio_proj\.1\.(.+)": r"projector.output.\1",
+    r"(layers\..+\.lora_[AB])(?:\.default)?\.weight": r"llm.model.\1.weight",
+}
+_FIX = "check that `model` has the architecture, the Whisper and the LLM that it was trained with"
+
+
+def read_checkpoint(path: Path, stage: Stage) -> tuple[dict[str, Tensor], LoraSpec | None, str]:
+    """Its tensors in fp32, its adapters' settings, and what became of its keys."""
+    found, of_llm = _read(path)
+    tensors = {_renamed(name): value.to(torch.float32, copy=True).contiguous() for name, value in found.items()}
+    downs = {name: value for name, value in tensors.items() if name.endswith(".lora_A.weight")}
+    lora = None
+    if downs:  # a checkpoint does not say what its alpha was
+        shape = {"rank": len(next(iter(downs.values()))), "targets": sorted({name.split(".")[-3] for name in downs})}
+        lora = stage.lora.model_copy(update=shape)
+    model = Blueprint(stage.model, lora).build(Settings(device="cpu"), (), 0, torch.device("meta"))
+    places = {
+        name: value.shape
+        for name, value in by_stored_name(model).items()
+        if not name.startswith("llm.") or ".lora_" in name
+    }
+    parts = Counter(name.partition(".")[0] for name in tensors)
+    wrong = [
+        f"{name} is {list(value.shape)}, and "
+        + (f"here it is {list(places[own])}" if own in places else "has no place here")
+        for name, value in found.items()
+        if places.get(own := _renamed(name)) != value.shape
+    ]
+    wrong += [f"{name} is missing" for name in places if name.partition(".")[0] in parts and name not in tensors]
+    if wrong or not tensors:
+        problem = f"does not match this model:{first_few(wrong)}" if wrong else "holds no audio or LoRA weights"
+        raise LowresError(f"{shown(path)} {problem}", key="init_from", fix=_FIX)
+    taken = ", ".join(f"{count} of the {'LoRA adapters' if part == 'llm' else part}" for part, count in parts.items())
+    left = f"; the other {of_llm} are an LLM's, which is loaded from `model.llm`" if of_llm else ""
+    return tensors, lora, f"{shown(path)} gave {counted(len(tensors), 'tensor')}: {taken}{left}"
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], int]:
+    """With the number of a base folder's tensors that are left."""
+    if path.is_dir():
+        source = Pretrained(str(path), "init_from")
+        found = source.tensors(lambda name: "audio" in name or "lora" in name)
+        return found, len(source.weight_names()) - len(found)
+    try:
+        return read_tensors(path, lambda _: True), 0
+    except (OSError, ValueError, SafetensorError) as error:
+        raise LowresError(f"cannot read {shown(path)}: {error}", key="init_from", fix="download it again") from error
+
+
+def _renamed(name: str) -> str:
+    for pattern, new in _RENAMES.items():
+        if match := re.fullmatch(_OUTER + pattern, name):
+            return match.expand(new)
+    return name

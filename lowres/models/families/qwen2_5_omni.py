@@ -1,0 +1,53 @@
+"""The thinker of Qwen2.5-Omni, on audio and text."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, Qwen2Config
+from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as stock_code
+
+from lowres.data.audio import SAMPLE_RATE
+from lowres.models.families.native import Native, Tower
+from lowres.models.families.qwen2_audio import MaskedWhisper, heard_mels
+from lowres.models.pretrained import Pretrained
+
+_MOST_SECONDS = 300  # at which its extractor cuts
+
+
+class _Tower(MaskedWhisper):
+    def __init__(self, source: Pretrained, config: PreTrainedConfig) -> None:
+        super().__init__(source, config)
+        self.max_samples = _MOST_SECONDS * SAMPLE_RATE
+
+    def stock(self) -> nn.Module:
+        stock: Any = stock_code.Qwen2_5OmniAudioEncoder(self.config)
+        stock.proj = nn.Identity()  # it is the projector
+        del stock.audio_bos_eos_token  # never read
+        return stock
+
+    def mel_frames(self, samples: int) -> int:
+        return heard_mels(samples) + 4
+
+    def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
+        length = heard_mels(samples)
+        return stock(mels[:, :length], torch.tensor([length], device=mels.device)).last_hidden_state
+
+
+class Qwen25Omni(Native):
+    tower = _Tower
+    projector_path = f"{Tower.PATH}.proj"
+
+    def stock_class(self) -> Any:
+        return stock_code.Qwen2_5OmniThinkerForConditionalGeneration
+
+    def stock_projector(self) -> nn.Module:
+        return nn.Linear(self.config.audio_config.d_model, self.config.audio_config.output_dim)
+
+    def text_config(self) -> PreTrainedConfig:
+        """With no images, its three axes of position are all alike, and it is a plain Qwen2."""
+        known = Qwen2Config().to_dict().keys() - {"model_type"}
+        values = {name: value for name, value in self.config.text_config.to_dict().items() if name in known}
+        values["rope_parameters"] = {"rope_type": "default", "rope_theta": values["rope_parameters"]["rope_theta"]}
+        values["tie_word_embeddings"] = bool(getattr(self.config, "tie_word_embeddings", False))
+        return Qwen2Config(**values)

@@ -1,0 +1,68 @@
+"""Qwen3-ASR. Its user's turn holds only audio, and its processor puts a prompt in the system turn."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.models.qwen3_asr import modeling_qwen3_asr as stock_code
+
+from lowres.data.audio import SAMPLE_RATE
+from lowres.models.chat import ChatSpec
+from lowres.models.families.native import Native, Tower
+from lowres.models.families.qwen2_audio import HOP, halved
+
+_LEAST_SAMPLES = 8_000  # to which its extractor pads
+
+
+def _heard_mels(samples: int) -> int:
+    return max(samples, _LEAST_SAMPLES) // HOP
+
+
+class _Tower(Tower):
+    def stock(self) -> nn.Module:
+        return stock_code.Qwen3ASREncoder(self.config)
+
+    def frames(self, samples: int) -> int:
+        chunk = 2 * self.config.n_window
+        whole, rest = divmod(_heard_mels(samples), chunk)
+        return whole * halved(halved(halved(chunk))) + halved(halved(halved(rest)))
+
+    def mel_frames(self, samples: int) -> int:
+        return _heard_mels(samples) + -_heard_mels(samples) % (2 * self.config.n_window)
+
+    def mels(self, wave: np.ndarray) -> Tensor:
+        padded = np.pad(wave, (0, max(0, _LEAST_SAMPLES - len(wave))))
+        options = {"padding": True, "n_window": self.config.n_window, "return_tensors": "pt"}
+        return self.extractor(padded, sampling_rate=SAMPLE_RATE, **options).input_features[0]
+
+    def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
+        length = self.mel_frames(samples)
+        heard = torch.arange(length, device=mels.device) < _heard_mels(samples)
+        return stock(mels[None, :, :length].contiguous(), heard[None].long()).last_hidden_state
+
+
+class Qwen3Asr(Native):
+    tower = _Tower
+    template = (
+        "{% if messages[0].role != 'system' %}<|im_start|>system\n<|im_end|>\n{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}"
+        "{{ audio_bos_token + audio_token + audio_eos_token if part.type == 'audio' else part.text }}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    )
+
+    def stock_class(self) -> Any:
+        return stock_code.Qwen3ASRForConditionalGeneration
+
+    def stock_projector(self) -> nn.Module:
+        return stock_code.Qwen3ASRMultiModalProjector(self.config)
+
+    def text_config(self) -> PreTrainedConfig:
+        config = super().text_config()
+        config.tie_word_embeddings = self.config.tie_word_embeddings
+        return config
+
+    def chat_spec(self) -> ChatSpec:
+        return super().chat_spec().model_copy(update={"prompt_is_system": True})

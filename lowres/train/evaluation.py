@@ -1,0 +1,135 @@
+"""Metrics on `data.eval`, streamed and spread over the ranks, and the weights that did best on it."""
+
+import json
+import math
+from collections import defaultdict
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowres.config import metrics_log
+from lowres.config.locations import shown
+from lowres.config.run_folder import PLAN_FILE
+from lowres.data.batching import Limits
+from lowres.data.index import Index
+from lowres.errors import ExitCode, LowresError
+from lowres.tasks.protocol import Predictor
+from lowres.train.job import Job
+from lowres.train.loading import Step
+from lowres.train.survival import surviving
+from lowres.train.weights import save_weights
+
+_BEST_FILE = "best.json"
+_HIGHER_IS_BETTER = ("exact_match",)
+
+
+def is_due(job: Job, step: int) -> bool:
+    every = job.plan.stage.eval.steps
+    return job.plan.eval_data is not None and step > 0 and (step == job.plan.steps or bool(every and step % every == 0))
+
+
+def is_owed(job: Job, step: int) -> bool:
+    """On resuming: a run is saved before each evaluation, and may have ended inside it."""
+    done = job.engine.rank == 0 and any(
+        event["step"] == step for event in metrics_log.events(job.plan.run.metrics, "eval")
+    )
+    return is_due(job, step) and not job.engine.total_of_ranks(done)
+
+
+def evaluate(job: Job, step: int) -> None:
+    plan, spec = job.plan, job.plan.stage.eval
+    assert plan.eval_data
+    index = Index(Path(plan.eval_data.index))
+    job.engine.model.eval()
+    with torch.no_grad():
+        # Copies, so that running out of memory here does not make training's micro-batches smaller.
+        metrics = _in_one_pass(replace(job), index, step) if "loss" in (*spec.metrics, spec.best) else {}
+        if predictor := job.task.predictor():
+            metrics |= _of_predictions(
+                replace(job, limits=Limits(plan.answers_at_a_time, None)), predictor, index, step
+            )
+    job.engine.model.train()
+    summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    if spec.steps and not plan.only_evaluates and _keep_if_best(job, step, metrics):
+        summary += f"; the best {spec.best} so far, kept in {shown(plan.run.best.path)}"
+    job.reporter.event("eval", step, f"on `data.eval`, {summary}", metrics=metrics)
+
+
+def _in_one_pass(job: Job, index: Index, step: int) -> dict[str, float]:
+    sums: dict[str, Tensor] = {}
+    for _, chunk in surviving(job, index.in_chunks, partial(_tally, job), evaluating_at=step):
+        sums = {name: tally + sums.get(name, 0) for name, tally in chunk.items()}
+    totals = {name: job.engine.sum_over_ranks(sums[name]) for name in sorted(sums)}
+    return {name: (total / count).item() for name, (total, count) in totals.items()}
+
+
+def _tally(job: Job, _: int, step: Step) -> dict[str, Tensor]:
+    engine = job.engine
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=engine.device))
+    for batch, weight, *_rest in step.micro_batches:
+        with engine.precision():
+            for name, tally in job.task.metrics(engine.model, batch).items():
+                for running, part in zip(sums[name], tally, strict=True):
+                    running.add_(part * weight)
+        del batch
+    return sums
+
+
+def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int) -> dict[str, float]:
+    def predict(_: int, chunk: Step) -> list[dict[str, Any]]:
+        with job.engine.precision():
+            return [
+                record for batch, *_ in chunk.micro_batches for record in predictor.records(job.engine.model, batch)
+            ]
+
+    path, writes, done = job.plan.run.predictions(step), job.engine.rank == 0, 0
+    totals: dict[str, float] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("w", encoding="utf-8") if writes else nullcontext() as file:
+            for examples, own in surviving(job, index.in_chunks, predict, evaluating_at=step, predictor=predictor):
+                places = {(example["file"], example["row"]): at for at, example in enumerate(examples)}
+                for record in sorted(job.engine.items_of_ranks(own), key=lambda it: places[it["file"], it["row"]]):
+                    for name, tally in predictor.score(record).items():
+                        totals[name] += float(tally.total)
+                        counts[name] += tally.count
+                    if file:
+                        file.write(metrics_log.as_line(record))
+                job.reporter.progress(f"answered {(done := done + len(examples)):,} of {len(index):,} rows")
+    except OSError as error:
+        fix = "make room on that disk; the same command resumes"
+        raise LowresError(
+            f"cannot save the predictions: {error.strerror}", where=shown(path), fix=fix, exit_code=ExitCode.RUN_FAILED
+        ) from error
+    return {name: total / max(counts[name], 1) for name, total in totals.items()}
+
+
+def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
+    plan, best, metric = job.plan, job.plan.run.best, job.plan.stage.eval.best
+    better = False
+    if job.engine.rank == 0 and math.isfinite(metrics[metric]):
+        known = best.final / _BEST_FILE
+        before = json.loads(known.read_bytes())["metrics"].get(metric) if known.exists() else None
+        better = before is None or (
+            metrics[metric] > before if metric in _HIGHER_IS_BETTER else metrics[metric] < before
+        )
+    if not job.engine.total_of_ranks(better):
+        return False
+    # Its own fingerprint tells it from the stage's last weights.
+    record = plan.record.model_copy(update={"learnt": plan.record.learnt | {"step": step}})
+    save_weights(
+        job,
+        best,
+        record,
+        {
+            _BEST_FILE: metrics_log.as_line({"step": step, "metrics": metrics}),
+            PLAN_FILE: plan.model_dump_json(indent=2),
+        },
+    )
+    return True

@@ -1,0 +1,8 @@
+extends: base.yaml
+init_from: runs/stage1
+train: [encoder, projector, llm]
+data:
+  train: stage2.json
+learning_rate: 1e-4
+epochs: 2
+output_dir: runs/stage2

@@ -1,0 +1,155 @@
+"""One contract for every family: a launch gives the stock model's weights and answers, and so does its export."""
+
+import json
+import warnings
+from functools import cache
+
+import peft
+import pytest
+import torch
+
+import lowres
+from lowres.cli.export import export
+from lowres.models.tensor_names import by_stored_name
+from lowres.tasks.audio_llm import AudioLlmTask
+from tests.support import ltu_reference, native_models, oracle, tiny
+from tests.support.many_plans import launch_together
+from tests.support.project import Project, final_weights, log_lines
+
+NATIVE = list(native_models.CLASSES)
+COMPOSED = ["whisper", "wav2vec2"]
+ALL_PARTS = {"train": ["encoder", "projector", "llm"], "learning_rates": {"encoder": 0.03, "llm": 0.2}}
+# The stage's keys, and the profile's.
+WAYS = {
+    "cached": ({}, {}),
+    "sharded": (ALL_PARTS, {"devices": 2, "zero_stage": 3, "gradient_checkpointing": True}),
+    "adapted": (ALL_PARTS | {"encoder_lora": {"rank": 2, "dropout": 0}}, {"gradient_checkpointing": True}),
+    "projector": ({"train": ["projector"]}, {"encoder_cache": False, "packing": False}),
+    "nf4": ({}, {"quantization": "nf4"}),
+}
+CASES = [
+    *((family, way) for family in [*NATIVE, "ltu-as"] for way in ("cached", "sharded")),
+    ("qwen2_audio", "adapted"),
+    ("qwen2_5_omni", "projector"),
+    ("ltu", "sharded"),
+    *((family, way) for family in COMPOSED for way in ("sharded", "adapted")),
+]
+LOSSY = [("qwen3_asr", "nf4")]
+MAX_TOKENS = 80
+
+
+@pytest.fixture(scope="module")
+def rows(assets):
+    return [
+        {"audio": str(assets / f"{clip}.wav"), "prompt": tiny.PROMPTS[at], "response": tiny.RESPONSES[at], "input": ""}
+        for at, clip in enumerate([3, 0, 3])
+    ]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, assets, rows):
+    project = Project(tmp_path_factory.mktemp("families"), assets)
+    data = str(tiny.write_rows(project.folder / "rows.jsonl", rows))
+
+    @cache
+    def model_of(family):
+        if family in NATIVE:
+            folder = native_models.save(family, project.folder / family)
+            return {"model": {"pretrained": str(folder), "encoder": None, "llm": None, "projector": {"stack": 5}}}
+        if family in COMPOSED:
+            return {"encoder": family}
+        torch.save(ltu_reference.checkpoint(family), project.folder / f"{family}.bin")
+        model = {"architecture": family, "projector": {"stack": 5}} | ({"encoder": None} if family == "ltu" else {})
+        return {"model": model, "init_from": f"{family}.bin", "max_steps": 1}
+
+    def plan(family, way):
+        keys = (
+            {"max_steps": 2, "schedule": "constant", "eval": {"metrics": ["loss", "wer"]}}
+            | model_of(family)
+            | WAYS[way][0]
+        )
+        # CAV-MAE has no small size, so its evaluation is left to LTU-AS's.
+        splits = {"train": data, "eval": None if family == "ltu" else data}
+        stage = project.stage(f"{family}-{way}", data=splits | {"max_seconds": 0.8, "max_tokens": MAX_TOKENS}, **keys)
+        return project.plan(stage, optimizer="sgd", **WAYS[way][1])
+
+    plans = {case: plan(*case) for case in CASES + LOSSY}
+    outputs = {
+        ranks: launch_together([plan for plan in plans.values() if plan.world_size == ranks]) for ranks in (1, 2)
+    }
+
+    def finished(case):
+        assert plans[case].run.finished, outputs[plans[case].world_size]
+        return plans[case]
+
+    return finished
+
+
+def trained_stock(plan, family, rows):
+    """With the loss of each step."""
+    stage = plan.stage
+    if not stage.model.architecture:
+        model = AudioLlmTask.of(stage, plan.record).build(plan.changed(zero_stage=0), torch.device("cpu"))
+        start = {name: value.detach() for name, value in by_stored_name(model).items() if value.requires_grad}
+        stock = (
+            native_models.Stock(family, stage.model.pretrained, start, stage.lora.alpha)
+            if family in NATIVE
+            else oracle.WithEncoder(stage, start)
+        )
+    else:
+        stock = ltu_reference.Reference(stage, ltu_reference.checkpoint(family))
+    rates = {part: getattr(stage.learning_rates, part) or stage.learning_rate for part in stage.train}
+    losses = []
+    for _ in range(stage.max_steps):
+        totals, counts = zip(*map(stock.summed_loss, rows), strict=True)
+        losses.append(sum(totals) / sum(counts))
+        gradients = torch.autograd.grad(losses[-1], list(stock.parameters.values()), materialize_grads=True)
+        for (name, value), gradient in zip(stock.parameters.items(), gradients, strict=True):
+            value.data -= rates.get(name.partition(".")[0], 0) * gradient
+        for part in stage.train:
+            moved = max(
+                it.abs().max() for name, it in zip(stock.parameters, gradients, strict=True) if name.startswith(part)
+            )
+            assert moved * rates[part] > 1e-4, f"the {part} hardly moves, so agreeing within 1e-5 shows nothing"
+    return stock, [loss.item() for loss in losses]
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_a_launch_and_its_export_equal_the_stock_model(runs, rows, tmp_path, case):
+    plan, (family, way) = runs(case), case
+    stock, losses = trained_stock(plan, family, rows)
+    assert [line["loss"] for line in log_lines(plan.run.path)] == pytest.approx(losses, rel=1e-5)
+    expected = {name: value.detach() for name, value in stock.parameters.items()}
+    torch.testing.assert_close(final_weights(plan.run.path), expected, rtol=0, atol=1e-5)
+    assert (plan.packing, plan.encoder_cache) == (way != "projector", way == "cached" or family == "ltu-as")
+
+    if plan.eval_data:
+        saved = [json.loads(line) for line in plan.run.predictions(plan.steps).read_text().splitlines()]
+        assert [line["prediction"] for line in saved] == [stock.answer(row, MAX_TOKENS) for row in rows]
+    for merge in [True] if way == "sharded" else [False, True]:
+        export(plan.run.path, folder := tmp_path / f"{merge}", merge)
+        assert "lowres" in (folder / "README.md").read_text()
+        if family not in NATIVE:
+            assert str(plan.run.path.parent) not in (folder / "lowres.json").read_text()
+            assert_same_logits(lowres.load(folder.rename(tmp_path / f"moved-{merge}")), stock, rows[0])
+            continue
+        reloaded = native_models.load(family, folder if merge else stock.folder)
+        reloaded = reloaded if merge else peft.PeftModel.from_pretrained(reloaded, folder)
+        given = native_models.inputs(family, folder if merge else stock.folder, rows[0])
+        torch.testing.assert_close(reloaded(**given).logits, stock.model(**given).logits, rtol=0, atol=1e-4)
+
+
+def assert_same_logits(loaded, stock, row):
+    seen = []
+    hook = torch.nn.modules.module.register_module_forward_hook(
+        lambda _, __, output: seen.append(getattr(output, "logits", None))
+    )
+    with hook, warnings.catch_warnings(action="ignore"):
+        loaded.generate(row["audio"], row["prompt"], max_new_tokens=1)
+    expected = stock.llm(inputs_embeds=stock.embedded(row, "")[0]).logits
+    torch.testing.assert_close(seen[-2][0, -1], expected[0, -1], rtol=0, atol=1e-4)
+
+
+def test_a_native_llm_is_quantized(runs):
+    quantized, plain = (log_lines(runs(("qwen3_asr", way)).run.path)[0]["loss"] for way in ("nf4", "cached"))
+    assert 1e-4 < abs(quantized / plain - 1) < 0.05
