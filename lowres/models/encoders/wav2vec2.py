@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,6 +26,11 @@ class ClipByClip(nn.Module):
         self.stock = stock
         self.min_samples = min_samples
         setattr(self, GATHER_WHOLE, True)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.stock.feature_extractor.training = False  # or it would set `requires_grad` on its input, which may fail
+        return self
 
     def forward(self, features: Tensor, samples: Sequence[int]) -> Tensor:
         clips = zip(features.to(self.stock.dtype), samples, strict=True)
