@@ -2,6 +2,7 @@
 
     python scripts/benchmark.py DATA.jsonl [--group-by-audio] [--profile 1x24g]
 
+With `--peer PYTHON`, from scripts/install-peer, the other side is LLaMA-Factory, on a small random Qwen2-Audio.
 Each run is a process of its own, on one device. Speeds leave out starting up and loading the LLM, on both sides.
 """
 
@@ -17,6 +18,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from lowres.config import locations
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.run_folder import PLAN_FILE
@@ -24,6 +27,7 @@ from lowres.config.sizes import format_bytes
 from lowres.launch.configs import Launch, prepare_launch
 from lowres.launch.stages import plan_stages
 from lowres.plan.plan import Plan
+from scripts.model_shapes import save_small_qwen2_audio
 
 SPEEDUPS = {
     "encoder_cache": "+ encoder cache",
@@ -31,6 +35,7 @@ SPEEDUPS = {
     "shared_prefixes": "+ shared beginnings",
     "background_loading": "+ loading in the background",
 }
+PEER_LOSS_TOLERANCE = 0.02
 PARTS = ("memory", "gains")
 LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 5e-2}
 
@@ -64,6 +69,10 @@ class Contest:
             "schedule": "constant",
             "output_dir": "unused",
         }
+        self._peer = given.peer
+        if given.peer:  # which leaves the projector frozen
+            model = save_small_qwen2_audio(folder / "model", given.encoder, given.llm)
+            stage |= {"model": {"pretrained": str(model)}, "train": ["llm"]}
         self._stage.write_text(json.dumps(stage))
         self._overrides = given.set
         self.epoch = self.plan()
@@ -99,7 +108,8 @@ class Contest:
 
     def baseline(self, micro_batch: int, steps: int, *flags: str) -> Run:
         launch = prepare_launch(self.epoch, self.epoch.run.path)
-        script = [sys.executable, str(Path(__file__).with_name("baseline.py")), str(launch.folder / PLAN_FILE)]
+        python, name = (self._peer, "peer.py") if self._peer else (sys.executable, "baseline.py")
+        script = [python, str(Path(__file__).with_name(name)), str(launch.folder / PLAN_FILE)]
         # With several cards in sight, Trainer would use them all.
         card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
         command = [*script, f"--micro-batch={micro_batch}", f"--steps={steps}", *flags]
@@ -152,9 +162,18 @@ def compete(contest: Contest, given: argparse.Namespace) -> bool:
     rounds = [
         (contest.baseline(best, plan.steps), contest.lowres(cold=True), contest.lowres()) for _ in range(given.repeats)
     ]
-    names = f"Trainer and peft, micro-batches of {best}", "lowres, cold cache", "lowres, warm cache"
+    names = (
+        f"{'LLaMA-Factory' if given.peer else 'Trainer and peft'}, micro-batches of {best}",
+        "lowres, cold cache",
+        "lowres, warm cache",
+    )
     speed_table("One epoch", dict(zip(names, map(median_run, zip(*rounds, strict=True)), strict=True)))
     print("\nWarm over the baseline, round by round:", ", ".join(f"{r[2].speed / r[0].speed:.2f}x" for r in rounds))
+    if given.peer:
+        # Its steps hold other rows, so only the means can be set side by side.
+        theirs, _, own = (statistics.mean(run.losses) for run in rounds[0])
+        print(f"The epoch's mean loss is {own:.3f}, and the peer's {theirs:.3f}.")
+        return abs(own / theirs - 1) <= PEER_LOSS_TOLERANCE
 
     steps = min(given.steps, plan.steps)
     reference = contest.baseline(best, steps, "--same-steps")
@@ -195,6 +214,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--group-by-audio", action="store_true")
+    parser.add_argument("--peer", metavar="PYTHON", help="of LLaMA-Factory's environment")
     parser.add_argument("--profile", default="cpu")
     parser.add_argument("--encoder", default="openai/whisper-tiny", help="a Whisper model")
     parser.add_argument("--llm", default="HuggingFaceTB/SmolLM2-135M-Instruct")

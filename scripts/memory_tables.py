@@ -1,6 +1,6 @@
 """The tables of docs/memory.md, but for the sweep, made with the `lowres` command.
 
-python -m scripts.memory_tables [published] [fits] [speed]
+python -m scripts.memory_tables [published] [fits] [recipes] [speed]
 """
 
 import csv
@@ -12,7 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from lowres.config import locations
+from lowres.config.loading import load_profile, load_stage
 from lowres.config.sizes import format_bytes
+from lowres.launch.stages import plan_on_profiles
+from lowres.models.pretrained import quieten_transformers
+from lowres.plan.explain import micro_batches
 from scripts.model_shapes import SHAPES, save_config, save_stage
 
 LOWRES = [sys.executable, "-m", "lowres"]
@@ -48,6 +53,21 @@ def fits(folder: Path) -> None:
     print(f"exit code {subprocess.run(refused, check=False).returncode}")
 
 
+def recipes(folder: Path) -> None:
+    profiles = "1x8g", "1x24g", "4x24g", "1x32g-v100", "2x32g-v100"
+    print(f"| Stage | Trains | {' | '.join(f'`{name}`' for name in profiles)} |\n" + "|---" * (2 + len(profiles)) + "|")
+    quieten_transformers()
+    for stage in sorted(locations.shipped("recipes").glob("ltu*/stage*.yaml")):
+        models = {"llm": "Vicuna-7B"} | ({"encoder": "whisper-large-v1"} if stage.parent.name == "ltu-as" else {})
+        keys = [f"model.{key}={save_config(folder / name, SHAPES[name])}" for key, name in models.items()]
+        plans = plan_on_profiles(load_stage(stage, keys, need_data=False), [*map(load_profile, profiles)], no_data=True)
+        cells = [f"{plan.summary}; {micro_batches(plan)} at a time" if plan.fits else "does not fit" for plan in plans]
+        print(
+            f"| {stage.parent.name} {stage.stem[-1]} | {plans[0].parameters.trainable:,} | {' | '.join(cells)} |",
+            flush=True,
+        )
+
+
 def speed(folder: Path) -> None:
     print("| Dry run of 7B on 4x24g | Seconds | Peak resident memory |\n|---|---|---|")
     command = [*LOWRES, "launch", "--profile", "4x24g", stage_for(folder, "Vicuna-7B"), "--dry-run", "--no-data"]
@@ -61,7 +81,7 @@ def speed(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (published, fits, speed)}
+    tables = {table.__name__: table for table in (published, fits, recipes, speed)}
     for chosen in sys.argv[1:] or tables:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["XDG_CACHE_HOME"] = scratch

@@ -73,6 +73,32 @@ def save_random_model(folder: Path, shape: dict, dtype: torch.dtype = torch.floa
     return folder
 
 
+def save_small_qwen2_audio(folder: Path, encoder: str, llm: str) -> Path:
+    """Random: an encoder of that Whisper's size, and 4 layers of width 256 with that LLM's tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llm)
+    tokenizer.add_tokens(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], special_tokens=True)
+    sizes = "d_model", "encoder_layers", "encoder_attention_heads", "encoder_ffn_dim", "num_mel_bins"
+    whisper_config = transformers.AutoConfig.from_pretrained(encoder)
+    config = transformers.Qwen2AudioConfig(
+        audio_config={name: getattr(whisper_config, name) for name in sizes},
+        text_config=llama(256, 768, 4, 4, 4, len(tokenizer)) | {"model_type": "qwen2"},
+        audio_token_index=tokenizer.convert_tokens_to_ids("<|AUDIO|>"),
+    )
+    torch.manual_seed(0)
+    model = transformers.Qwen2AudioForConditionalGeneration(config)
+    # Under the names of the released model, which older transformers read too.
+    renames = {"model.language_model.": "language_model.model.", "lm_head.": "language_model.lm_head.", "model.": ""}
+    tensors = {
+        next(new + name.removeprefix(old) for old, new in renames.items() if name.startswith(old)): value
+        for name, value in model.state_dict().items()
+    }
+    config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    extractor = transformers.WhisperFeatureExtractor(feature_size=whisper_config.num_mel_bins)
+    transformers.Qwen2AudioProcessor(extractor, tokenizer).save_pretrained(folder)
+    return folder
+
+
 def _random_values(name: str, shape: torch.Size, device: str) -> torch.Tensor:
     is_norm = len(shape) == 1 and name.endswith("weight")
     return torch.ones(shape) if is_norm else torch.randn(shape, device=device) * 0.02

@@ -46,6 +46,20 @@ def test_generate_answers_one_clip_a_line(taught):
     assert done.stdout == "high\\ntone\nlow\nhigh\\ntone\n"
 
 
+def test_eval_measures_a_run_over_two_ranks_and_saves_its_answers(taught, tmp_path):
+    project = Project(shutil.copytree(taught[0].folder, tmp_path / "moved"), taught[0].assets)
+    (project.folder / "test.csv").write_text(
+        f"audio,text\n{project.assets}/9.wav,High note.\n{project.assets}/0.wav,Low!\n"
+    )
+    done = project.lowres("eval", "runs/two", "--data", "test.csv", "--json", "--set", "profile.devices=2")
+    metrics = json.loads(done.stdout)
+    assert metrics.pop("loss") > log_lines(project.folder / "runs" / "two")[-1]["loss"]
+    assert metrics == pytest.approx({"wer": 1 / 3, "cer": 2 / 12, "exact_match": 0.5})
+    saved = map(json.loads, (project.folder / "runs/two/predictions/test.jsonl").read_text().splitlines())
+    assert [(line["row"], line["prediction"]) for line in saved] == [(2, "high\ntone"), (3, "low")]
+    assert "pass --data FILE" in project.lowres("eval", "runs/two", code=2).stderr
+
+
 def test_generate_checks_every_clip_first(taught):
     project, _ = taught
     done = project.lowres("generate", "runs/two", project.assets / "0.wav", "gone.wav", "--prompt", "x", code=2)

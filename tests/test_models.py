@@ -8,12 +8,14 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+import lowres
 from lowres.config.settings import Settings
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError
 from lowres.models.encoders.registry import find_encoder
 from lowres.models.encoders.wav2vec2 import Wav2Vec2
 from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.train.weights import write_final
 from tests.support import oracle, tiny
 
 CPU = torch.device("cpu")
@@ -122,3 +124,38 @@ def test_no_part_reaches_for_flash_attention_whatever_its_config_says(project, k
     plan = project.plan(stage, profile="2x32g-v100", packing=False, encoder_cache=False)
     model = AudioLlmTask(plan.stage, plan.record.lora).build(plan, torch.device("cpu"))
     assert {module.config._attn_implementation for module in model.modules() if hasattr(module, "config")} == {"sdpa"}
+
+
+def test_an_unsupported_audio_llm_gets_the_list_of_supported_ones(project):
+    model = {"pretrained": str(project.assets / "llama"), "projector": {"stack": 5}}
+    with pytest.raises(LowresError, match=r"`model\.encoder` does not go with `model\.pretrained`"):
+        project.plan(project.stage(model=model))
+    with pytest.raises(LowresError, match="qwen2_audio, voxtral, audioflamingo3, qwen3_asr, qwen2_5_omni"):
+        project.plan(project.stage(model=model | {"encoder": None, "llm": None}))
+
+
+REMOTE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path("ran").touch()
+class Config(LlamaConfig):
+    model_type = "own"
+class Model(LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_models_own_code_runs_only_if_the_stage_allows_it(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    llm = shutil.copytree(project.assets / "llama", project.folder / "own")
+    (llm / "own.py").write_text(REMOTE)
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (llm / "config.json").write_text(json.dumps(json.loads((llm / "config.json").read_text()) | own))
+    with pytest.raises(LowresError, match=r"set `model\.trust_remote_code: true`"):
+        project.plan(project.stage(llm=llm))
+    assert not (project.folder / "ran").exists()
+    plan = project.plan(project.stage(llm=llm, model={"trust_remote_code": True}))
+    assert type(AudioLlmTask.of(plan.stage, plan.record).build(plan, CPU).llm).__name__ == "Model"
+    write_final(plan.run, plan.record, {}, {})
+    with pytest.raises(LowresError, match="trust_remote_code=True"):
+        lowres.load(plan.run.path)

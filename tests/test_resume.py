@@ -9,9 +9,10 @@ import torch
 
 from lowres.config.checkpoints import latest_state
 from lowres.config.loading import load_profile, load_stage
+from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
 from lowres.launch.stages import plan_stages
-from tests.support import tiny
+from tests.support import oracle, tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines
 from tests.support.running import Running
@@ -99,9 +100,14 @@ def runs(tmp_path_factory, assets):
         "many": {"cap": f"{1.02 * evaluation / 1024:f}KiB"},
         "tight": {"cap": f"{(training + evaluation) // 2048}KiB"},
     }
+    # Paused between its checkpoint and its evaluation. Its rate is so high that the last step is not the best.
+    watched = {"max_steps": 6, "learning_rate": 0.3, "eval": {"steps": 2, "metrics": ["loss", "cer"]}}
+    stage = project.stage("watched", **watched, data={"eval": str(assets / "eval.jsonl"), "max_tokens": 40})
+    begun.append(project.plan(stage))
+    pauses["watched"] = {"pause_after": 2}
     gone = with_a_clip_gone_bad(project)
     launch([plan("undisturbed", ONE), *gone, *begun, *short.values(), few, many, tight], pauses | caps)
-    launch([plan(name, second) for name, (_, second) in moves.items()], {})
+    launch([*(plan(name, second) for name, (_, second) in moves.items()), project.plan(stage, **ZERO2)], {})
 
     def finished(name):
         assert (project.folder / "runs" / name / "final").exists(), "\n".join(outputs)
@@ -164,6 +170,20 @@ def test_evaluation_takes_no_more_for_ten_times_the_rows_and_survives_a_shortage
     assert found["metrics"] == pytest.approx(wanted["metrics"], rel=1e-5)
     events = [line["event"] for line in map(json.loads, (runs(name) / "metrics.jsonl").open()) if "event" in line]
     assert events[events.index("memory") + 1 :] == ["oom"] * runs_out + ["eval"]
+
+
+def test_evaluation_comes_on_schedule_through_a_resume_and_keeps_the_best_weights(runs):
+    run = RunFolder(runs("watched"))
+    losses = {line["step"]: line["metrics"]["loss"] for line in log_lines(run.path, "eval")}
+    assert [line["step"] for line in log_lines(run.path, "eval")] == [2, 4, 6]
+    assert all(len(run.predictions(step).read_text().splitlines()) == 3 for step in losses)
+    best = min(losses, key=losses.get)
+    assert best == json.loads((run.best.final / "best.json").read_text())["step"] < 6
+    stage = load_stage(runs.project.folder / "watched.yaml").stage
+    llm, projector, _ = oracle.stock_model(stage, final_weights(run.best.path), width=32)
+    assert oracle.mean_loss(llm, projector, oracle.read_examples(stage, stage.data.eval)).item() == pytest.approx(
+        losses[best], rel=1e-4
+    )
 
 
 def test_a_file_that_goes_bad_in_mid_run_obeys_bad_rows_on_any_engine(runs):

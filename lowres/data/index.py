@@ -83,7 +83,10 @@ class Index:
     @cached_property
     def groups(self) -> np.ndarray:
         """For each example, the number of its `group`, in the order in which the groups first appear."""
-        return self._table["group"].combine_chunks().dictionary_encode().indices.to_numpy()
+        return np.concatenate(
+            [chunk.indices.to_numpy() for chunk in self._table["group"].dictionary_encode().chunks]
+            or [np.zeros(0, np.int32)]
+        )
 
     @cached_property
     def firsts(self) -> np.ndarray:

@@ -47,11 +47,13 @@ def shuffled_steps(
         order = _drawn(shares, seed, epoch)
         random.shuffle(order)
         if groups is not None:
-            turns = random.permutation(groups.max() + 1)[groups[order]]
             # Sorting each turn together with its place is several times faster than a stable argsort.
-            order = order[np.sort(turns * length + np.arange(length)) % length]
+            places = (random.permutation(groups.max() + 1) * length)[groups[order]]
+            places += np.arange(length, dtype=np.uint32)
+            places.sort()
         for start in range(done * batch_size, length, batch_size):
-            yield order[start : start + batch_size].tolist()
+            step = slice(start, start + batch_size)
+            yield order[step if groups is None else places[step] % length].tolist()
         done = 0
 
 
@@ -62,8 +64,8 @@ def _drawn(shares: Shares, seed: int, epoch: int) -> np.ndarray:
         zip(accumulate((rows for rows, _ in shares), initial=0), shares, strict=False)
     ):
         if drawn == rows:
-            pieces.append(np.arange(start, start + rows))
+            pieces.append(np.arange(start, start + rows, dtype=np.uint32))
         else:
             pack = np.random.RandomState([seed, number, 1]).permutation(rows)
             pieces.append(start + pack[np.arange(epoch * drawn, (epoch + 1) * drawn) % rows])
-    return np.concatenate(pieces)
+    return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]

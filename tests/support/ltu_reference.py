@@ -14,12 +14,19 @@ PREFIX = "base_model.model.model."
 
 
 def kaldi_fbank(wave):
-    options = kaldi.FbankOptions()
-    options.frame_opts.dither, options.frame_opts.window_type, options.mel_opts.num_bins = 0, "hanning", 128
-    computer = kaldi.OnlineFbank(options)
-    computer.accept_waveform(16_000, (wave - wave.mean()).tolist())
-    computer.input_finished()
-    return np.stack([computer.get_frame(at) for at in range(computer.num_frames_ready)], axis=1)
+    """Of 128 filters, the fourth falls between two frequencies. Kaldi refuses that, so it does those on either side."""
+    edges = 700 * np.expm1(np.linspace(np.log1p(20 / 700), np.log1p(8_000 / 700), 130))
+    sides = []
+    for first, stop in ((0, 3), (4, 128)):
+        options = kaldi.FbankOptions()
+        options.frame_opts.dither, options.frame_opts.window_type = 0, "hanning"
+        options.mel_opts.num_bins = stop - first
+        options.mel_opts.low_freq, options.mel_opts.high_freq = edges[first], edges[stop + 1]
+        computer = kaldi.OnlineFbank(options)
+        computer.accept_waveform(16_000, (wave - wave.mean()).tolist())
+        computer.input_finished()
+        sides.append(np.stack([computer.get_frame(at) for at in range(computer.num_frames_ready)], axis=1))
+    return np.concatenate([sides[0], np.full_like(sides[0][:1], np.log(np.finfo("float32").eps)), sides[1]])
 
 
 def checkpoint(architecture):

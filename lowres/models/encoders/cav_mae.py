@@ -24,7 +24,7 @@ _OUTPUT_DIVISOR = 50
 
 @cache
 def _mel_filters() -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):  # one filter of so many is empty, in Kaldi too
+    with warnings.catch_warnings(action="ignore"):  # with so many filters, one is empty
         return audio_utils.mel_filter_bank(
             _FFT // 2 + 1, _BINS, 20, SAMPLE_RATE / 2, SAMPLE_RATE, mel_scale="kaldi", triangularize_in_mel_space=True
         )
