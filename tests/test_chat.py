@@ -1,13 +1,14 @@
 """Text in each LLM's own format."""
 
 import pytest
+import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import TokenizersBackend
+from transformers import AutoTokenizer, TokenizersBackend
 
-from lowres.data.rows import BadRowError, Exchange
+from lowres.data.rows import BadRowError, Exchange, Row
 from lowres.errors import LowresError
-from lowres.models.chat import AUDIO, ChatFormat
-from lowres.models.chat_template import read_chat_spec
+from lowres.models.chat import AUDIO, ChatFormat, text_format
+from lowres.models.chat_template import read_chat_spec, read_instruction_spec
 from lowres.models.pretrained import Pretrained
 from tests.support import tiny
 
@@ -131,3 +132,16 @@ def test_what_a_template_cannot_take_is_a_bad_row(chat_of):
 def test_a_tokenizer_that_only_transformers_can_load_gives_the_same_ids(chat_of):
     chat, exchanges = chat_of(tiny.tokenizer()), [Exchange(("a", "<|im_end|>"), "low")]
     assert ChatFormat(chat.spec.model_copy(update={"tokenizer": None})).pieces(exchanges) == chat.pieces(exchanges)
+
+
+def test_a_llama_with_only_a_sentencepiece_model_has_ltus_text_as_its_tokenizer_spells_it(tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["### Instruction: Pitch? ### Response: low tones"]),
+        model_prefix=tmp_path / "tokenizer",
+        **{"vocab_size": 300, "model_type": "bpe", "byte_fallback": True, "hard_vocab_limit": False, "minloglevel": 2},
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    chat = text_format(read_instruction_spec(Pretrained(str(tmp_path), "model.llm")))
+    (given, predicted), _ = chat.spell(Row((), (Exchange(("", "Pitch?"), "low"),)))
+    stock = AutoTokenizer.from_pretrained(tmp_path)("### Instruction:\nPitch?\n\n### Response:\nlow").input_ids
+    assert (given, predicted) == ([AUDIO, 1], [*stock[1:], 2])

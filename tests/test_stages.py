@@ -3,6 +3,7 @@
 import pytest
 
 from lowres.config.loading import load_profile, load_stage
+from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
 from lowres.launch.sequence import check_sequence
 from lowres.launch.stages import plan_stages
@@ -88,3 +89,12 @@ def test_a_dry_run_may_look_at_a_stage_before_its_parent_exists(project):
     check_sequence(files, load_profile("cpu"), dry_run=True)
     (planned,) = plan_stages(files, load_profile("cpu"), rehearse=False, dry_run=True)
     assert any("no finished run" in note for note in planned.notes)
+
+
+def test_a_fresh_start_removes_only_what_a_run_has_logged(tmp_path):
+    names = ["metrics.jsonl", "predictions/step-4.jsonl", "predictions/mine.csv", "best/final/mine.txt"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    RunFolder(tmp_path).forget_unsaved()
+    assert [name for name in names if (tmp_path / name).exists()] == names[2:]

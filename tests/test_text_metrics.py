@@ -6,6 +6,7 @@ from lowres.tasks.text_metrics import compared, normalised
 
 
 def test_normalisation():
+    assert normalised("-5, 1,000 and 2-3") == "-5 1000 and 2 3"
     assert (
         normalised("  It\u2019s 1.5\u00a0kHz -- \uff21, well-known. STRASSE 'Straße' 何。")
         == "it's 1.5 khz a well known strasse strasse 何"

@@ -1,5 +1,6 @@
 """`lowres generate`"""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +35,8 @@ def generate(
     quieten_transformers()
     blueprint = Blueprint.of(record)
     for clip, samples in zip(audio, lengths, strict=True):
-        require_audible(samples, blueprint, shown(clip))
+        require_audible(samples, blueprint, shown(clip), note)
+    warnings.filterwarnings("ignore", ".*so it is cut")  # said already
     model = TrainedModel(record, weights, settings_for(record, note, cpu=cpu))
     for clip in audio:
         answer = model.answer(clip, prompt, max_new_tokens)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -22,6 +23,7 @@ ACCELERATE_FILE = "accelerate.yaml"
 DEEPSPEED_FILE = "deepspeed.json"
 WEIGHTS_FILE = "weights.safetensors"
 RECORD_FILE = "model.json"
+BEST_FILE = "best.json"
 
 Shapes = dict[str, tuple[int, ...]]
 M = TypeVar("M", bound=BaseModel)
@@ -103,7 +105,7 @@ class RunFolder:
         """Move the run, if there is one, into a subfolder. Whatever else the folder holds stays."""
         configs = [self.path / name for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE)]
         # `final` goes last, so that a kill cannot leave a finished run looking unfinished.
-        evaluated = self.predictions(0).parent, self.best.path
+        evaluated = [path for path in (self.predictions(0).parent, self.best.path) if self.metrics.exists()]
         parts = [
             path for path in (self.checkpoints, self.metrics, self.skipped, *evaluated, self.final) if path.exists()
         ]
@@ -114,6 +116,13 @@ class RunFolder:
         for path in [*filter(Path.exists, configs), *parts]:
             path.rename(target / path.name)
         return target
+
+    def forget_unsaved(self) -> None:
+        """Remove what a run that saved nothing has logged, and nothing of the user's."""
+        if (self.best.final / BEST_FILE).exists():
+            shutil.rmtree(self.best.final)
+        for path in (self.metrics, self.skipped, *self.predictions(0).parent.glob("step-[0-9]*.jsonl")):
+            path.unlink(missing_ok=True)
 
     def require_finished(self) -> "RunFolder":
         if not self.finished:

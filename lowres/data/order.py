@@ -59,7 +59,7 @@ def shuffled_steps(
 
 def _drawn(shares: Shares, seed: int, epoch: int) -> np.ndarray:
     """A weighted file is dealt like a pack of cards, epoch after epoch, so no row comes again before all have come."""
-    pieces = []
+    pieces: list[np.ndarray] = []
     for number, (start, (rows, drawn)) in enumerate(
         zip(accumulate((rows for rows, _ in shares), initial=0), shares, strict=False)
     ):

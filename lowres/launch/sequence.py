@@ -45,6 +45,12 @@ def _check_parent(parent: RunFolder, earlier: list[Path], later: list[Path], dry
             key="init_from",
             fix="give each stage its own `output_dir`, and list the stages in order",
         )
+    if any(parent == RunFolder(output).best for output in earlier):
+        raise LowresError(
+            "which weights are the best is only known once their stage has finished",
+            key="init_from",
+            fix="launch that stage first, and then this one by itself",
+        )
     # A dry run may look at a later stage before the earlier ones exist.
     if parent.path not in earlier and not parent.finished and not dry_run:
         raise LowresError(

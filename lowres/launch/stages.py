@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lowres.config.checkpoints import latest_state
+from lowres.config.heavy_imports import heavy_imports
 from lowres.config.loading import ProfileFile, StageFile
 from lowres.config.locations import shown
 from lowres.config.run_folder import RunFolder
@@ -72,8 +73,9 @@ def plan_on_profiles(file: StageFile, sources: Sequence[ProfileFile], *, no_data
 
 def _planner(file: StageFile, source: ProfileFile, parent: Outcome | None, no_data: bool) -> "Planner":
     # These take seconds to import, which a repeated dry run is spared.
-    from lowres.models.pretrained import quieten_transformers
-    from lowres.plan.planner import Planner
+    with heavy_imports():
+        from lowres.models.pretrained import quieten_transformers
+        from lowres.plan.planner import Planner
 
     quieten_transformers()
     return Planner(file.stage, source.profile.tuning, parent, no_data=no_data)

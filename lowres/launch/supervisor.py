@@ -1,6 +1,5 @@
 """See a plan through, starting its workers again with less memory when they run out."""
 
-import shutil
 from collections.abc import Callable
 
 from lowres.config import metrics_log
@@ -18,10 +17,7 @@ MAX_RESTARTS = 8
 
 def supervise(plan: Plan, say: Callable[[str], None]) -> None:
     if latest_state(plan.run) is None:
-        for log in (plan.run.metrics, plan.run.skipped):
-            log.unlink(missing_ok=True)  # of a run that saved nothing
-        for folder in (plan.run.best.final, plan.run.predictions(0).parent):
-            shutil.rmtree(folder, ignore_errors=True)
+        plan.run.forget_unsaved()
     restarts = 0
     while shortage := _run(plan):
         leaner, how = _leaner(plan, shortage)
@@ -70,6 +66,8 @@ def _give_up(plan: Plan, shortage: Shortage, say: Callable[[str], None]) -> Lowr
     ]
     if shortage.training and not plan.may_checkpoint:
         ways.insert(0, "pass `--set profile.gradient_checkpointing=auto`")
+    if shortage.answering:
+        ways.insert(0, "pass `--set eval.metrics=loss`, which generates no answers")
     kept = f"the run is saved at step {state.progress.step}, and the same command resumes it. " if state else ""
     return LowresError(
         f"out of memory on {counted(shortage.examples, 'example')}:{first_few(shortage.rows)}",

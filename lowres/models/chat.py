@@ -38,6 +38,7 @@ class ChatSpec(Schema):
     with_system: Frame | None
     clips: list[list[str]] | None = None  # the text before and after a row's first clip, its second...
     prompt_is_system: bool = False  # the user's turn holds only the clip
+    heading: list[str] | None = None  # what an answer begins with unless it has its own, and the mark that ends that
     instructions: list[int] | None = None  # LTU's format in place of a chat, with the ids that begin a text
 
 
@@ -70,7 +71,11 @@ class ChatFormat:
             exchanges = (exchanges[0]._replace(asked=("", f"{exchanges[0].asked[1]}\n\n{row.input}")),)
         if self.spec.prompt_is_system:
             prompt, response = one_exchange(exchanges)
-            exchanges, system = (Exchange(("", ""), response),), prompt or system
+            given, answer = self.pieces([Exchange(("", ""), self.without_heading(response))], prompt or system)
+            if self.spec.heading:
+                usual, mark = self.spec.heading
+                answer = self._encode(_Plain(response.rpartition(mark)[0] or usual), mark) + answer
+            return [given, answer], None
         return self.pieces(exchanges, system), None
 
     def pieces(self, exchanges: Sequence[Exchange], system: str | None = None) -> Pieces:
@@ -89,7 +94,10 @@ class ChatFormat:
         return pieces
 
     def decode(self, ids: list[int]) -> str:
-        return self._backend.text([token for token in ids if token not in self.stop_ids]).strip()
+        return self.without_heading(self._backend.text([token for token in ids if token not in self.stop_ids])).strip()
+
+    def without_heading(self, answer: str) -> str:
+        return answer.rpartition(self.spec.heading[1])[2] if self.spec.heading else answer
 
     def _frame(self, system: str | None) -> Frame:
         frame = self.spec.plain if system is None and self.spec.system_prompt is None else self.spec.with_system

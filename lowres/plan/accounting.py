@@ -118,6 +118,8 @@ class Accountant:
             return 1
         one, two = (self._trace("generation", predictor.longest(largest), count) for count in (1, 2))
         room = self._hardware.tensor_bytes - self._beside_pass
+        if one > room:
+            return 0
         room = room if self._hardware.gpu else min(room, CPU_MICRO_BATCH_BYTES)
         return min(MAX_MICRO_BATCH, 1 + max(0, int((room - one) / max(two - one, 1))))
 

@@ -43,6 +43,10 @@ def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_ad
         and Hardware(hardware.gpu, 1, hardware.memory_bytes).tensor_bytes < account.memory.phases["generation"]
     ):
         notes.append("the trained model will not fit on one of these devices; `lowres generate --cpu` does without")
+    if not account.answers_at_a_time:
+        notes.append(
+            "warning: one long answer may not fit in evaluation; lower `data.max_tokens`, or set `eval.metrics: loss`"
+        )
     rejected = [_reason(option, chosen, hardware) for option in choice.passed_over]
     advice = advise(forecaster, profile, workload) if with_advice and not chosen.fits else []
     return Fit(settings, chosen.fits, account, rejected, advice, notes)

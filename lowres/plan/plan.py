@@ -43,6 +43,7 @@ class ProbeBatch(Schema):
 class PlannedData(Schema):
     index: str
     examples: int  # in an epoch
+    fingerprint: str = ""
 
 
 class Plan(Settings):

@@ -97,7 +97,7 @@ class Planner:
             memory=fitted.account.memory,
             budget=fitted.account.budget,
             probes=fitted.account.probes,
-            answers_at_a_time=fitted.account.answers_at_a_time,
+            answers_at_a_time=max(1, fitted.account.answers_at_a_time),
             may_checkpoint=True in profile.gradient_checkpointing and self._forecaster.layers(settings) > 0,
             rejected=fitted.rejected,
             advice=fitted.advice,
@@ -118,7 +118,11 @@ class Planner:
         random = self._task.blueprint.family.random_parts
         if self._parent is None:
             return list(random) if not self._stage.init_from else []
-        return [part for part in random if not any(name.startswith(f"{part}.") for name in self._parent.shapes)]
+        return [
+            part
+            for part in random
+            if not any(name.startswith(f"{part}.") and ".lora_" not in name for name in self._parent.shapes)
+        ]
 
     def _cache_bytes(self, settings: Settings) -> int | None:
         cache = self._task.cache(settings)
@@ -166,7 +170,11 @@ def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
 
 
 def _stored(data: CheckedData | None) -> PlannedData | None:
-    return PlannedData(index=str(data.index.path), examples=epoch_length(data.index)) if data else None
+    return (
+        PlannedData(index=str(data.index.path), examples=epoch_length(data.index), fingerprint=data.fingerprint)
+        if data
+        else None
+    )
 
 
 def _surprises(stage: Stage, settings: Settings, steps: int | None, random_parts: list[Part]) -> Iterator[str]:
@@ -180,6 +188,8 @@ def _surprises(stage: Stage, settings: Settings, steps: int | None, random_parts
     if "8bit" in settings.optimizer:
         yield f"{settings.optimizer} keeps the optimizer's state in 8 bits, which is lossy"
     for part in random_parts:
+        if part == "encoder" and part in stage.train and stage.encoder_lora:
+            yield "warning: the encoder is random, and only its adapters learn; drop `encoder_lora` or set `init_from`"
         if part not in stage.train:
             yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
     if stage.encoder_lora and "encoder" not in stage.train:

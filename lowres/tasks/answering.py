@@ -99,5 +99,5 @@ class Answering:
         ]
 
     def score(self, record: dict[str, Any]) -> dict[str, Tally]:
-        tallies = compared(record["reference"], record["prediction"])
+        tallies = compared(self._task.blueprint.chat.without_heading(record["reference"]), record["prediction"])
         return {name: tallies[name] for name in self._metrics}

@@ -69,7 +69,8 @@ class AudioLlmTask:
         )
 
     def untrained_tensors(self) -> dict[str, Tensor]:
-        if "encoder" in self._stage.train or "encoder" not in self.blueprint.family.random_parts:
+        learns_whole = "encoder" in self._stage.train and self._stage.encoder_lora is None
+        if learns_whole or "encoder" not in self.blueprint.family.random_parts:
             return {}
         encoder = self.blueprint.build_own_encoder(torch.float32, self._stage.seed, weights=True)
         return {f"encoder.{name}": value.detach() for name, value in encoder.named_parameters()}

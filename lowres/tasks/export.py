@@ -23,7 +23,7 @@ from lowres.models.families.native import Native
 from lowres.tasks.model_card import model_card
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = ("model{}.safetensors", "pytorch_model{}.bin")
 _ADAPTER_PREFIX = "base_model.model."
 _DOWN = ".lora_A.weight"
 
@@ -44,6 +44,9 @@ def export(record: ModelRecord, weights: Path, folder: Path, *, merge: bool) -> 
 def _composed(
     blueprint: Blueprint, record: ModelRecord, tensors: dict[str, Tensor], folder: Path, *, merge: bool
 ) -> None:
+    if merge and record.quantization != "none":
+        problem = f"it was trained beside an LLM in {record.quantization}, and merging would make another model of it"
+        raise LowresError(problem, fix="leave out --merge")
     for key, name in record.model.sources.items():
         _copy(name, folder / key, with_weights=not (merge and key == "llm"))
     if merge:
@@ -131,9 +134,10 @@ def _copy(name: str, folder: Path, *, with_weights: bool) -> None:
         )
         return [path for pattern in patterns for path in source.glob(pattern)]
 
-    weights = (
-        next(filter(None, (matching((kind, f"{kind}.index.json")) for kind in _WEIGHTS)), []) if with_weights else []
-    )
+    kinds = ((kind.format(""), kind.format("-*"), kind.format("") + ".index.json") for kind in _WEIGHTS)
+    weights = next(filter(None, map(matching, kinds)), []) if with_weights else []
+    if with_weights and not weights:
+        raise LowresError(f"{name} holds no weights", fix="put them back, since an export holds a copy of them")
     folder.mkdir(exist_ok=True)
     for path in [*(path for path in matching(_SMALL_FILES) if not path.name.endswith(".index.json")), *weights]:
         shutil.copyfile(path, folder / path.name)

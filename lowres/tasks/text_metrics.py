@@ -9,9 +9,10 @@ from lowres.tasks.protocol import Tally
 
 
 def normalised(text: str) -> str:
-    """NFKC, case-folded, with punctuation as spaces, but for an apostrophe in a word and a point in a number."""
+    """NFKC, case-folded, with punctuation as spaces, but for an apostrophe in a word, and a number's own."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
-    inside = {match.start() for match in re.finditer(r"(?<=\w)'(?=\w)|(?<=\d)\.(?=\d)", text)}
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
+    inside = {match.start() for match in re.finditer(r"(?<=\w)'(?=\w)|(?<=\d)\.(?=\d)|(?<!\S)-(?=\d)", text)}
     spaced = (
         " " if unicodedata.category(mark)[0] == "P" and at not in inside else mark for at, mark in enumerate(text)
     )

@@ -66,7 +66,8 @@ class TrainedModel:
             raise LowresError(f"these samples are {audio.shape} of {audio.dtype}", fix="give mono floats at 16 kHz")
         wave = audio.astype(np.float32) if isinstance(audio, np.ndarray) else read_clip(whole(Path(audio)))
         where = None if isinstance(audio, np.ndarray) else shown(Path(audio))
-        require_audible(len(wave), blueprint, where)
+        require_audible(len(wave), blueprint, where, warnings.warn)
+        wave = wave[: blueprint.encoder.max_samples]
         rows = blueprint.batch(blueprint.heard([wave]), 0, [([0], [chat.question(prompt)])], self._settings)
         length, positions = rows.input_ids.shape[1], blueprint.llm.max_positions or 2**31
         if length >= positions:
@@ -78,10 +79,11 @@ class TrainedModel:
             return answers(self._model, Questions(rows.to(self._device), [length], [limit], chat.stop_ids), chat)[0]
 
 
-def require_audible(samples: int, blueprint: Blueprint, where: str | None) -> None:
-    if (limit := blueprint.encoder.max_samples) and samples > limit:
-        raise LowresError(
-            f"the clip lasts {samples / SAMPLE_RATE:.2f} s, and this encoder hears at most {limit / SAMPLE_RATE:g} s",
-            where=where,
-            fix="split it into shorter clips",
-        )
+def require_audible(samples: int, blueprint: Blueprint, where: str | None, note: Callable[[str], None]) -> None:
+    """LTU hears the start of a longer clip, by its design."""
+    if not (limit := blueprint.encoder.max_samples) or samples <= limit:
+        return
+    problem = f"the clip lasts {samples / SAMPLE_RATE:.2f} s, and this encoder hears at most {limit / SAMPLE_RATE:g} s"
+    if not blueprint.spec.architecture:
+        raise LowresError(problem, where=where, fix="split it into shorter clips")
+    note(str(LowresError(f"{problem}, so it is cut", where=where)))

@@ -3,7 +3,8 @@
 import json
 import math
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from lowres.config import metrics_log
 from lowres.config.locations import shown
-from lowres.config.run_folder import PLAN_FILE
+from lowres.config.run_folder import BEST_FILE, PLAN_FILE
 from lowres.data.batching import Limits
 from lowres.data.index import Index
 from lowres.errors import ExitCode, LowresError
@@ -24,7 +25,6 @@ from lowres.train.loading import Step
 from lowres.train.survival import surviving
 from lowres.train.weights import save_weights
 
-_BEST_FILE = "best.json"
 _HIGHER_IS_BETTER = ("exact_match",)
 
 
@@ -82,7 +82,7 @@ def _tally(job: Job, _: int, step: Step) -> dict[str, Tensor]:
 
 def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int) -> dict[str, float]:
     def predict(_: int, chunk: Step) -> list[dict[str, Any]]:
-        with job.engine.precision():
+        with job.engine.precision(), _beating(job):
             return [
                 record for batch, *_ in chunk.micro_batches for record in predictor.records(job.engine.model, batch)
             ]
@@ -110,12 +110,24 @@ def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int
     return {name: total / max(counts[name], 1) for name, total in totals.items()}
 
 
+@contextmanager
+def _beating(job: Job) -> Iterator[None]:
+    """A batch of answers may take longer than a stall, so each token that is looked up is a sign of life."""
+    with ExitStack() as hooks:
+        for module in job.engine.model.modules():
+            if isinstance(module, torch.nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(lambda *_: job.control.beat(shared=False)))
+        yield
+
+
 def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
     plan, best, metric = job.plan, job.plan.run.best, job.plan.stage.eval.best
-    better = False
+    better, data = False, plan.eval_data and plan.eval_data.fingerprint
     if job.engine.rank == 0 and math.isfinite(metrics[metric]):
-        known = best.final / _BEST_FILE
-        before = json.loads(known.read_bytes())["metrics"].get(metric) if known.exists() else None
+        known = best.final / BEST_FILE
+        kept = json.loads(known.read_bytes()) if known.exists() else {}
+        # `data.eval` may have changed on a resume, and a score on other rows is no measure.
+        before = kept["metrics"].get(metric) if kept.get("data") == data else None
         better = before is None or (
             metrics[metric] > before if metric in _HIGHER_IS_BETTER else metrics[metric] < before
         )
@@ -128,7 +140,7 @@ def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
         best,
         record,
         {
-            _BEST_FILE: metrics_log.as_line({"step": step, "metrics": metrics}),
+            BEST_FILE: metrics_log.as_line({"step": step, "metrics": metrics, "data": data}),
             PLAN_FILE: plan.model_dump_json(indent=2),
         },
     )

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from lowres.config.heavy_imports import heavy_imports
 from lowres.errors import ExitCode, LowresError
 from lowres.train.control import Control, Stopped
 
@@ -15,11 +16,12 @@ _LESS_MEMORY = "free the device of other programs, or plan for less of it with `
 def work(control: Control) -> dict[str, Any]:
     """How it ended, as fields of the rank's status."""
     # Imported late, so that signals and the launcher's death are seen to meanwhile.
-    import torch
+    with heavy_imports():
+        import torch
 
-    from lowres.models.pretrained import quieten_transformers
-    from lowres.train.stage_run import run
-    from lowres.train.survival import OutOfRoomError, PeerOutOfRoomError
+        from lowres.models.pretrained import quieten_transformers
+        from lowres.train.stage_run import run
+        from lowres.train.survival import OutOfRoomError, PeerOutOfRoomError
 
     quieten_transformers()
     # torch's notice to DeepSpeed, about which the user can do nothing.

@@ -33,7 +33,7 @@ def save(name, folder):
     torch.manual_seed(0)
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(
-        [*NAMED.values(), "<sound>", "<s>", "</s>", "[INST]", "[/INST]", "[BEGIN_AUDIO]", "[AUDIO]"],
+        [*NAMED.values(), "<sound>", "<asr_text>", "<s>", "</s>", "[INST]", "[/INST]", "[BEGIN_AUDIO]", "[AUDIO]"],
         special_tokens=True,
     )
     tokenizer.save_pretrained(folder)
@@ -118,7 +118,10 @@ def inputs(name, folder, row, *, answered=True):
         text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         given = dict(processor(text=[text], audio=[wave], sampling_rate=16_000, return_tensors="pt"))
     if answered:
-        answer = tokenizer(row["response"] + tokenizer.eos_token, return_tensors="pt").input_ids
+        answer = tokenizer(
+            "language None<asr_text>" * (name == "qwen3_asr") + row["response"] + tokenizer.eos_token,
+            return_tensors="pt",
+        ).input_ids
         given["labels"] = torch.cat([torch.full_like(given["input_ids"], -100), answer], dim=1)
         given["input_ids"] = torch.cat([given["input_ids"], answer], dim=1)
     return given | {"attention_mask": torch.ones_like(given["input_ids"])}
@@ -169,4 +172,5 @@ class Stock:
         asked = given["input_ids"][0]
         room = limit - int((asked != self.model.config.audio_token_id).sum())
         ids = self.model.generate(**given, do_sample=False, max_new_tokens=room, eos_token_id=tokenizer.eos_token_id)
-        return tokenizer.decode(ids[0, len(asked) :]).removesuffix(tokenizer.eos_token).strip()
+        text = tokenizer.decode(ids[0, len(asked) :]).removesuffix(tokenizer.eos_token)
+        return (text.rpartition("<asr_text>")[2] if self.name == "qwen3_asr" else text).strip()

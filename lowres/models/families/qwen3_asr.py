@@ -65,4 +65,8 @@ class Qwen3Asr(Native):
         return config
 
     def chat_spec(self) -> ChatSpec:
-        return super().chat_spec().model_copy(update={"prompt_is_system": True})
+        return (
+            super()
+            .chat_spec()
+            .model_copy(update={"prompt_is_system": True, "heading": ["language None", "<asr_text>"]})
+        )
