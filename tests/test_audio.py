@@ -91,8 +91,16 @@ def test_one_channel_at_another_speed(tmp_path):
     np.testing.assert_allclose(wave[200:], tone(0.5, 1_100)[200:], atol=1e-3)
 
 
-def test_damage_is_found_by_the_check_or_else_on_reading(tmp_path):
-    path = tmp_path / "a.flac"
+def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(1), 16_000)
+    content = (tmp_path / "a.wav").read_bytes()
+    (tmp_path / "a.wav").write_bytes(content[:40] + b"\x00\xf0\xff\x7f" + content[44:])
+    assert whole(tmp_path / "a.wav").samples == 16_000
+
+
+@pytest.mark.parametrize("name", ["a.flac", "a.wav"])
+def test_damage_is_found_by_the_check_or_else_on_reading(tmp_path, name):
+    path = tmp_path / name
     soundfile.write(path, chirp(16_000, 3), 16_000)
     clip = whole(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])

@@ -234,6 +234,12 @@ def test_a_list_with_weights_roots_and_paths_from_another_machine(read, project,
         (lines([cut("0.wav", "a", 0.5, duration=0.2)]), "reaches outside the cut"),
         (lines([cut("0.wav", "a", 0.5, type="PaddingCut")]), "PaddingCut is not supported"),
         (lines([{"audio": {"array": [0.1]}, "text": "a"}]), "samples inside the row are not supported"),
+        (lines([conversation("<image>", "b", image="a.png")]), "`image` are not supported"),
+        (lines([{"messages": [{"role": "assistant", "content": "a", "tool_calls": [1]}]}]), "tool calls"),
+        (
+            lines([{"audio": "0.wav", "text": "a"}] * 100 + [{"audio": "0.wav", "text": "a", "question": "b"}]),
+            "has `question`",
+        ),
         ('{"audio": "0.wav", "response": NaN}', "`response` is empty"),
         ("audio,text\n0.wav,low, very low", "3 cells, and the header 2"),
     ],
@@ -264,6 +270,7 @@ ROW = '{"audio": "0.wav", "response": "low"}'
         ("audio,text\n0.wav,café".encode("cp1252"), "rows:2: this line is not UTF-8"),
         ('audio,text\n0.wav,"low\n1.wav,high', "rows:2: the quotes"),
         ('audio\ttext\n0.wav\t"low\n1.wav\thigh"', "rows:2: the quotes"),
+        ('audio,text\n0.wav,"low\n1.wav,a 12"', "rows:2: the quotes"),
         ("0.wav,low\n", "header line"),
         ("audio,text,caption\n", "`text` or `caption` could each be the response"),
     ],
@@ -272,6 +279,49 @@ ROW = '{"audio": "0.wav", "response": "low"}'
 def test_a_file_that_cannot_be_read_says_why(read, text, message):
     with pytest.raises(LowresError, match=message):
         read("rows", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        (lines([conversation("<speech>a", "low", speech="0.wav")]), {}),
+        (lines([conversation("a", "low", mine="0.wav")]), {"columns": {"audio": "mine"}}),
+        (lines([conversation("<audio>", "low", audios="0.wav")]), {"prompt": "a"}),
+        ("clip,question,answer\n0.wav,a,low", {"columns": {"audio": "clip", "response": "answer"}}),
+        ("[draft] mine\nFile,my,own,export\naudio,prompt,text\n0.wav,a,low", {}),
+        (
+            lines([cut("0.wav", "low", 0.5, supervisions=[{"text": "low"}, {"text": "high", "channel": 1}])]),
+            {"prompt": "a"},
+        ),
+    ],
+)
+def test_rows_that_are_easy_to_misread(read, rules, text, keys):
+    assert [spelt(rules, row) for row in examples(read("rows", text, **keys))] == [
+        ["<|im_start|>user@a<|im_start|>assistant", "low"]
+    ]
+
+
+def test_parquet_answers_are_text_whatever_their_type(read, tmp_path, rules):
+    about = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["dog", "cat"]}}}}
+    columns = {"audio": ["0.wav"], "label": [1], "raw": [b"low"], "share": pa.array([0.1], pa.float32())}
+    parquet.write_table(pa.table(columns, metadata={"huggingface": json.dumps(about)}), tmp_path / "a.parquet")
+    found = [spelt(rules, *examples(read("a.parquet", columns={"response": name})))[1] for name in list(columns)[1:]]
+    assert found == ["cat", "low", "0.1"]
+
+
+def test_an_index_follows_a_link_and_a_nearer_file(read, tmp_path):
+    def found():
+        return Path(examples(read("set/a.json"))[0]["clips"][0]["path"]).parent.name
+
+    (tmp_path / "v1").mkdir()
+    shutil.copy(tmp_path / "0.wav", tmp_path / "v1")
+    (tmp_path / "now").symlink_to("v1")
+    read("set/a.json", lines([{"audio_filepath": "now/0.wav", "text": "low"}]))
+    (tmp_path / "now").unlink()
+    (tmp_path / "now").symlink_to((tmp_path / "v1").rename(tmp_path / "v2"))
+    assert found() == "v2"
+    shutil.copytree(tmp_path / "v2", tmp_path / "set" / "now")
+    assert found() == "now"
 
 
 def test_a_stated_format_settles_what_content_would_not(read):

@@ -87,7 +87,7 @@ def _described(name: str, data: CheckedData, found: Statistics) -> Iterator[str]
         yield f"  text     up to {found.most_tokens:,} tokens"
     for number, bar in enumerate(found.histogram):
         length = -(-bar["rows"] * _BAR_WIDTH // max(other["rows"] for other in found.histogram))
-        span = f"{bar['from_seconds']:5.1f} to {bar['to_seconds']:5.1f} s"
+        span = f"{bar['from_seconds']:6.2f} to {bar['to_seconds']:6.2f} s"
         yield f"  {'' if number else 'lengths':<8}{span} {bar['rows']:>10,} {'#' * int(length)}".rstrip()
     if found.outliers:
         yield f"  outliers {counted(found.outliers, 'row')} far longer than the rest; the longest:"

@@ -75,7 +75,10 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
 def _require_decoded(text: str, path: Path, first_line: int) -> None:
     if ("\0" in text or not text.isascii()) and (found := _UNDECODED.search(text)):
         line = first_line + text.count("\n", 0, found.start())
-        raise LowresError("this line is not UTF-8 text", where=f"{shown(path)}:{line}", fix=_SAVE_AS_UTF8)
+        problem = (
+            "this line holds a zero byte, so it is not text" if found[0] == "\0" else "this line is not UTF-8 text"
+        )
+        raise LowresError(problem, where=f"{shown(path)}:{line}", fix=_SAVE_AS_UTF8)
 
 
 def _encoding(start: bytes) -> str:

@@ -36,6 +36,8 @@ class CheckedData:
     def notes(self) -> list[str]:
         found = [manifest.problems for manifest in self.manifests]
         on_files = [f"{shown(Path(manifest.file))}: {note}" for manifest in self.manifests for note in manifest.notes]
+        if len(self.index) and not self.index.column("samples").any():
+            on_files.append("warning: no row has any audio; if they should, name its key in `data.columns`")
         return on_files + problems.notes_on(found, self.spec)
 
     def refusal(self) -> LowresError | None:

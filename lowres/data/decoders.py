@@ -1,5 +1,6 @@
 """Audio files' own samples: through libsndfile, which is quick to seek, and through FFmpeg for all else."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -14,6 +15,9 @@ from lowres.errors import LowresError
 
 # Containers that hold their own audio. FFmpeg also opens playlists, which would have it read other files and URLs.
 _CONTAINERS = "aac,ac3,aiff,amr,ape,asf,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,wav,wv"
+# libsndfile reads what there is of a WAV, and only logs that its header promised more.
+_WAV_CLAIM = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_LENGTH_UNKNOWN = 2**30  # a program that writes to a pipe claims about 2 GiB or 4
 _ID3_HEADER = 10
 # The frame that states an MP3's length comes first after its tags.
 _MP3_HEADER = 256
@@ -40,7 +44,9 @@ class _Sndfile:
     def header(self) -> Header:
         file = self._file
         # A download that was cut short still has its whole header.
-        if file.frames > 0 and not len(self.read(file.frames - 1, 1)):
+        claim = _WAV_CLAIM.search(file.extra_info)
+        cut_short = claim and 1.01 * int(claim[2]) < int(claim[1]) < _LENGTH_UNKNOWN
+        if cut_short or (file.frames > 0 and not len(self.read(file.frames - 1, 1))):
             raise ValueError("it ends before its header says")
         return Header(file.frames, self.rate, file.channels)
 

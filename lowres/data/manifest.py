@@ -1,5 +1,6 @@
 """Tell a manifest's format from its content, and open it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from lowres.config.text_files import blocks
 from lowres.data.containers import json_records, kaldi, parquet, tables
 from lowres.data.fields import Fields, plain_name
 from lowres.data.layouts.base import Layout
-from lowres.data.layouts.columns import AUDIO_NAMES, ColumnLayout, column_layout
+from lowres.data.layouts.columns import AUDIO_NAMES, RESPONSE_NAMES, ColumnLayout, column_layout
 from lowres.data.layouts.lhotse import CutLayout
 from lowres.data.layouts.messages import LISTS, MessageLayout
 from lowres.data.problems import Problem
@@ -23,6 +24,7 @@ from lowres.errors import LowresError, counted
 Record = str | Fields | Row | BadRowError
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _RECORDS_LOOKED_AT = 100
+_LIKE_JSON = re.compile(r"^\s*(\{|\[\s*([\[\]{\"]|$))", re.MULTILINE)
 # Their tools run in a recipe's folder, somewhere above the manifest.
 _PATHS_FROM_ABOVE = ("kaldi", "lhotse", "nemo")
 
@@ -82,13 +84,12 @@ def open_manifest(source: Source) -> Manifest:
         if source.format == "parquet" or _begins_with(path, parquet.MAGIC):
             names = parquet.column_names(path)
             layout = _layout(names, source)
-            return Manifest(path, parquet.records(path, layout.keys), layout, _notes(layout, names))
+            texts = (layout.response, layout.prompt) if isinstance(layout, ColumnLayout) else ()
+            return Manifest(path, parquet.records(path, layout.keys, texts), layout, _notes(layout, names))
         start = next((text for block in blocks(path, 2**16) if (text := block.lstrip())), "")
         if not start:
             raise LowresError("the file is empty", fix="add rows")
-        if source.format in ("csv", "tsv") or not any(
-            line.lstrip().startswith(("{", "[")) for line in start.split("\n")[:3]
-        ):
+        if source.format in ("csv", "tsv") or not _LIKE_JSON.search("\n".join(start.split("\n", 3)[:3])):
             return _open_table(path, source)
         return _open_json(path, source, start)
     except LowresError as error:
@@ -107,7 +108,7 @@ def _inside(folder: Path) -> list[Path]:
         raise LowresError(problem, where=shown(folder), fix=f"name one, as in `{folder.name}/{splits[0]}-*.parquet`")
     if not shards:
         problem = f"this folder has no wav.scp, {', '.join(_METADATA)} or Parquet files"
-        raise LowresError(problem, where=shown(folder), fix="name the manifest itself")
+        raise LowresError(problem, where=shown(folder), fix="name the manifest itself, or the subfolder of one split")
     return shards
 
 
@@ -119,7 +120,7 @@ def _begins_with(path: Path, magic: bytes) -> bool:
 
 def _open_table(path: Path, source: Source) -> Manifest:
     audio = {plain_name(source.columns.audio)} if source.columns and source.columns.audio else AUDIO_NAMES
-    header = tables.find_header(path, audio, "\t" if source.format == "tsv" else tables.DELIMITERS)
+    header = tables.find_header(path, [audio, RESPONSE_NAMES], "\t" if source.format == "tsv" else tables.DELIMITERS)
     layout = column_layout(header.names, source)
     literal = header.delimiter == "\t" and (source.format == "commonvoice" or "client_id" in header.names)
     above = [f"passing over {counted(header.line - 1, 'line')} above the header"] if header.line > 1 else []
@@ -155,11 +156,16 @@ def _open_json(path: Path, source: Source, start: str) -> Manifest:
 
 
 def _layout(names: list[str], source: Source) -> Layout:
-    told = source.columns or source.format not in (None, "parquet") or {"audio", "response"} <= set(names)
+    told = (
+        (source.columns and source.columns.response)
+        or source.format not in (None, "parquet")
+        or {"audio", "response"} <= set(names)
+    )
     if source.format == "lhotse" or (not told and ("supervisions" in names or "tracks" in names)):
         return CutLayout(source.prompt or "")
     if source.format == "messages" or (not told and any(name in names for name in LISTS)):
-        return MessageLayout()
+        audio = source.columns.audio if source.columns else None
+        return MessageLayout(audio and plain_name(audio), source.prompt or "")
     if (
         not told
         and ("recording_id" in names or {"sources", "sampling_rate"} <= set(names))

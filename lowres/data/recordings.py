@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,8 +55,9 @@ class Finder:
             else:
                 tried = self._candidates(origin.text)
                 there = next((candidate for candidate in tried if os.path.exists(candidate)), None)  # noqa: PTH110
-                watched = list(stamps([there] if there else tried))
                 path = (there or next(iter(tried))).resolve()
+                # A nearer file may yet appear, and a link may come to lead elsewhere.
+                watched = list(stamps(dict.fromkeys([*takewhile(lambda it: it != there, tried), there or path, path])))
                 folder = tried[there] if there else None
             return Probe(Recording(str(path), read_header(path)), watched or list(stamps([path])), folder)
         except AudioError as error:

@@ -1,12 +1,13 @@
 """Parquet, as Hugging Face datasets saves it."""
 
+import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import parquet
+from pyarrow import compute, parquet
 
 from lowres.config.locations import shown
 from lowres.data.extracted import keep
@@ -22,12 +23,30 @@ def column_names(path: Path) -> list[str]:
         return [plain_name(name) for name in file.schema_arrow.names]
 
 
-def records(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, Fields]]:
+def records(path: Path, wanted: Collection[str], texts: Collection[str]) -> Iterator[tuple[int, Fields]]:
+    """The columns among `texts` are given as text, whatever their type."""
     with _opened(path) as file:
         columns = [name for name in file.schema_arrow.names if plain_name(name) in wanted]
-        rows = (row for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns) for row in batch.to_pylist())
-        for number, row in enumerate(rows, start=1):
-            yield number, by_plain_name([(name, _with_files(value)) for name, value in row.items()])
+        about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        features, number = about.get("info", {}).get("features", {}), 0
+        for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns):
+            cells = [
+                _as_text(batch[name], features.get(name))
+                if plain_name(name) in texts
+                else map(_with_files, batch[name].to_pylist())
+                for name in columns
+            ]
+            for row in zip(*cells, strict=True):
+                yield (number := number + 1), by_plain_name([*zip(columns, row, strict=True)])
+
+
+def _as_text(column: pa.Array, feature: Any) -> list[Any]:
+    if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        names = dict(enumerate(feature.get("names", ())))
+        return [names.get(label) for label in column.to_pylist()]
+    if pa.types.is_floating(column.type):
+        column = compute.if_else(compute.is_nan(column), None, column)
+    return (column if pa.types.is_nested(column.type) else column.cast(pa.large_string())).to_pylist()
 
 
 def _with_files(value: Any) -> Any:
@@ -43,5 +62,5 @@ def _opened(path: Path) -> Iterator[parquet.ParquetFile]:
     try:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             yield file
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise LowresError(f"cannot read the Parquet file: {error}", where=shown(path), fix="copy it again") from error

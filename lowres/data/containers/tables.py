@@ -1,7 +1,8 @@
 """CSV and TSV, as programs and spreadsheets save them."""
 
 import csv
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from lowres.errors import LowresError
 
 DELIMITERS = "\t,;|"
 _MOST_LINES_ABOVE_HEADER = 20
+_AUDIO_FILE = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|webm|sph|aiff?)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Header:
     names: list[str]
 
 
-def find_header(path: Path, audio_names: Collection[str], delimiters: str) -> Header:
-    """The first line that names an audio column or, failing that, the one with the most cells."""
+def find_header(path: Path, wanted: list[set[str]], delimiters: str) -> Header:
+    """The line with a name from most of these sets and then, the most cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     candidates = [
         Header(
@@ -37,7 +39,7 @@ def find_header(path: Path, audio_names: Collection[str], delimiters: str) -> He
     ]
     return max(
         candidates,
-        key=lambda it: (len(it.names) > 1 and any(name in audio_names for name in it.names), sum(map(bool, it.names))),
+        key=lambda it: (sum(not names.isdisjoint(it.names) for names in wanted), sum(map(bool, it.names))),
     )
 
 
@@ -61,7 +63,7 @@ def records(path: Path, header: Header, *, literal_quotes: bool) -> Iterator[tup
                         f"it has {len(cells)} cells, and the header {width}; quote text that holds {header.delimiter!r}"
                     ),
                 )
-            elif header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in written):
+            elif any("\n" in cell and _swallows_a_row(cell, header.delimiter) for cell in written):
                 raise csv.Error("a quote runs on into the next row")
             elif any(cells) and not _repeats(header, written):
                 yield number, by_plain_name([*zip(header.names, cells + [None] * width, strict=False)])
@@ -73,6 +75,11 @@ def records(path: Path, header: Header, *, literal_quotes: bool) -> Iterator[tup
             fix="quote the whole cell and double the quotes in it; "
             "in a TSV, `data.format: commonvoice` takes them as text",
         ) from error
+
+
+def _swallows_a_row(cell: str, delimiter: str) -> bool:
+    later = cell.partition("\n")[2]
+    return delimiter in later and (delimiter == "\t" or bool(_AUDIO_FILE.search(later)))
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:

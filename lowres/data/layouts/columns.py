@@ -32,8 +32,10 @@ _TOOLS = {
     "paths": _Names(("path",), _RESPONSES, _PROMPTS),
 }
 AUDIO_NAMES = {name for names in _TOOLS.values() for name in names.audio}
+RESPONSE_NAMES = set(_RESPONSES)
 # Left unread, these would change what a row means.
-_TELLING = (*_PROMPTS, "start", "end", "start_time", "end_time", "stop")
+_TIMES = {f"{edge}{unit}" for edge in ("start", "begin", "end", "stop") for unit in ("", "_time", "_s", "_sec", "_ms")}
+_TELLING = {*_PROMPTS, *_TIMES, "input"}
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,19 @@ class ColumnLayout:
     duration: str
     end: str | None
     default_prompt: str
+    unforeseen: frozenset[str]  # telling keys that the first rows did not have, and so that no note names
 
     @property
     def keys(self) -> Collection[str]:
-        return {self.audio, self.response, self.prompt, self.offset, self.duration, self.end or "", "input"}
+        return {
+            self.audio,
+            self.response,
+            self.prompt,
+            self.offset,
+            self.duration,
+            self.end or "",
+            "input" * (self.name == "ltu"),
+        }
 
     def row(self, fields: Fields) -> Row:
         inner = value_of(fields, self.audio)
@@ -59,6 +70,12 @@ class ColumnLayout:
         response, prompt = required_text(fields, self.response), text_of(fields, self.prompt)
         if self.prompt not in fields:
             self._refuse_misspelt_prompt(fields)
+        if not self.unforeseen.isdisjoint(fields) and (
+            late := sorted(self.unforeseen.intersection(fields) - set(self.keys))
+        ):
+            raise BadRowError(
+                f"it has `{late[0]}`, which the first rows have not; list such rows as a file of their own"
+            )
         if self.name == "commonvoice" and not all(
             (text_of(fields, name) or "0").isdigit() for name in ("up_votes", "down_votes")
         ):
@@ -106,12 +123,16 @@ def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
         return [stated[role]] if role in stated else [name for name in getattr(_TOOLS[tool], role) if name in names]
 
     tools = [source.format] if source.format in _TOOLS else list(_TOOLS)
+    if len(tools) > 1 and stated.keys() & {"audio", "response"}:  # which say nothing of the tool
+        tools = [
+            tool for tool in _TOOLS if tool != "native" and set(found(tool, "audio")) & set(_TOOLS[tool].audio)
+        ] + ["table"]
     tool = next((tool for tool in tools if tool and found(tool, "audio") and found(tool, "response")), None)
     if tool is None:
         missing = [role for role in ("audio", "response") if not any(found(tool, role) for tool in tools if tool)]
         example = ", ".join(f"{role}: NAME" for role in missing or ("audio", "response"))
         raise LowresError(
-            f"cannot tell where the {' and the '.join(missing or ('audio', 'response'))} are among: "
+            f"cannot find the {' or the '.join(missing or ('audio', 'response'))} among its columns: "
             f"{', '.join(list(names)[:20])[:300]}",
             fix=f"give the file a header line if it has none, and name the columns with `data.columns: {{{example}}}`",
         )
@@ -130,4 +151,5 @@ def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
         duration=stated.get("duration", "duration"),
         end=stated.get("end"),
         default_prompt=source.prompt or "",
+        unforeseen=frozenset(() if tool == "native" else _TELLING - set(names)),
     )

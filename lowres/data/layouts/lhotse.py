@@ -24,13 +24,12 @@ class CutLayout:
         if not isinstance(recording, dict):
             raise BadRowError("a cut with no `recording` is not supported: features alone will not do")
         duration = seconds_of(fields, "duration")
-        origin, channel = _source(recording, value_of(fields, "channel"))
+        origin, channel = _source(recording, _channels(fields) or ["0"])
         segment = Segment(origin, seconds_of(fields, "start") or 0.0, duration, channel, _speed(recording))
         return Row((segment,), (Exchange(("", self.prompt), _transcript(fields, duration)),))
 
 
-def _source(recording: Fields, channel: Any) -> tuple[Origin, int | None]:
-    wanted = channel if isinstance(channel, list) else [channel or "0"]
+def _source(recording: Fields, wanted: list[Any]) -> tuple[Origin, int | None]:
     for source in objects_of(recording, "sources"):
         held = source.get("channels")
         if not isinstance(held, list) or not all(one in held for one in wanted):
@@ -59,9 +58,17 @@ def _speed(recording: Fields) -> float:
     return speed
 
 
+def _channels(fields: Fields) -> list[Any]:
+    channel = value_of(fields, "channel")
+    return channel if isinstance(channel, list) else [channel] * (channel is not None)
+
+
 def _transcript(fields: Fields, duration: float | None) -> str:
     spoken = []
     for supervision in objects_of(fields, "supervisions"):
+        own = _channels(supervision)
+        if own and _channels(fields) and not any(channel in _channels(fields) for channel in own):
+            continue  # it is not heard
         start = seconds_of(supervision, "start") or 0.0
         end = start + (seconds_of(supervision, "duration") or 0.0)
         if start < -_SLACK_SECONDS or (duration and end > duration + _SLACK_SECONDS):

@@ -1,5 +1,7 @@
 """Conversations, as LLaMA-Factory, ms-swift and transformers' chat templates have them."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,19 +10,27 @@ from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
 
 LISTS = ("messages", "conversations")
 _MARK = "<audio>"
+_AUDIO_KEYS = ("audios", "audio", "audio_path", "audio_paths", "audio_file", "audio_filepath", "wav", "speech")
+_OTHER_MEDIA = ("images", "image", "videos", "video", "tools")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
 class MessageLayout:
+    audio: str | None  # the key that `data.columns` names
+    prompt: str  # for a user's turn that has a clip and no text
     name = "messages"
-    keys = (*LISTS, "audios", "audio", "system", "images", "videos", "tools")
+
+    @property
+    def keys(self) -> Collection[str]:
+        return {*LISTS, *_OTHER_MEDIA, *_AUDIO_KEYS, self.audio or "", "system", "offset"}
 
     def row(self, fields: Fields) -> Row:
-        for kind in ("images", "videos", "tools"):
-            if fields.get(kind) and fields[kind] != "[]":
-                raise BadRowError(f"rows with `{kind}` are not supported")
-        listed = value_of(fields, "audios") or value_of(fields, "audio") or []
+        for kind in (*_OTHER_MEDIA, "offset"):
+            if fields.get(kind) not in (None, "", [], "[]"):
+                raise BadRowError(f"conversations with `{kind}` are not supported")
+        key = self.audio or next((key for key in _AUDIO_KEYS if fields.get(key)), None)
+        listed = value_of(fields, key) or []
         paths = [_path(item) for item in (listed if isinstance(listed, list) else [listed])]
         turns = [_turn(message, paths) for message in objects_of(fields, LISTS[LISTS[0] not in fields])]
         system = _alone(turns.pop(0)) if turns and turns[0][0] == "system" else text_of(fields, "system") or None
@@ -41,15 +51,18 @@ class MessageLayout:
             exchanges[0] = Exchange(("",) * len(paths) + exchanges[0].asked, exchanges[0].response)
         elif marks != len(paths):
             raise BadRowError(f"it has {marks} of {_MARK}, and {len(paths)} in `audios`")
+        exchanges = [it._replace(asked=("", self.prompt)) if it.asked == ("", "") else it for it in exchanges]
         return Row(tuple(Segment(Origin(path)) for path in paths), tuple(exchanges), system)
 
 
 def _turn(message: Fields, paths: list[str]) -> tuple[str, tuple[str, ...]]:
     """The role, and the text around the clips. Clips that the message names itself are added to `paths`."""
     role = required_text(message, "from" if "from" in message else "role").strip().lower()
+    if message.get("tool_calls") or message.get("function_call"):
+        raise BadRowError("tool calls are not supported")
     name = "value" if "value" in message else "content"
     if not isinstance(message.get(name), list):
-        return _ROLES.get(role, role), tuple((text_of(message, name) or "").split(_MARK))
+        return _ROLES.get(role, role), tuple(re.split(f"{_MARK}|<speech>", text_of(message, name) or ""))
     texts = [""]
     for part in objects_of(message, name):
         kind = required_text(part, "type")
