@@ -71,8 +71,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", type=int, default=[10**6, 10**7])
     print(
-        "| Rows | Check | Memory | Against the first | Check again | Find a step | Find it grouped |\n"
-        + "|---" * 7
+        "| Rows | Check | Memory | Against the first | Check again | Find a step | Find it grouped | Dry run |\n"
+        + "|---" * 8
         + "|"
     )
     first = None
@@ -85,6 +85,7 @@ def main() -> None:
             seconds, memory, output = measured(*check)
             assert json.loads(output)["rows"] == rows
             later = [check, ("-c", FIND_STEP, stage), ("-c", FIND_STEP, stage, "data.group_by_audio=true")]
+            later.append(("-m", "lowres", "launch", "--profile", "1x24g", stage, "--dry-run", "--json"))
             times = " | ".join(f"{measured(*command)[0]:.1f} s" for command in later)
             first = first or seconds
             print(f"| {rows:,} | {seconds:.0f} s | {memory:.2f} GiB | {seconds / first:.1f}x | {times} |", flush=True)

@@ -6,9 +6,11 @@ from functools import cache
 import pytest
 import torch
 
+from lowres.config.loading import load_profile, load_stage
+from lowres.plan.planner import Planner
 from tests.support.against_plain_loop import distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
-from tests.support.project import Project, final_weights, log_lines
+from tests.support.project import Project, final_weights, log_lines, profile_overrides
 
 ENGINES = {
     "one": {"devices": 1, "zero_stage": 0},
@@ -119,27 +121,29 @@ def trained(tmp_path_factory, assets, request):
     def kind(case):
         return ENGINES[case.engine]["devices"], ENGINES[case.engine]["zero_stage"] > 0
 
-    def depth(case):
-        return 1 + depth(case.after) if case.after else 0
-
     @cache
-    def plan(name):
+    def planned(name):
+        """With what it will leave, so that a chain of stages can share a launch."""
         case = ALL[name]
-        changes = stage_changes(case.stage, assets)
+        changes, parent = stage_changes(case.stage, assets), None
         if case.after:
-            changes["init_from"] = str(finished(case.after).run.path)
+            earlier, parent = planned(str(case.after))
+            changes["init_from"] = str(earlier.run.path)
         settings = {"optimizer": "sgd", "micro_batch_size": 2, **ENGINES[case.engine], **case.settings}
-        return project.plan(project.stage(name, **changes), **settings)
+        source = load_profile("cpu", profile_overrides(**settings))
+        stage = load_stage(project.stage(name, **changes)).stage
+        return Planner(stage, source.profile.tuning, parent, no_data=False).plan(source)
 
     @cache
     def launch(group):
-        names = [name for name, case in ALL.items() if (kind(case), depth(case)) == group]
-        return launch_together([plan(name) for name in names if name in selected])
+        return launch_together(
+            [planned(name)[0] for name, case in ALL.items() if kind(case) == group and name in selected]
+        )
 
     def finished(case):
-        output = launch((kind(case), depth(case)))
-        assert plan(str(case)).run.finished, output
-        return plan(str(case))
+        output, (plan, _) = launch(kind(case)), planned(str(case))
+        assert plan.run.finished, output
+        return plan
 
     return finished
 

@@ -18,6 +18,7 @@ from lowres.errors import LowresError
 from lowres.launch.stages import plan_stages
 from lowres.plan.plan import Plan
 from lowres.train.checkpoints import Saved
+from tests.support import tiny
 from tests.support.project import REPOSITORY, Project
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
@@ -43,6 +44,18 @@ def test_a_finished_run_still_starts_a_stage_and_answers(stored):
     assert stored.plan(stored.stage(init_from="run")).record.lora.alpha == 8
     with pytest.warns(UserWarning, match="cut at the token limit"):
         assert lowres.load(stored.folder / "run").generate(stored.assets / "0.wav", max_new_tokens=3)
+
+
+def test_an_export_still_opens(tmp_path, assets):
+    folder = shutil.copytree(V1.with_name("export-v1"), tmp_path / "export")
+    for part, model in (("encoder", "whisper"), ("llm", "llama")):
+        shutil.copytree(assets / model, folder / part)
+    save_file(
+        {"projector.output.weight": torch.zeros(64, 128), "projector.output.bias": torch.ones(64)},
+        folder / "weights.safetensors",
+    )
+    with pytest.warns(UserWarning, match="cut at the token limit"):
+        assert lowres.load(folder).generate(tiny.tone(0.5))
 
 
 def test_a_plan_still_opens(stored):

@@ -3,13 +3,11 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
-
-from tokenizers import Tokenizer
 
 from lowres.config.schema import Schema
 from lowres.data.rows import BadRowError, Exchange, Row
 from lowres.errors import counted
+from lowres.models.token_backends import PythonTokenizer, RustTokenizer
 
 # Among token ids, the place of the row's next clip.
 AUDIO = -1
@@ -51,7 +49,7 @@ class ChatFormat:
 
     def __init__(self, spec: ChatSpec) -> None:
         self.spec = spec
-        self._backend = _Rust(spec.tokenizer) if spec.tokenizer else _Python(spec.model, spec.trusted)
+        self._backend = RustTokenizer(spec.tokenizer) if spec.tokenizer else PythonTokenizer(spec.model, spec.trusted)
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
         self._given, self._lead_in = lru_cache(4096)(self._spell_given), lru_cache(self._find_lead_in)
@@ -184,30 +182,3 @@ def one_exchange(exchanges: Sequence[Exchange]) -> tuple[str, str]:
     if len(exchanges) > 1 or len(asked) != 2 or asked[0]:
         raise BadRowError("only one clip and then one question are supported by this model")
     return asked[1], response
-
-
-class _Rust:
-    def __init__(self, definition: str) -> None:
-        self._tokenizer = Tokenizer.from_str(definition)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-    def ids(self, text: str, plain: bool = False) -> list[int]:
-        self._tokenizer.encode_special_tokens = plain
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-
-    def text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False)
-
-
-class _Python:
-    def __init__(self, model: str, trusted: bool) -> None:
-        from transformers import AutoTokenizer
-
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
-
-    def ids(self, text: str, plain: bool = False) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids
-
-    def text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids)

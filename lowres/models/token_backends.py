@@ -1,0 +1,32 @@
+"""Text to ids and back. With `plain`, what looks like a special token is spelt out."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+
+class RustTokenizer:
+    def __init__(self, definition: str) -> None:
+        self._tokenizer = Tokenizer.from_str(definition)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def ids(self, text: str, plain: bool = False) -> list[int]:
+        self._tokenizer.encode_special_tokens = plain
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
+class PythonTokenizer:
+    def __init__(self, model: str, trusted: bool) -> None:
+        from transformers import AutoTokenizer
+
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
+
+    def ids(self, text: str, plain: bool = False) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids
+
+    def text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)
