@@ -57,7 +57,9 @@ def recipes(folder: Path) -> None:
     profiles = "1x8g", "1x24g", "4x24g", "1x32g-v100", "2x32g-v100"
     print(f"| Stage | Trains | {' | '.join(f'`{name}`' for name in profiles)} |\n" + "|---" * (2 + len(profiles)) + "|")
     quieten_transformers()
-    for stage in sorted(locations.shipped("recipes").glob("ltu*/stage*.yaml")):
+    for stage in (
+        path for name in ("ltu-as", "ltu") for path in sorted(locations.shipped("recipes").glob(f"{name}/stage*"))
+    ):
         models = {"llm": "Vicuna-7B"} | ({"encoder": "whisper-large-v1"} if stage.parent.name == "ltu-as" else {})
         keys = [f"model.{key}={save_config(folder / name, SHAPES[name])}" for key, name in models.items()]
         plans = plan_on_profiles(load_stage(stage, keys, need_data=False), [*map(load_profile, profiles)], no_data=True)

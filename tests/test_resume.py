@@ -100,9 +100,19 @@ def runs(tmp_path_factory, assets):
         "many": {"cap": f"{1.02 * evaluation / 1024:f}KiB"},
         "tight": {"cap": f"{(training + evaluation) // 2048}KiB"},
     }
-    # Paused between its checkpoint and its evaluation. Its rate is so high that the last step is not the best.
-    watched = {"max_steps": 6, "learning_rate": 0.3, "eval": {"steps": 2, "metrics": ["loss", "cer"]}}
-    stage = project.stage("watched", **watched, data={"eval": str(assets / "eval.jsonl"), "max_tokens": 40})
+    # Paused between its checkpoint and its evaluation. It gets worse, on answers that it is never taught.
+    watched = {
+        "max_steps": 6,
+        "learning_rate": 0.03,
+        "schedule": "constant",
+        "eval": {"steps": 2, "metrics": ["loss", "cer"]},
+    }
+    unseen = [{"audio": str(assets / f"{number}.wav"), "prompt": "", "response": "ZQXJKVBZQX"} for number in range(3)]
+    stage = project.stage(
+        "watched",
+        **watched,
+        data={"eval": str(tiny.write_rows(project.folder / "unseen.jsonl", unseen)), "max_tokens": 40},
+    )
     begun.append(project.plan(stage))
     pauses["watched"] = {"pause_after": 2}
     gone = with_a_clip_gone_bad(project)
