@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from llamafactory.train.tuner import run_exp
 from transformers import TrainerCallback
@@ -15,7 +16,9 @@ class Clock(TrainerCallback):
         self.times: list[float] = []
         self.losses: list[float] = []
 
-    def on_train_begin(self, *_: object, **__: object) -> None:
+    def on_train_begin(self, *_: object, model: Any, train_dataloader: Any, **__: object) -> None:
+        model(**next(iter(train_dataloader))).loss.backward()  # a pass to warm up, as lowres has its probe
+        model.zero_grad()
         self.times.append(time.perf_counter())
 
     def on_log(self, *_: object, logs: dict, **__: object) -> None:
