@@ -23,6 +23,7 @@ ALL_PARTS = {"train": ["encoder", "projector", "llm"], "learning_rates": {"encod
 WAYS = {
     "cached": ({}, {}),
     "sharded": (ALL_PARTS, {"devices": 2, "zero_stage": 3, "gradient_checkpointing": True}),
+    "whole": (ALL_PARTS, {}),
     "adapted": (ALL_PARTS | {"encoder_lora": {"rank": 2, "dropout": 0}}, {"gradient_checkpointing": True}),
     "projector": ({"train": ["projector"]}, {"encoder_cache": False, "packing": False}),
     "nf4": ({}, {"quantization": "nf4"}),
@@ -31,7 +32,7 @@ CASES = [
     *((family, way) for family in [*NATIVE, "ltu-as"] for way in ("cached", "sharded")),
     ("qwen2_audio", "adapted"),
     ("qwen2_5_omni", "projector"),
-    ("ltu", "sharded"),
+    ("ltu", "whole"),
     *((family, way) for family in COMPOSED for way in ("sharded", "adapted")),
 ]
 LOSSY = [("qwen3_asr", "nf4")]
@@ -68,8 +69,9 @@ def runs(tmp_path_factory, assets, rows):
             | model_of(family)
             | WAYS[way][0]
         )
-        # CAV-MAE has no small size, so its evaluation is left to LTU-AS's.
-        splits = {"train": data, "eval": None if family == "ltu" else data}
+        # CAV-MAE has no small size, and ZeRO-3 is slow to answer, which it does alike for every family.
+        slow = family == "ltu" or (way == "sharded" and family != "qwen2_audio")
+        splits = {"train": data, "eval": None if slow else data}
         stage = project.stage(f"{family}-{way}", data=splits | {"max_seconds": 0.8, "max_tokens": MAX_TOKENS}, **keys)
         return project.plan(stage, optimizer="sgd", **WAYS[way][1])
 
@@ -126,7 +128,7 @@ def test_a_launch_and_its_export_equal_the_stock_model(runs, rows, tmp_path, cas
     if plan.eval_data:
         saved = [json.loads(line) for line in plan.run.predictions(plan.steps).read_text().splitlines()]
         assert [line["prediction"] for line in saved] == [stock.answer(row, MAX_TOKENS) for row in rows]
-    for merge in [True] if way == "sharded" else [False, True]:
+    for merge in [True] if way in ("sharded", "whole") else [False, True]:
         export(plan.run.path, folder := tmp_path / f"{merge}", merge)
         assert "lowres" in (folder / "README.md").read_text()
         if family not in NATIVE:

@@ -102,12 +102,11 @@ def test_a_newer_or_damaged_run_is_named(stored, file, text, problem):
 
 
 def test_the_yaml_in_the_manual_and_the_recipes_loads(tmp_path):
-    (tmp_path / "train.jsonl").touch()
     stages = re.findall("```yaml\n(.*?)```", (REPOSITORY / "docs" / "stages.md").read_text(), re.DOTALL)
     for number, text in enumerate(stages, start=1):
         (tmp_path / f"stage{number}.yaml").write_text(text)
     files = [*tmp_path.glob("*.yaml"), *REPOSITORY.glob("recipes/*/stage*.yaml")]
-    assert len([load_stage(file, [f"data.train={tmp_path / 'train.jsonl'}"]) for file in files]) >= 6
+    assert len([load_stage(file, need_data=False) for file in files]) >= 17
     (profile,) = re.findall("```yaml\n(.*?)```", (REPOSITORY / "docs" / "profiles.md").read_text(), re.DOTALL)
     (tmp_path / "profile.yml").write_text(profile)
     assert load_profile(str(tmp_path / "profile.yml")).profile.devices == 2

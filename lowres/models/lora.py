@@ -1,7 +1,6 @@
 """LoRA adapters, by peft."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from peft import LoraConfig, inject_adapter_in_model
@@ -20,7 +19,7 @@ def usual_targets(model_type: str) -> list[str]:
     return list(_USUAL_TARGETS.get(model_type, ["q_proj", "v_proj"]))
 
 
-def with_targets(spec: LoraSpec, usual: Sequence[str]) -> LoraSpec:
+def with_targets(spec: LoraSpec, usual: list[str] | tuple[str, ...]) -> LoraSpec:
     """Fill in the usual targets for the architecture, where the stage names none."""
     return spec.model_copy(update={"targets": sorted(set(spec.targets or usual))})
 

@@ -13,7 +13,7 @@ from lowres.engines.precision import TORCH_DTYPES
 from lowres.errors import LowresError
 from lowres.models.checkpointing import checkpoint_layers
 from lowres.models.llm import mark_quantizable
-from lowres.models.lora import add_lora, with_targets
+from lowres.models.lora import add_lora, usual_targets, with_targets
 from lowres.models.stock import StockModel
 from lowres.plan.trace.hollow import UntraceableError
 from lowres.plan.trace.skeleton import Skeleton
@@ -36,7 +36,7 @@ def estimate_step(
         model = stock.skeleton(TORCH_DTYPES[settings.dtype])
         mark_quantizable(model)
         if lora:
-            adapters = add_lora(model, with_targets(lora, stock.config.model_type))
+            adapters = add_lora(model, with_targets(lora, usual_targets(stock.config.model_type)))
             for parameter in adapters if not settings.zero_stage else ():
                 parameter.data = parameter.data.float()  # as get_peft_model() leaves them
     checkpoint_layers(model, settings.gradient_checkpointing)
