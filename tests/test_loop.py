@@ -52,6 +52,9 @@ class FitSlope:
     def describe(self, example):
         return f"x = {example['x']}"
 
+    def stored_tensors(self, model):
+        return {"weight": model.weight}
+
     def untrained_tensors(self):
         return {}
 
@@ -85,7 +88,9 @@ def fit(project):
         engine.start(model, {model.weight: start}, weight_decay=0, max_grad_norm=0, rates={})
         with Reporter(project.folder / "metrics.jsonl", plan.steps) as reporter, meter.watching():
             trained = {"weight": model.weight}
-            job = Job(plan, task or FitSlope(factors), engine, trained, meter, reporter, Control(), Limits(2, None))
+            job = Job(
+                plan, task or FitSlope(factors), engine, trained, meter, reporter, Control(), Limits(2, None), model
+            )
             if hasattr(task, "dummy_batch"):
                 probe(job)
             if saved:

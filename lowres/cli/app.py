@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lowres.cli import cache, data, profile
+from lowres.cli import cache, data, profile, task
 from lowres.cli.compare import compare
 from lowres.cli.doctor import doctor
 from lowres.cli.estimate import estimate
@@ -25,6 +25,7 @@ for command in (launch, compare, estimate, generate, export, init, doctor):
 app.command("eval")(evaluate)
 app.add_typer(profile.app, name="profile")
 app.add_typer(data.app, name="data")
+app.add_typer(task.app, name="task")
 app.add_typer(cache.app, name="cache")
 
 

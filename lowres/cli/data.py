@@ -2,10 +2,11 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,11 +14,14 @@ from lowres.cli.options import Assignments
 from lowres.cli.output import note
 from lowres.config.loading import load_stage
 from lowres.config.locations import shown
-from lowres.data.checking import CheckedData
+from lowres.config.stage import Stage
+from lowres.data.checking import OWN_FORMAT, CheckedData
 from lowres.data.order import epoch_length
 from lowres.data.statistics import Statistics, in_both, note_on_overlap, statistics
 from lowres.errors import counted
 from lowres.tasks.audio_llm_data import check_split
+from lowres.tasks.own.data import read_examples
+from lowres.tasks.own.finding import blaming_task, make_task
 from lowres.tasks.text_rules_cache import text_rules
 
 app = typer.Typer(help="A stage's data.", no_args_is_help=True)
@@ -32,14 +36,10 @@ def check(
 ) -> None:
     """Show each row's problems, and the clips' lengths. Exits with 2 if a launch would refuse the data."""
     file = load_stage(stage, assignments or ())
-    spec, rules = file.stage.data, text_rules(file.stage)
-    notes = [f"the text's length is not checked: {rules}"] if isinstance(rules, str) else []
-    with file.document.locating_errors():
-        splits = {
-            name: check_split(spec, name, None if isinstance(rules, str) else rules)
-            for name in ("train", "eval")
-            if getattr(spec, name)
-        }
+    spec = file.stage.data
+    with file.document.locating_errors(), blaming_task(file.stage):
+        read, notes = _reader(file.stage)
+        splits = {name: read(name) for name in ("train", "eval") if getattr(spec, name)}
     shared = in_both(splits["train"].index, splits["eval"].index) if spec.eval else []
     notes += [text for data in splits.values() for text in data.notes] + ([note_on_overlap(shared)] if shared else [])
     if as_json:
@@ -56,6 +56,15 @@ def check(
     for data in splits.values():
         if error := data.refusal():
             raise error
+
+
+def _reader(stage: Stage) -> tuple[Callable[[Any], CheckedData], list[str]]:
+    if stage.task:
+        return partial(read_examples, make_task(stage), stage.data), []
+    rules = text_rules(stage)
+    if isinstance(rules, str):
+        return partial(check_split, stage.data, rules=None), [f"the text's length is not checked: {rules}"]
+    return partial(check_split, stage.data, rules=rules), []
 
 
 def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:
@@ -76,12 +85,15 @@ def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:
 
 
 def _described(name: str, data: CheckedData, found: Statistics) -> Iterator[str]:
-    yield f"data.{name}: {counted(found.rows, 'usable row')}, with {_duration(found.seconds)} of audio"
+    heard = data.manifests[0].format != OWN_FORMAT
+    yield f"data.{name}: {counted(found.rows, 'usable row')}" + f", with {_duration(found.seconds)} of audio" * heard
     for manifest, weight in zip(data.manifests, data.weights, strict=True):
         weighted = f", weight {weight:g}" if weight != 1 else ""
         yield f"  from     {shown(Path(manifest.file))} ({manifest.format}): {counted(manifest.rows, 'row')}{weighted}"
     if epoch_length(data.index) != found.rows:
         yield f"  epoch    {counted(epoch_length(data.index), 'example')}"
+    if not heard:
+        return
     yield f"  clips    {found.clips:,} ({_duration(found.clip_seconds)}); {found.rows_per_clip:.1f} rows a clip"
     if found.most_tokens:
         yield f"  text     up to {found.most_tokens:,} tokens"

@@ -11,7 +11,7 @@ import typer
 from lowres.cli.options import Assignments, Run, Trusted
 from lowres.cli.output import note, print_table, say
 from lowres.config import metrics_log
-from lowres.config.exports import find_trained
+from lowres.config.exports import require_trust
 from lowres.config.locations import absolute, shown
 from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
@@ -28,9 +28,10 @@ def evaluate(
     trusted: Trusted = False,
     assignments: Assignments = None,
 ) -> None:
-    """Measure a trained run: loss, WER, CER and exact match."""
+    """Measure a trained run: loss, WER, CER and exact match, or its task's own metrics."""
     folder = RunFolder.of_finished(absolute(run)).require_finished()
-    record, _ = find_trained(run, trusted=trusted)
+    record = folder.read_record()
+    require_trust(record, folder.path, trusted=trusted)
     with tempfile.TemporaryDirectory(prefix="lowres-") as scratch:
         overrides = [*([f"data.eval={data}"] if data else []), *(assignments or ())]
         plan = plan_evaluation(folder, record, profile, overrides, Path(scratch), note)

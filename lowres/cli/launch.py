@@ -23,6 +23,7 @@ from lowres.launch.preflight import require_machine, require_room
 from lowres.launch.sequence import check_sequence
 from lowres.launch.stages import PlannedStage, plan_stages, without_cache
 from lowres.launch.supervisor import supervise
+from lowres.launch.task_check import warnings_on_task
 from lowres.launch.workers import stall_seconds
 from lowres.plan.explain import describe, refusal
 
@@ -101,6 +102,8 @@ def _train(stage: PlannedStage) -> None:
     if stage.plan.fits is False:
         raise refusal(stage.plan, name)
     require_room(stage.plan, note)
+    for text in warnings_on_task(stage.file, stage.plan):
+        note(text)
     supervise(stage.plan, say)
     say(f"{name} finished: {shown(run.weights)}")
 

@@ -11,6 +11,6 @@ Assignments = Annotated[
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The output_dir of a finished stage.")]
 Trusted = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Allow a model that was trained with code of its own.")
+    bool, typer.Option("--trust-remote-code", help="Run the code that the run names: its model's own, or its task.")
 ]
 NoData = Annotated[bool, typer.Option("--no-data", help="Read no data: plan for data.max_seconds and data.max_tokens.")]

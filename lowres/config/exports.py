@@ -10,7 +10,6 @@ EXPORT_FILE = "lowres.json"
 
 
 def find_trained(path: Path, *, trusted: bool) -> tuple[ModelRecord, Path]:
-    """Such a folder may come from anyone, so its word is not enough to run the code in it."""
     path = absolute(path)
     if not (path / EXPORT_FILE).exists():
         final = RunFolder.of_finished(path).require_finished().final
@@ -19,10 +18,21 @@ def find_trained(path: Path, *, trusted: bool) -> tuple[ModelRecord, Path]:
         record, weights = read_stored(ModelRecord, path / EXPORT_FILE), path / WEIGHTS_FILE
         inside = {key: str(path / key) for key in record.model.sources}
         record = record.model_copy(update={"model": record.model.model_copy(update=inside)})
-    if record.model.trust_remote_code and not trusted:
+    if record.task:
         raise LowresError(
-            "this model runs code that comes with it",
+            f"this is a run of the task `{record.task}`, and only audio-LLMs answer prompts or are exported",
+            where=shown(path),
+            fix=f"load {shown(weights)} into the model that the task builds, as docs/tasks.md shows",
+        )
+    require_trust(record, path, trusted=trusted)
+    return record, weights
+
+
+def require_trust(record: ModelRecord, path: Path, *, trusted: bool) -> None:
+    """Such a folder may come from anyone, so its word is not enough to run the code that it names."""
+    if (record.model.trust_remote_code or record.task) and not trusted:
+        raise LowresError(
+            f"this run names the code of `{record.task}`" if record.task else "this model runs code that comes with it",
             where=shown(path),
             fix="if you trust that, pass --trust-remote-code, or `trust_remote_code=True` to `lowres.load`",
         )
-    return record, weights

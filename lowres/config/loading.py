@@ -1,8 +1,10 @@
 """From the names on the command line to checked stages and a checked profile."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lowres.config import locations
 from lowres.config.document import Document, Key, with_parents
@@ -11,6 +13,7 @@ from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
 from lowres.config.stage import SECONDS_HEARD, Stage
+from lowres.config.task_names import TaskName
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
 
@@ -62,10 +65,11 @@ def stage_from(path: Path, document: Document, assignments: Sequence[str], *, ne
     if stage.model.architecture and "max_seconds" not in stage.data.model_fields_set:
         document.put(("data", "max_seconds"), SECONDS_HEARD[stage.model.architecture])
     with document.locating_errors():
-        stage.model.require_one_form()
+        stage.require_one_kind()
         if stage.data.features and stage.model.architecture != "ltu-as":
             raise LowresError("`data.features` is for `architecture: ltu-as`", key="data.features", fix="remove it")
         _resolve_paths(document, need_data)
+        _resolve_task(document)
     return StageFile(path, Stage.model_validate(document.values), document)
 
 
@@ -114,6 +118,24 @@ def _resolve_paths(document: Document, need_data: bool) -> None:
                 f"the data {what} {shown(path)} does not exist", where=origin.where, fix=_advice_for_path(path)
             )
         document.put(key, model_name_or_folder(written, origin.folder, name) if key in _MODEL_KEYS else str(path))
+
+
+def _resolve_task(document: Document) -> None:
+    if written := document.get(("task",)):
+        document.put(("task",), str(TaskName.parse(written).found_from(document.origin(("task",)).folder)))
+    for name, value in (document.get(("task_args",)) or {}).items():
+        folder = document.origin(("task_args", name)).folder
+        document.put(("task_args", name), _with_paths(value, folder))
+
+
+def _with_paths(value: Any, folder: Path) -> Any:
+    """Only the task knows which of its arguments are paths, so one is text with a slash that names something."""
+    if isinstance(value, list):
+        return [_with_paths(item, folder) for item in value]
+    if isinstance(value, str) and "/" in value.rstrip("/") and "\0" not in value:
+        with suppress(OSError):  # too long to be a name
+            return str(path) if (path := absolute(value, folder)).exists() else value
+    return value
 
 
 def _data_keys(document: Document) -> tuple[list[Key], list[Key]]:

@@ -56,6 +56,10 @@ class ModelRecord(Schema):
     learnt: dict[str, Any]
 
     @property
+    def task(self) -> str | None:
+        return self.learnt.get("task")
+
+    @property
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self.learnt, sort_keys=True).encode()).hexdigest()[:16]
 

@@ -19,11 +19,11 @@ class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
+OneOrMore = Annotated[list[T], BeforeValidator(as_list), Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1)]
 # Begins the names of a union's members, which pydantic puts among the keys in an error.
 UNION_TAG = "\0"
@@ -147,7 +147,7 @@ def _advice_for_type(schema: type[Schema], detail: ErrorDetails) -> str | None:
     if kind == "model_type":
         return f"its keys are {', '.join(_fields(annotation_at(schema, detail['loc'])))}"
     if kind == "dict_type":
-        return "write it like `{/their/folder: /my/folder}`"
+        return "write it like `{/their/folder: /my/folder}`" if "audio_remap" in detail["loc"] else None
     if value is None:
         return "give it a value, or remove the line"
     if kind == "string_type":

@@ -1,11 +1,13 @@
 """A stage: what is learnt, from which data, on any hardware."""
 
+from functools import reduce
 from typing import Annotated, Literal, get_args
 
 from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -13,9 +15,9 @@ from pydantic import (
     Tag,
 )
 
-from lowres.config.schema import UNION_TAG, Name, OneOrMore, Schema
+from lowres.config.schema import UNION_TAG, Name, OneOrMore, Schema, as_list
 from lowres.config.settings import Tuning
-from lowres.errors import LowresError
+from lowres.errors import LowresError, suggest
 
 Part = Literal["encoder", "projector", "llm"]
 Metric = Literal["loss", "wer", "cer", "exact_match"]
@@ -150,7 +152,7 @@ class LearningRates(Schema):
 class EvalSpec(Schema):
     steps: PositiveInt | None = None
     metrics: OneOrMore[Metric] = Field(default=list(get_args(Metric)))
-    best: Metric = "loss"
+    best: Name = "loss"
 
     @property
     def from_answers(self) -> list[Metric]:
@@ -159,9 +161,11 @@ class EvalSpec(Schema):
 
 class Stage(Schema):
     format_version: Literal[1] = 1
-    model: ModelSpec
+    model: ModelSpec = ModelSpec()
+    task: Name | None = None
+    task_args: dict[Name, JsonValue] = Field(default={})
     init_from: Name | None = None
-    train: OneOrMore[Part]
+    train: Annotated[list[Part], BeforeValidator(as_list)] = Field(default=[])
     tuning: Tuning | None = None
     lora: LoraSpec = LoraSpec()
     encoder_lora: LoraSpec | None = None
@@ -180,3 +184,31 @@ class Stage(Schema):
     save_minutes: PositiveFloat = 30.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     output_dir: Name
+
+    def require_one_kind(self) -> None:
+        """An audio-LLM or a task, with none of the other's keys."""
+        if self.task:
+            for key in _ONLY_FOR_AUDIO_LLMS:
+                *sections, name = key.split(".")
+                owner: Schema = reduce(getattr, sections, self)
+                if getattr(owner, name) != type(owner).model_fields[name].default:
+                    fix = "remove it; a task's own settings go under `task_args`"
+                    raise LowresError(f"`{key}` does not go with `task`", key=key, fix=fix)
+            return
+        if self.task_args:
+            raise LowresError("`task_args` needs a `task`", key="task_args", fix="add `task: my_module:MyTask`")
+        for key in ("model", "train"):
+            if key not in self.model_fields_set:
+                raise LowresError(f"`{key}` is missing", key=key, fix="add it; it has no default")
+        if not self.train:
+            raise LowresError("`train` is empty", key="train", fix="give it a value")
+        if self.eval.best not in get_args(Metric):
+            fix = suggest(self.eval.best, get_args(Metric))
+            raise LowresError(f"`eval.best` cannot be `{self.eval.best}`", key="eval.best", fix=fix)
+        self.model.require_one_form()
+
+
+_ONLY_FOR_AUDIO_LLMS = (
+    "model", "train", "tuning", "lora", "encoder_lora", "learning_rates", "eval.metrics", "data.max_tokens",
+    "data.features",
+)  # fmt: skip

@@ -15,6 +15,9 @@ from lowres.data.indexing import Indexed, indexed
 from lowres.data.manifest import manifests_in
 from lowres.errors import LowresError
 
+# Of a file that a task reads by itself.
+OWN_FORMAT = "task"
+
 
 @dataclass(frozen=True)
 class CheckedData:
@@ -36,7 +39,8 @@ class CheckedData:
     def notes(self) -> list[str]:
         found = [manifest.problems for manifest in self.manifests]
         on_files = [f"{shown(Path(manifest.file))}: {note}" for manifest in self.manifests for note in manifest.notes]
-        if len(self.index) and not self.index.column("samples").any():
+        read_here = all(manifest.format != OWN_FORMAT for manifest in self.manifests)
+        if read_here and len(self.index) and not self.index.column("samples").any():
             on_files.append("warning: no row has any audio; if they should, name its key in `data.columns`")
         return on_files + problems.notes_on(found, self.spec)
 
@@ -51,10 +55,21 @@ class CheckedData:
 
 
 def check(
-    spec: DataSpec, split: Literal["train", "eval"], tokenizer: RowTokenizer | None, tokenizer_digest: str
+    spec: DataSpec,
+    split: Literal["train", "eval"],
+    tokenizer: RowTokenizer | None,
+    tokenizer_digest: str,
+    *,
+    keeps_text: bool = False,
 ) -> CheckedData:
+    """Evaluation's text is always kept."""
+    require_unweighted(spec, split)
     sources = [manifest for source in spec.sources(split) for manifest in manifests_in(source)]
-    if split == "eval" and any(source.weight != 1 for source in sources):
-        raise LowresError("`data.eval` takes no weights: each row counts once", key="data.eval", fix="remove them")
-    manifests = [indexed(source, spec, tokenizer, tokenizer_digest, keeps_text=split == "eval") for source in sources]
+    keeps_text |= split == "eval"
+    manifests = [indexed(source, spec, tokenizer, tokenizer_digest, keeps_text=keeps_text) for source in sources]
     return CheckedData(spec, manifests, [source.weight for source in sources])
+
+
+def require_unweighted(spec: DataSpec, split: Literal["train", "eval"]) -> None:
+    if split == "eval" and any(source.weight != 1 for source in spec.sources(split)):
+        raise LowresError("`data.eval` takes no weights: each row counts once", key="data.eval", fix="remove them")

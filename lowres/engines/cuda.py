@@ -1,9 +1,12 @@
 """All that lowres asks of CUDA directly. Tests replace `visible_gpus`."""
 
+import copy
 import re
 import subprocess
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -44,12 +47,18 @@ def configure_kernels() -> None:
 
 
 def send(value: Any, device: torch.device) -> Any:
-    """Copy the tensors in nested lists and tuples to the device, without waiting for it to catch up."""
+    """Copy the tensors in any nest of lists, tuples, dicts and dataclasses to the device, without waiting for it."""
     if isinstance(value, torch.Tensor):
         # A copy on the CPU too, where the meter only sees what its own thread makes.
         return (value.pin_memory() if device.type == "cuda" else value).to(device, non_blocking=True, copy=True)
     if isinstance(value, list | tuple):
         return getattr(type(value), "_make", type(value))(send(item, device) for item in value)
+    if isinstance(value, dict | UserDict):
+        sent = copy.copy(value)
+        sent.update({key: send(item, device) for key, item in value.items()})
+        return sent
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{it.name: send(getattr(value, it.name), device) for it in fields(value) if it.init})
     return value
 
 

@@ -67,6 +67,6 @@ def set_loss_scale(engine: Any, scale: float, steps_at_scale: int) -> None:
     scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, steps_at_scale, -1
 
 
-def full_shape(parameter: nn.Parameter) -> tuple[int, ...]:
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
     """A sharded parameter's own shape is (0,)."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))

@@ -12,9 +12,9 @@ def cache_shortfall(plan: Plan) -> str | None:
     if not plan.cache_bytes or plan.cache_bytes <= room:
         return None
     # Only now is it worth finding out which clips are there already, which takes torch.
-    from lowres.tasks.audio_llm import AudioLlmTask
+    from lowres.tasks.selection import open_task
 
-    cache = AudioLlmTask.of(plan.stage, plan.record).cache(plan)
+    cache = open_task(plan.stage, plan.record.lora, plan.record.encoder).cache(plan)
     assert cache
     entries = cache.entries(plan.examples_used())
     needed = sum(cache.count_bytes(entry) for entry in entries if cache.key(entry) not in cache.shards)

@@ -8,7 +8,7 @@ from typing import Any
 from lowres.config.document import Document, Origin
 from lowres.config.loading import ProfileFile, StageFile, load_profile, stage_from
 from lowres.config.locations import shown
-from lowres.config.run_folder import PLAN_FILE, ModelRecord, RunFolder, read_stored
+from lowres.config.run_folder import PLAN_FILE, DamagedError, ModelRecord, RunFolder, read_stored
 from lowres.errors import LowresError
 from lowres.launch.cache_room import cache_shortfall
 from lowres.launch.preflight import require_machine
@@ -50,12 +50,15 @@ def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scra
         "max_tokens": record.max_tokens,
         "max_seconds": record.learnt["data.max_seconds"],
     }
+    what: dict[str, Any] = {"model": record.model.model_dump(), "train": "projector"}
     if stored := next((path for folder in (run.path, run.final) if (path := folder / PLAN_FILE).exists()), None):
-        data = read_stored(Plan, stored).stage.data.model_dump()
-    values = {
-        "model": record.model.model_dump(),
+        stage = read_stored(Plan, stored).stage
+        data = stage.data.model_dump()
+        what = stage.model_dump(include={"task", "task_args"}) if record.task else what
+    elif record.task:
+        raise DamagedError(run.path / PLAN_FILE, "it says where the task is")
+    values = what | {
         "init_from": str(run.path),
-        "train": "projector",
         "data": data | {"train": str(run.path)},  # any path that exists, until the evaluation's is known
         "batch_size": _ROWS_IN_A_STEP,
         "max_steps": 1,

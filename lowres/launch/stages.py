@@ -15,6 +15,7 @@ from lowres.launch.importing import with_checkpoint_imported
 from lowres.launch.plan_cache import CachedPlan
 from lowres.plan.lineage import Outcome, differences
 from lowres.plan.plan import Plan
+from lowres.tasks.own.finding import blaming_task
 
 if TYPE_CHECKING:
     from lowres.plan.planner import Planner
@@ -39,10 +40,11 @@ def plan_stages(
     outcomes: dict[Path, Outcome] = {}
     planned = []
     for given in files:
-        with given.document.locating_errors():
+        with given.document.locating_errors(), blaming_task(given.stage):
             file, imported = with_checkpoint_imported(given)
             parent = _parent(file, outcomes)
-            cache = CachedPlan(file.stage, source, parent, rehearse=rehearse, no_data=no_data) if dry_run else None
+            reusable = dry_run and not file.stage.task  # whose code may have changed
+            cache = CachedPlan(file.stage, source, parent, rehearse=rehearse, no_data=no_data) if reusable else None
             cached = cache.read() if cache else None
             plan, outcome = cached or _planner(file, source, parent, no_data).plan(source, rehearse=rehearse)
             if cache and not cached:
@@ -63,7 +65,7 @@ def without_cache(stage: PlannedStage, source: ProfileFile, reason: str, *, rehe
 
 
 def plan_on_profiles(file: StageFile, sources: Sequence[ProfileFile], *, no_data: bool) -> list[Plan]:
-    with file.document.locating_errors():
+    with file.document.locating_errors(), blaming_task(file.stage):
         file, _ = with_checkpoint_imported(file)
         parent = _parent(file, {})
         by_tuning = {source.profile.tuning: source for source in sources}

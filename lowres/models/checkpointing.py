@@ -1,6 +1,7 @@
 """What layers keep for the backward pass, and what they compute again."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lowres.engines.base import VARIANT
+from lowres.errors import LowresError
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _QUANTIZED_PRODUCTS = ("bitsandbytes::gemm_4bit", "bitsandbytes::int8_scaled_mm", "bitsandbytes::int8_mixed_scaled_mm")
@@ -39,7 +41,42 @@ def checkpoint_encoder(encoder: nn.Module, share: float) -> None:
         _recompute(layer)
 
 
-def _whole(share: float, layers: list[Any]) -> int:
+def checkpoint_any(model: nn.Module, layers: Sequence[nn.Module], share: float) -> None:
+    """For a model that is not lowres's own. `layers` are those that may be recomputed."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+    places = {layer: (stack, at) for stack in stacks for at, layer in enumerate(stack)}
+    if strays := [type(layer).__name__ for layer in layers if layer not in places]:
+        problem = f"`layers` gave a {strays[0]} that is in no ModuleList or Sequential of the model"
+        raise LowresError(problem, key="task", fix="put it in one, or leave it out")
+    for layer in layers[: _whole(share, layers)]:
+        if isinstance(layer, GradientCheckpointingLayer):
+            _recompute(layer)
+        else:
+            stack, at = places[layer]
+            stack[at] = _Recomputed(layer)
+
+
+def unwrapped_name(name: str) -> str:
+    return name.replace(".recomputed_layer.", ".")
+
+
+class _Recomputed(nn.Module):
+    gradient_checkpointing = True
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.recomputed_layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        """torch's own stacks look inside their layers."""
+        inner = super().__getattr__("recomputed_layer")
+        return inner if name == "recomputed_layer" else getattr(inner, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(partial(self.recomputed_layer, **kwargs), *args, use_reentrant=False)
+
+
+def _whole(share: float, layers: Sequence[Any]) -> int:
     return math.ceil(share * len(layers) - 1e-6)
 
 

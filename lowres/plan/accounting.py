@@ -61,13 +61,15 @@ class Accountant:
             "activations": phases["training"] - self._beside_pass,
             "overhead": required - peak,
         }
+        if self._forecaster.task.traits.generates:
+            phases["generation"] = self._generation_bytes()
         memory = Memory(
             peak_bytes=round(peak),
             required_bytes=required,
             available_bytes=self._hardware.memory_bytes,
             host_bytes=round(self._host_bytes(peak)),
             parts={name: round(size) for name, size in parts.items()},
-            phases={name: round(size) for name, size in (phases | {"generation": self._generation_bytes()}).items()},
+            phases={name: round(size) for name, size in phases.items()},
         )
         return Account(memory, budget, probes, self._answers_at_a_time() if fits else 1)
 

@@ -79,6 +79,7 @@ class Chooser:
         best = self._with_whole_layers(fastest)
         selective = fastest.changed(selective_checkpointing=True)
         allowed = True in self._profile.selective_checkpointing and not conflict(selective, self._hardware.gpu)
+        allowed &= "selective_checkpointing" not in self._forecaster.task.unsupported()
         # With every layer checkpointed whole, it would have none to work on.
         could_help = self._seconds(selective) < best.seconds if best.fits else best.settings.gradient_checkpointing < 1
         if allowed and could_help:

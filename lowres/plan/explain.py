@@ -19,8 +19,8 @@ def describe(plan: Plan) -> str:
     )
     start = f", from {shown(Path(stage.init_from))}" if stage.init_from else ""
     rows = {
-        "model": [stage.model.summary],
-        "trains": [f"{parts}: {counts.trainable:,} of {counts.total:,} parameters{start}"],
+        "task" if stage.task else "model": [plan.record.task or stage.model.summary],
+        "trains": [f"{parts and f'{parts}: '}{counts.trainable:,} of {counts.total:,} parameters{start}"],
         "data": [_data(plan)],
         "runs as": [f"{plan.summary}; {plan.world_size} x {plan.device}, micro-batches of {micro_batches(plan)}"],
         "speed": [", ".join(_speedups(plan))] if plan.encoder_cache or plan.packing else [],
@@ -57,6 +57,7 @@ def _data(plan: Plan) -> str:
     stage = plan.stage
     if plan.train_data is None or plan.steps is None:
         limits = f"{stage.data.max_seconds:g} s and {stage.data.max_tokens} tokens"
+        limits = "the task's largest example" if stage.task else limits
         return f"not read: planned for {limits}, in steps of {stage.batch_size}"
     return f"{counted(plan.train_data.examples, 'example')}; {counted(plan.steps, 'step')} of {stage.batch_size}"
 

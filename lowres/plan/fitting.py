@@ -37,11 +37,14 @@ def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_ad
     notes = []
     if not forecaster.layers(settings) and False not in profile.gradient_checkpointing:
         notes.append("this model has no layers that can be checkpointed, so `gradient_checkpointing` is off")
-    notes += [reason for name, reason in forecaster.task.unsupported().items() if getattr(profile, name)]
-    if (
-        chosen.fits
-        and Hardware(hardware.gpu, 1, hardware.memory_bytes).tensor_bytes < account.memory.phases["generation"]
-    ):
+    notes += [why for name, why in forecaster.task.unsupported().items() if why and _asks_for(profile, name)]
+    if forecaster.why_measured:
+        notes.append(
+            f"this step cannot be traced ({forecaster.why_measured}), "
+            "so its memory was measured on real batches of one and two examples, on the CPU in fp32"
+        )
+    alone = Hardware(hardware.gpu, 1, hardware.memory_bytes)
+    if chosen.fits and alone.tensor_bytes < account.memory.phases.get("generation", 0):
         notes.append("the trained model will not fit on one of these devices; `lowres generate --cpu` does without")
     if not account.answers_at_a_time:
         notes.append(
@@ -50,6 +53,11 @@ def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_ad
     rejected = [_reason(option, chosen, hardware) for option in choice.passed_over]
     advice = advise(forecaster, profile, workload) if with_advice and not chosen.fits else []
     return Fit(settings, chosen.fits, account, rejected, advice, notes)
+
+
+def _asks_for(profile: Profile, setting: str) -> bool:
+    allowed = getattr(profile, setting)
+    return Settings.model_fields[setting].default not in (allowed if isinstance(allowed, list) else [allowed])
 
 
 def _cautious(forecaster: Forecaster, profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:

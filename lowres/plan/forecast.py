@@ -1,8 +1,11 @@
 """Traces of a task's passes under any settings, each made once."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import nn
 
 from lowres.config.gpus import Gpu
 from lowres.config.profile import Profile
@@ -11,8 +14,9 @@ from lowres.data.batching import Sizes
 from lowres.engines.memory_share import Inventory
 from lowres.engines.precision import TORCH_DTYPES
 from lowres.plan.trace.kernels import FLASH_CAPABILITY
+from lowres.plan.trace.measuring import Measurer
 from lowres.plan.trace.skeleton import Skeleton, Trace
-from lowres.tasks.protocol import Task
+from lowres.tasks.protocol import TaskProtocol
 
 Pass = Literal["training", "evaluation", "generation"]
 
@@ -25,13 +29,15 @@ class Encoding(NamedTuple):
 
 
 class Forecaster:
-    def __init__(self, task: Task[Any]) -> None:
+    def __init__(self, task: TaskProtocol[Any]) -> None:
         self.task = task
+        self.why_measured: str | None = None
         self._skeletons: dict[Any, Skeleton] = {}
         self._traces: dict[Any, Trace] = {}
 
     def choices(self, profile: Profile) -> list[Settings]:
-        return [settings.changed(**dict.fromkeys(self.task.unsupported(), False)) for settings in profile.choices()]
+        off = {name: Settings.model_fields[name].default for name in self.task.unsupported()}
+        return list(dict.fromkeys(settings.changed(**off) for settings in profile.choices()))
 
     def inventory(self, settings: Settings) -> Inventory:
         return self._skeleton(settings.changed(gradient_checkpointing=1.0)).inventories[settings.quantization]
@@ -47,15 +53,39 @@ class Forecaster:
         kernels = _has_flash(gpu), settings.quantization, settings.zero_stage == 3
         key = (skeleton, kernels, settings.shared_prefixes, kind, sizes, count)
         if key not in self._traces:
-            self._traces[key] = skeleton.trace(
-                lambda: self.task.dummy_batch(sizes, count, settings),
-                {"training": self.task.loss, "evaluation": self.task.metrics, "generation": self.task.predict}[kind],
+            self._traces[key] = self._traced_or_measured(kind, skeleton, settings, gpu, sizes, count)
+        return self._traces[key]
+
+    def _traced_or_measured(
+        self, kind: Pass, skeleton: Skeleton, settings: Settings, gpu: Gpu | None, sizes: Sizes, count: int
+    ) -> Trace:
+        task = self.task
+
+        def traced(forward: Callable[[nn.Module, Any], Any]) -> Trace:
+            return skeleton.trace(
+                lambda: task.dummy_batch(sizes, count, settings),
+                forward,
                 settings,
                 gpu,
                 autocast_to="fp32" if settings.zero_stage else settings.dtype,
                 gradients="buffered" if kind == "training" else None,
             )
-        return self._traces[key]
+
+        forward = {"training": task.loss, "evaluation": task.metrics, "generation": task.predict}[kind]
+        if not task.traits.measurable:
+            return traced(forward)
+        # Metrics often decode the model's output, which takes little memory, and cannot be traced.
+        for attempt in () if self.why_measured else dict.fromkeys([forward, task.loss]):
+            try:
+                return traced(attempt)
+            except Exception as error:  # a real fault comes again when the step is run
+                reason = (str(error).splitlines() or [type(error).__name__])[0]
+        self.why_measured = self.why_measured or reason
+        return self._measurer.trace(settings.gradient_checkpointing, sizes, count, training=kind == "training")
+
+    @cached_property
+    def _measurer(self) -> Measurer:
+        return Measurer(self.task)
 
     def encoding(self, settings: Settings, gpu: Gpu | None, sizes: Sizes) -> Encoding:
         if (cache := self.task.cache(settings)) is None:
@@ -84,7 +114,7 @@ class Forecaster:
             model = self.task.build(settings, torch.device("meta"))
             if settings.zero_stage:
                 model.to(TORCH_DTYPES[settings.dtype])  # as the ZeRO engine does
-            self._skeletons[key] = Skeleton(model)
+            self._skeletons[key] = Skeleton(model, fold=self.task.traits.uniform_layers)
         return self._skeletons[key]
 
 

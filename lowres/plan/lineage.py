@@ -1,5 +1,6 @@
 """What a stage inherits through `init_from`, and what tells it from any other stage."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,14 @@ from lowres.config.profile import Profile
 from lowres.config.run_folder import ModelRecord, OwnEncoder, RunFolder, Shapes
 from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import LoraSpec, Stage
+from lowres.config.task_names import TaskName
 from lowres.errors import LowresError
 
 _BEFORE_THE_KEY_EXISTED = {"data.group_by_audio": False}
 # These are only recorded when they are set, so that a stage without them keeps its fingerprint.
-_WHEN_SET = ("model.architecture", "model.pretrained", "model.trust_remote_code", "encoder_lora", "learning_rates")
+_WHEN_SET = (
+    "model.architecture", "model.pretrained", "model.trust_remote_code", "encoder_lora", "learning_rates", "task",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ def what_is_learnt(
     values = stage.model_dump(exclude={"format_version", "output_dir", "save_steps", "save_minutes", "eval"})
     values["data"] = {"train": data_fingerprint, **stage.data.model_dump(include={"max_seconds", "group_by_audio"})}
     values |= {
+        "task": stage.task and TaskName.parse(stage.task).short,
+        "task_args": {name: json.dumps(value) for name, value in stage.task_args.items()},  # so that 0 counts as set
         "train": sorted(set(stage.train)),
         "tuning": tuning if "llm" in stage.train else None,
         "lora": lora.model_dump() if lora else None,

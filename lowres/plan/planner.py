@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import nn
 
 from lowres.config.loading import ProfileFile
 from lowres.config.profile import Profile
@@ -13,8 +14,7 @@ from lowres.config.stage import Part, Stage
 from lowres.data.checking import CheckedData
 from lowres.data.order import count_steps, epoch_length
 from lowres.data.statistics import in_both, note_on_overlap
-from lowres.models.composed import ComposedModel
-from lowres.models.tensor_names import by_stored_name, require_match
+from lowres.models.tensor_names import changed_by_training, require_match
 from lowres.plan.fitting import fit
 from lowres.plan.forecast import Forecaster
 from lowres.plan.lineage import (
@@ -28,7 +28,9 @@ from lowres.plan.lineage import (
 from lowres.plan.plan import ParameterCounts, Plan, PlannedData
 from lowres.plan.surprises import surprises
 from lowres.plan.workload import Workload
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.selection import open_task
+
+_META = torch.device("meta")
 
 
 class Planner:
@@ -37,20 +39,17 @@ class Planner:
     def __init__(self, stage: Stage, tuning: Tuning, parent: Outcome | None, *, no_data: bool) -> None:
         self._stage = stage
         self._parent = parent
-        self._task = AudioLlmTask(stage, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
+        self._task = open_task(stage, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
         self._forecaster = Forecaster(self._task)
-        model = self._task.build(Settings(device="cpu", tuning=tuning), torch.device("meta"))
-        assert isinstance(model, ComposedModel)
-        self._encoder_size = sum(parameter.numel() for parameter in model.frozen.parameters()) if model.frozen else 0
-        parameters = by_stored_name(model)
-        trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        tensors = self._task.stored_tensors(self._task.build(Settings(device="cpu", tuning=tuning), _META))
+        parameters = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
         self._counts = ParameterCounts(
-            trainable=sum(parameter.numel() for parameter in trained.values()),
-            total=sum(parameter.numel() for parameter in parameters.values()),
+            trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+            total=sum(parameter.numel() for parameter in parameters),
         )
-        self._shapes = {name: tuple(parameter.shape) for name, parameter in trained.items()}
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in changed_by_training(tensors).items()}
         if parent:
-            require_match(parent.shapes, model, "`init_from`")
+            require_match(parent.shapes, tensors, "`init_from`")
             self._shapes |= parent.shapes
         self._train_data = None if no_data else _accepted(self._task.read("train"))
         self._eval_data = _accepted(self._task.read("eval")) if stage.data.eval and not no_data else None
@@ -71,18 +70,18 @@ class Planner:
         notes += data_notes
         if train_data and self._eval_data and (shared := in_both(train_data.index, self._eval_data.index)):
             notes.append(note_on_overlap(shared))
-        notes += [*fitted.notes, *surprises(stage, settings, steps, self._random_parts)]
+        notes += [*self._task.notes(), *fitted.notes, *surprises(stage, settings, steps, self._random_parts)]
         notes += changes_from_parent(stage, settings, parent) if parent else []
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
             notes.append(
                 f"a clip has {self._rows_per_clip:.1f} rows on average; "
                 "with `data.group_by_audio: true` they would share a step, and the work on their audio"
             )
-        lora = self._task.blueprint.lora
+        lora = self._task.traits.lora
         record = ModelRecord(
             model=stage.model,
             lora=lora,
-            encoder=self._task.blueprint.own_encoder,
+            encoder=self._task.traits.own_encoder,
             dtype=settings.dtype,
             quantization=settings.quantization,
             prompt=stage.data.prompt,
@@ -93,7 +92,7 @@ class Planner:
             **settings.model_dump(),
             profile=source.name,
             fits=fitted.fits,
-            parameters=self._counts.model_copy(update={"cached": self._encoder_size * settings.encoder_cache}),
+            parameters=self._counts.model_copy(update={"cached": self._cached_parameters(settings)}),
             memory=fitted.account.memory,
             budget=fitted.account.budget,
             probes=fitted.account.probes,
@@ -115,7 +114,7 @@ class Planner:
     @property
     def _random_parts(self) -> list[Part]:
         """When the stage begins."""
-        random = self._task.blueprint.family.random_parts
+        random = self._task.traits.random_parts
         if self._parent is None:
             return list(random) if not self._stage.init_from else []
         return [
@@ -123,6 +122,10 @@ class Planner:
             for part in random
             if not any(name.startswith(f"{part}.") and ".lora_" not in name for name in self._parent.shapes)
         ]
+
+    def _cached_parameters(self, settings: Settings) -> int:
+        cache = self._task.cache(settings)
+        return sum(parameter.numel() for parameter in cache.build(_META).parameters()) if cache else 0
 
     def _cache_bytes(self, settings: Settings) -> int | None:
         cache = self._task.cache(settings)

@@ -27,10 +27,11 @@ from lowres.models.batches import AudioTextBatch
 from lowres.models.blueprint import Blueprint
 from lowres.models.chat import AUDIO
 from lowres.models.composed import ComposedModel
+from lowres.models.tensor_names import by_stored_name
 from lowres.tasks.answering import Answering
 from lowres.tasks.audio_llm_data import TextRules, check_split
 from lowres.tasks.cached_frames import CachedFrames
-from lowres.tasks.protocol import Tally
+from lowres.tasks.protocol import Tally, Traits
 
 _SIZES = ("samples", "context", "targets", "clip_count")
 
@@ -41,6 +42,14 @@ class AudioLlmTask:
     def __init__(self, stage: Stage, lora: LoraSpec | None, own_encoder: OwnEncoder | None = None) -> None:
         self._stage = stage
         self.blueprint = Blueprint(stage.model, lora, own_encoder)
+        self.traits = Traits(
+            uniform_layers=True,
+            generates=True,
+            higher_is_better=("exact_match",),
+            random_parts=tuple(self.blueprint.family.random_parts),
+            lora=self.blueprint.lora,
+            own_encoder=self.blueprint.own_encoder,
+        )
         self._caches: dict[Dtype, CachedFrames] = {}
         self._max_samples = round(stage.data.max_seconds * SAMPLE_RATE)
         limit = self.blueprint.encoder.max_samples
@@ -67,6 +76,12 @@ class AudioLlmTask:
         return self.blueprint.build(
             self._given_frames(settings), stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None
         )
+
+    def notes(self) -> list[str]:
+        return []
+
+    def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        return dict(by_stored_name(model))
 
     def untrained_tensors(self) -> dict[str, Tensor]:
         learns_whole = "encoder" in self._stage.train and self._stage.encoder_lora is None
@@ -149,6 +164,8 @@ class AudioLlmTask:
         return self.blueprint.batch(
             self.blueprint.blank_clips(count * clips, samples, self._given_frames(settings)), opening, rows, settings
         )
+
+    sample_batch = dummy_batch
 
     def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:
         return model(batch)

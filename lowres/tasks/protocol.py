@@ -1,4 +1,7 @@
-"""All that the planner, the batcher, the loop and the engines know about what is trained."""
+"""All that the planner, the batcher, the loop and the engines know about what is trained.
+
+Users write the smaller `lowres.Task`, of which `tasks/own` makes one of these.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -7,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lowres.config.run_folder import OwnEncoder
 from lowres.config.settings import Settings
+from lowres.config.stage import LoraSpec, Part
 from lowres.data.batching import Kinship, Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.index import Example, Index
@@ -26,7 +31,18 @@ class Tally(NamedTuple):
     """A metric's parts, which add up over batches and ranks. The metric is total / count."""
 
     total: Tensor | float
-    count: float  # type: ignore[assignment]
+    count: Tensor | float  # type: ignore[assignment]
+
+
+class Traits(NamedTuple):
+    uniform_layers: bool = False  # like modules in a list are run one after another, so a trace may fold them
+    measurable: bool = False  # if it cannot be traced, the planner may load its weights and run it
+    generates: bool = False  # `lowres generate` can use the trained model
+    higher_is_better: tuple[str, ...] = ()
+    random_parts: tuple[Part, ...] = ()  # those that have no pretrained weights
+    # With every default filled in, for the run's record:
+    lora: LoraSpec | None = None
+    own_encoder: OwnEncoder | None = None
 
 
 class MainThreadOnlyError(Exception):
@@ -89,12 +105,20 @@ class Predictor(Batcher[B], Protocol[B]):
     def score(self, record: dict[str, Any]) -> dict[str, Tally]: ...
 
 
-class Task(Batcher[B], Protocol[B]):
+class TaskProtocol(Batcher[B], Protocol[B]):
+    traits: Traits
+
     def read(self, split: Literal["train", "eval"]) -> CheckedData:
         """Check the stage's data, and list its examples."""
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         """The model, the same on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
+
+    def notes(self) -> list[str]:
+        """For the plan."""
+
+    def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        """The parameters, and the buffers that training may change, by the names under which they are saved."""
 
     def untrained_tensors(self) -> dict[str, Tensor]:
         """Random ones that stay frozen. They are saved with the trained ones, which are of no use without them."""
@@ -102,10 +126,13 @@ class Task(Batcher[B], Protocol[B]):
     def predictor(self) -> Predictor[Any] | None: ...
 
     def unsupported(self) -> dict[str, str]:
-        """The speed-ups among the settings that this model cannot take, each with the reason."""
+        """The settings that must stay off, each with the reason, which is empty if it goes without saying."""
 
     def cache(self, settings: Settings) -> Cache | None:
         """None unless `settings.encoder_cache`, with which `build` leaves the cached part out."""
+
+    def sample_batch(self, sizes: Sizes, count: int, settings: Settings) -> B:
+        """As `dummy_batch`, but of real examples where it can be."""
 
     def all_sizes(self, index: Index) -> np.ndarray:
         """A row of `sizes` for each example."""

@@ -46,7 +46,7 @@ class TrainedModel:
         self._model.to(self._device).eval()
         if weights:
             parameters = by_stored_name(self._model)
-            require_match(read_shapes(weights), self._model, shown(weights))
+            require_match(read_shapes(weights), parameters, shown(weights))
             with safe_open(weights, framework="pt") as file, torch.no_grad():
                 for name in file.keys():  # noqa: SIM118
                     parameters[name].copy_(file.get_tensor(name))

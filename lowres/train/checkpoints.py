@@ -1,8 +1,7 @@
 """Write and restore checkpoints. Tensors are whole and go by name, so any engine and world size can read them."""
 
-import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from lowres.config.checkpoints import KEPT, STATE_FILE, Checkpoint, Progress, St
 from lowres.config.locations import shown
 from lowres.config.run_folder import FORMAT_VERSION, DamagedError
 from lowres.engines.base import Engine
+from lowres.engines.deepspeed_internals import full_shape
 from lowres.engines.moments import MOMENTS
 from lowres.errors import ExitCode, LowresError, first_few
 from lowres.plan.lineage import differences
@@ -34,6 +34,16 @@ class Saved:
         self.state = checkpoint.read_state()
         files = [safe_open(path, framework="pt") for path in checkpoint.tensor_files]
         self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+    def weights_for(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A task's code, unlike its stage, may have changed unnoticed."""
+        stored = {name: self.tensor(name) for name in tensors if f"{_WEIGHT}/{name}" in self._files}
+        if misfits := [
+            name for name, it in tensors.items() if name not in stored or stored[name].shape != full_shape(it)
+        ]:
+            problem = f"the model has changed since its checkpoint, in these tensors:{first_few(misfits)}"
+            raise LowresError(problem, fix="undo the change, or launch with --restart")
+        return stored
 
     def tensor(self, name: str, kind: str = _WEIGHT) -> Tensor:
         return self._files[f"{kind}/{name}"].get_tensor(f"{kind}/{name}")
@@ -123,7 +133,15 @@ def _gathered(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tensor]]:
     for kind, values in chain(kinds.items(), moments.items()):
         for name, value in zip(job.trained, values, strict=True):
             job.control.beat()
+            # Not isfinite(), which would allocate as much again.
+            if engine.rank == 0 and not all(end.isfinite() for end in value.aminmax()):
+                raise LowresError(
+                    f"{kind}/{name} is not finite, so no checkpoint was written",
+                    fix="lower `learning_rate`, and launch with --restart",
+                    exit_code=ExitCode.RUN_FAILED,
+                )
             yield f"{kind}/{name}", value
+    yield from ((f"{_WEIGHT}/{name}", value) for name, value in job.buffers().items())
 
 
 def _write(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path]:
@@ -135,12 +153,6 @@ def _write(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path
             held, size, number = {}, 0, number + 1
         held[key] = tensor.detach().cpu().numpy().copy()
         size += tensor.nbytes
-        if not math.isfinite(np.abs(held[key]).max()):
-            raise LowresError(
-                f"{key} is not finite, so no checkpoint was written",
-                fix="lower `learning_rate`, and launch with --restart",
-                exit_code=ExitCode.RUN_FAILED,
-            )
     yield _write_file(held, folder / f"tensors-{number}.safetensors")
 
 

@@ -25,8 +25,6 @@ from lowres.train.loading import Step
 from lowres.train.survival import surviving
 from lowres.train.weights import save_weights
 
-_HIGHER_IS_BETTER = ("exact_match",)
-
 
 def is_due(job: Job, step: int) -> bool:
     every = job.plan.stage.eval.steps
@@ -98,7 +96,7 @@ def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int
                 for record in sorted(job.engine.items_of_ranks(own), key=lambda it: places[it["file"], it["row"]]):
                     for name, tally in predictor.score(record).items():
                         totals[name] += float(tally.total)
-                        counts[name] += tally.count
+                        counts[name] += float(tally.count)
                     if file:
                         file.write(metrics_log.as_line(record))
                 job.reporter.progress(f"answered {(done := done + len(examples)):,} of {len(index):,} rows")
@@ -128,9 +126,8 @@ def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
         kept = json.loads(known.read_bytes()) if known.exists() else {}
         # `data.eval` may have changed on a resume, and a score on other rows is no measure.
         before = kept["metrics"].get(metric) if kept.get("data") == data else None
-        better = before is None or (
-            metrics[metric] > before if metric in _HIGHER_IS_BETTER else metrics[metric] < before
-        )
+        sign = -1 if metric in job.task.traits.higher_is_better else 1
+        better = before is None or sign * metrics[metric] < sign * before
     if not job.engine.total_of_ranks(better):
         return False
     # Its own fingerprint tells it from the stage's last weights.

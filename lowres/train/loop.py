@@ -1,6 +1,7 @@
 """The training loop."""
 
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import torch
 
 from lowres.config.checkpoints import Progress
 from lowres.config.locations import shown
-from lowres.data.index import Index
+from lowres.config.stage import Stage
+from lowres.data.index import Example, Index
 from lowres.data.order import steps_of
 from lowres.errors import ExitCode, LowresError
 from lowres.train.checkpoints import save_checkpoint
@@ -31,7 +33,7 @@ def train(job: Job, progress: Progress) -> None:
     index, saver, leaks = Index(Path(plan.train_data.index)), _Saver(job, progress), LeakWatch()
     steps = surviving(
         job,
-        lambda done: map(index.take, steps_of(plan.stage, index, done)),
+        partial(_examples_by_step, plan.stage, index),
         partial(add_gradient, job),
         done=progress.step,
     )
@@ -61,6 +63,12 @@ def train(job: Job, progress: Progress) -> None:
         if not engine.lockstep:
             saver.save(progress)
         raise
+
+
+def _examples_by_step(stage: Stage, index: Index, done: int) -> Iterator[list[Example]]:
+    """Each knows its step, to which a task may tie its noise."""
+    for number, positions in enumerate(steps_of(stage, index, done), done + 1):
+        yield [{**example, "step": number} for example in index.take(positions)]
 
 
 def _evaluate_between_steps(job: Job, step: int) -> None:

@@ -17,7 +17,7 @@ from lowres.engines.reading import Reading
 from lowres.errors import ExitCode, LowresError, counted
 from lowres.plan.hardware import FRAGMENTATION
 from lowres.plan.plan import ProbeBatch
-from lowres.tasks.protocol import Task
+from lowres.tasks.protocol import TaskProtocol
 from lowres.train.job import Job
 from lowres.train.survival import AFTER_RESTART, OutOfRoomError
 
@@ -80,7 +80,7 @@ def _requiring_gradients(job: Job) -> Iterator[None]:
     if unreached:
         raise LowresError(
             f"no gradient reaches {' or '.join(sorted(unreached))}",
-            fix="check `train` and `lora.targets`",
+            fix="freeze what the loss does not use" if job.plan.stage.task else "check `train` and `lora.targets`",
             exit_code=ExitCode.RUN_FAILED,
         )
 
@@ -109,7 +109,7 @@ def _rows_like(job: Job, batch: ProbeBatch) -> list[str]:
     return [job.task.describe(example) for example in index.take(alike[:5])]
 
 
-def _run(task: Task[Any], engine: Engine, batch: ProbeBatch, count: int) -> None:
+def _run(task: TaskProtocol[Any], engine: Engine, batch: ProbeBatch, count: int) -> None:
     inputs = task.dummy_batch(tuple(batch.sizes), count, engine.settings).to(engine.device)
     training = batch.phase == "training"
     with engine.precision(), nullcontext() if training else torch.no_grad():

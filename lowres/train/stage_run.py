@@ -3,6 +3,9 @@
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
+from typing import cast
+
+from torch import nn
 
 from lowres.config import metrics_log
 from lowres.config.checkpoints import Progress
@@ -16,9 +19,9 @@ from lowres.engines.meter import Meter, make_meter, watching_if_free
 from lowres.engines.reading import Reading
 from lowres.engines.selection import join
 from lowres.errors import LowresError
-from lowres.models.tensor_names import by_stored_name
+from lowres.models.tensor_names import changed_by_training
 from lowres.plan.plan import Plan
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.selection import open_task
 from lowres.train.caching import fill_cache
 from lowres.train.checkpoints import Saved, find_saved, restore_optimizer
 from lowres.train.control import Control
@@ -57,23 +60,25 @@ def run(plan_file: Path, control: Control) -> Engine:
 
 
 def _start(plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control: Control, saved: Saved | None) -> Job:
-    task = AudioLlmTask.of(plan.stage, plan.record)
+    task = open_task(plan.stage, plan.record.lora, plan.record.encoder)
     if cache := task.cache(plan):
         fill_cache(cache, plan, engine, reporter)
     model = task.build(plan, engine.device)
-    parameters = by_stored_name(model)
-    trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-    values = carried_tensors(plan) | ({name: saved.tensor(name) for name in trained} if saved else {})
+    tensors = task.stored_tensors(model)
+    trained = {name: it for name, it in tensors.items() if isinstance(it, nn.Parameter) and it.requires_grad}
+    values = carried_tensors(plan) | (saved.weights_for(changed_by_training(tensors)) if saved else {})
+    for name in [name for name in values if not isinstance(tensors[name], nn.Parameter)]:
+        tensors[name].copy_(values.pop(name))
     engine.start(
         model,
-        {parameters[name]: value for name, value in values.items()},
+        {cast(nn.Parameter, tensors[name]): value for name, value in values.items()},
         plan.stage.weight_decay,
         plan.stage.max_grad_norm,
         {part: rate / plan.stage.learning_rate for part, rate in plan.stage.learning_rates if rate},
     )
-    del values
+    del values, tensors
     reporter.event("start", 0, f"{plan.engine} on {plan.world_size} x {plan.device} is ready", **engine.facts())
-    job = Job(plan, task, engine, trained, meter, reporter, control, Limits(plan.micro_batch_size, plan.budget))
+    job = Job(plan, task, engine, trained, meter, reporter, control, Limits(plan.micro_batch_size, plan.budget), model)
     if not plan.only_evaluates:
         probe(job)
     if saved:

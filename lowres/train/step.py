@@ -1,10 +1,9 @@
 """One step's gradient."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from lowres.data.index import Example
+from lowres.engines.seeding import seed_everything, seed_from
 from lowres.train.job import Job
 from lowres.train.loading import Step
 
@@ -16,7 +15,7 @@ def add_gradient(job: Job, number: int, step: Step) -> Losses:
     """The device is not waited for."""
     task, engine = job.task, job.engine
     # Dropout then depends on the step and the rank, and on nothing that ran before.
-    torch.manual_seed(np.random.SeedSequence([job.plan.stage.seed, number, engine.rank]).generate_state(1)[0])
+    seed_everything(seed_from(job.plan.stage.seed, number, engine.rank))
     # Dividing by the whole step's count weights each target the same, however the step is split.
     targets = sum(map(task.count_targets, step.examples))
     losses = []

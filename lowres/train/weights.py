@@ -45,9 +45,9 @@ def save_weights(job: Job, run: RunFolder, record: ModelRecord, texts: dict[str,
             tensors[name] = value.to("cpu", copy=True).contiguous()
     job.control.tell(state="finishing")  # writing a large model may take longer than a stall
     if writes:
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        if not all(tensors[name].isfinite().all() for name in job.trained):
             raise LowresError("the last step left weights that are not finite", fix="lower `learning_rate`")
-        write_final(run, record, tensors, texts)
+        write_final(run, record, tensors | job.buffers(), texts)
 
 
 def write_final(run: RunFolder, record: ModelRecord, tensors: dict[str, Tensor], texts: dict[str, str]) -> None:

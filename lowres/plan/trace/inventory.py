@@ -55,5 +55,5 @@ def quantized_weights(model: nn.Module, quantization: Quantization) -> set[nn.Pa
 
 
 def checkpointed_layers(model: nn.Module) -> list[nn.Module]:
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
     return [layer for stack in stacks for layer in stack if getattr(layer, "gradient_checkpointing", False)]

@@ -1,0 +1,32 @@
+"""`lowres task`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowres.cli.options import Assignments
+from lowres.config.loading import load_stage
+from lowres.errors import ExitCode, LowresError
+from lowres.launch.task_check import checked_rules
+
+app = typer.Typer(help="Your own task.", no_args_is_help=True)
+
+
+@app.command()
+def check(
+    stage: Annotated[Path, typer.Argument(metavar="STAGE.yaml", help="A stage with a `task`.")],
+    assignments: Assignments = None,
+) -> None:
+    """Try a task on a few of its examples, on the CPU. Exits with 2 if it breaks a rule."""
+    file, broken = load_stage(stage, assignments or ()), False
+    if not file.stage.task:
+        raise LowresError("this stage has no `task`", where=str(stage), fix="add `task: my_module:MyTask`")
+    for rule, breach in checked_rules(file):
+        if breach is None:
+            print(f"ok      {rule}", flush=True)
+            continue
+        broken |= not breach.only_under_zero3
+        print(f"{'warning' if breach.only_under_zero3 else 'error':<8}{breach.problem}\n        fix: {breach.fix}")
+    if broken:
+        raise typer.Exit(ExitCode.BAD_INPUT)

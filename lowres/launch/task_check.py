@@ -1,0 +1,39 @@
+"""Hold a user's task to its contract."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lowres.config.loading import StageFile
+from lowres.errors import LowresError
+from lowres.plan.plan import Plan
+from lowres.tasks.own.finding import blaming_task
+
+if TYPE_CHECKING:
+    from lowres.tasks.own.contract import Breach
+
+# A larger model would hold a launch up for minutes.
+_MOST_PARAMETERS = 200_000_000
+
+
+def checked_rules(file: StageFile) -> Iterator[tuple[str, "Breach | None"]]:
+    from lowres.models.pretrained import quieten_transformers
+    from lowres.tasks.own.contract import Contract
+
+    quieten_transformers()
+    with file.document.locating_errors(), blaming_task(file.stage):
+        yield from Contract(file.stage).check()
+
+
+def warnings_on_task(file: StageFile, plan: Plan) -> Iterator[str]:
+    """Before a launch, which goes on: a breach may be meant, and a task may need a GPU."""
+    if not file.stage.task:
+        return
+    if plan.parameters.total > _MOST_PARAMETERS:
+        yield "the task's model is large, so its contract is left to `lowres task check`"
+        return
+    try:
+        for _, breach in checked_rules(file):
+            if breach and (plan.zero_stage == 3 or not breach.only_under_zero3):
+                yield f"warning: {breach.problem}\n  fix: {breach.fix}"
+    except LowresError as error:
+        yield f"warning: the task's contract could not be checked on the CPU: {error}"

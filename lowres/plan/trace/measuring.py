@@ -1,0 +1,59 @@
+"""In place of a trace: run one and two examples on the CPU, with real weights, and draw a line through them."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from lowres.config.settings import Settings
+from lowres.data.batching import Sizes
+from lowres.engines.meter import CpuMeter
+from lowres.engines.replicated import share_gradient_buffer
+from lowres.plan.trace.hollow import UntraceableError
+from lowres.plan.trace.skeleton import Trace
+from lowres.tasks.protocol import TaskProtocol
+
+_OPERATIONS_IN_A_MODULE = 5
+
+
+class Measurer:
+    """It runs in fp32, which overstates what half precision takes."""
+
+    def __init__(self, task: TaskProtocol[Any]) -> None:
+        self._task = task
+        self._models: dict[float, nn.Module] = {}
+        self._known: dict[Any, Trace] = {}
+        self._meter = CpuMeter(psutil.virtual_memory().available // 2)
+
+    def trace(self, share: float, sizes: Sizes, count: int, *, training: bool) -> Trace:
+        """`share` of the layers are checkpointed."""
+        for small in range(1, min(count, 2) + 1):
+            if (key := (share, sizes, small, training)) not in self._known:
+                self._known[key] = self._measured(*key)
+        one, last = (self._known[share, sizes, small, training] for small in (1, min(count, 2)))
+        # If the second example was lost in a temporary of the weights' size, the probe finds that out.
+        return replace(one, peak_bytes=one.peak_bytes + max(1, last.peak_bytes - one.peak_bytes) * (count - 1))
+
+    def _measured(self, share: float, sizes: Sizes, count: int, training: bool) -> Trace:
+        task, settings = self._task, Settings(device="cpu", gradient_checkpointing=share)
+        if share not in self._models:
+            self._models[share] = task.build(settings, torch.device("cpu"))
+            share_gradient_buffer([it for it in self._models[share].parameters() if it.requires_grad])
+        model, flops = self._models[share].train(training), FlopCounterMode(display=False)
+        try:
+            with self._meter.watching() as reading, nullcontext() if training else torch.no_grad():
+                batch = task.sample_batch(sizes, count, settings).to(torch.device("cpu"))
+                if training:
+                    with flops:
+                        loss = task.loss(model, batch)
+                    loss.backward()
+                else:
+                    task.metrics(model, batch)
+        except torch.OutOfMemoryError as error:
+            raise UntraceableError("and this host has too little memory to measure it") from error
+        operations = _OPERATIONS_IN_A_MODULE * len(list(model.modules()))
+        return Trace(reading.peak - reading.before, operations, 0, flops.get_total_flops())
