@@ -3,7 +3,7 @@
 import warnings
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lowres.tasks.trained import TrainedModel
@@ -19,3 +19,15 @@ def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: boo
 
     record, weights = find_trained(Path(path), trusted=trust_remote_code)
     return TrainedModel(record, weights, settings_for(record, warnings.warn, cpu=cpu))
+
+
+def training_arguments(kind: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:
+    """transformers' TrainingArguments, or its subclass `kind`, with the settings of `lowres run`'s profile.
+
+    `batch_size` is the examples of an optimizer step, on any hardware. Other `arguments` are passed on.
+    """
+    from transformers import TrainingArguments
+
+    from lowres.config.script_settings import trainer_keywords
+
+    return (kind or TrainingArguments)(**trainer_keywords(batch_size, arguments))

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import shipped_tasks, tiny
 from tests.support.project import Project
 
 
@@ -28,6 +28,7 @@ def assets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assets")
     tiny.save_models(folder)
     tiny.save_data(folder)
+    shipped_tasks.save_assets(folder)
     return folder
 
 

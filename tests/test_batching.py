@@ -59,8 +59,12 @@ def test_a_packed_micro_batch_pays_for_each_clip_once():
 
 
 def test_padded_micro_batches_are_of_like_lengths():
-    budget = MemoryBudget(room_bytes=10**6, grid=[[0, 100]], example_bytes=[0, 100])
-    assert split_step([(10,), (100,), (11,), (95,), (12,)], 1, 64, budget) == [[[1, 3], [4, 2, 0]]]
+    def split(room):
+        budget = MemoryBudget(room_bytes=room, grid=[[0, 100]], example_bytes=[0, 100])
+        return split_step([(10,), (100,), (11,), (95,), (12,)], 1, 64, budget)
+
+    assert split(500) == [[[1, 3], [4, 2, 0]]]
+    assert split(10**6) == [[[1, 3, 4, 2, 0]]]  # where the padding is too little to be worth a pass
 
 
 def test_grouped_steps_keep_each_group_together_and_their_size():

@@ -16,12 +16,14 @@ from lowres.cli.generate import generate
 from lowres.cli.init import init
 from lowres.cli.launch import launch
 from lowres.cli.output import say
+from lowres.cli.run import run
 from lowres.errors import LowresError
 from lowres.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (launch, compare, estimate, generate, export, init, doctor):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command("eval")(evaluate)
 app.add_typer(profile.app, name="profile")
 app.add_typer(data.app, name="data")

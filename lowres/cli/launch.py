@@ -1,6 +1,5 @@
 """`lowres launch`"""
 
-import hashlib
 import json
 import signal
 from pathlib import Path
@@ -8,17 +7,16 @@ from typing import Annotated
 
 import typer
 
-from lowres.cli.options import Assignments, NoData
+from lowres.cli.options import Assignments, Cpu, NoData, ProfileName
 from lowres.cli.output import note, say
-from lowres.config import locations
 from lowres.config.loading import ProfileFile, load_profile, load_stage
 from lowres.config.locations import absolute, shown
-from lowres.config.run_folder import PLAN_FILE, RunFolder
+from lowres.config.run_folder import RunFolder
 from lowres.config.run_lock import locked
 from lowres.config.sizes import memory_cap
 from lowres.errors import ExitCode, LowresError
 from lowres.launch.cache_room import cache_shortfall
-from lowres.launch.configs import prepare_launch
+from lowres.launch.configs import prepare_launch, scratch_folder
 from lowres.launch.preflight import require_machine, require_room
 from lowres.launch.sequence import check_sequence
 from lowres.launch.stages import PlannedStage, plan_stages, without_cache
@@ -33,11 +31,11 @@ _SECONDS_FOR_ORPHANS = 5
 
 def launch(
     stages: Annotated[list[Path], typer.Argument(metavar="STAGE.yaml...", help="Stage files, in order.")],
-    profile: Annotated[str, typer.Option(help="A shipped profile (4x24g, cpu, ...), one of your own, or a path.")],
+    profile: ProfileName,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, configs and command, and stop.")] = False,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="With --dry-run: write the configs here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print only each plan, as JSON.")] = False,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Rehearse a GPU profile on the CPU, in fp32.")] = False,
+    cpu: Cpu = False,
     restart: Annotated[
         bool, typer.Option("--restart", help="Set each stage's earlier run aside, and start over.")
     ] = False,
@@ -118,14 +116,7 @@ def _show(stage: PlannedStage, folder: Path, as_json: bool) -> None:
     elif stage.plan.fits is False:
         print(_summary(stage), flush=True)
     else:
-        configs = [f"# {shown(folder / name)}\n{text}" for name, text in prepared.files.items() if name != PLAN_FILE]
-        print(
-            _summary(stage) + "\n",
-            *configs,
-            f"# environment and command\n{prepared.shell_line}\n",
-            sep="\n",
-            flush=True,
-        )
+        print(_summary(stage), prepared.listing, sep="\n\n", flush=True)
     for text in stage.notes:
         note(text)
     if shortfall := cache_shortfall(stage.plan):
@@ -145,7 +136,7 @@ def _summary(stage: PlannedStage) -> str:
 def _dump_folder(stage: PlannedStage, planned: list[PlannedStage], dump: Path | None) -> Path:
     if dump is None:
         # The printed command needs its files somewhere, and a dry run leaves `output_dir` alone.
-        return locations.cache() / "plans" / hashlib.sha256(stage.plan.model_dump_json().encode()).hexdigest()[:12]
+        return scratch_folder(stage.plan.model_dump_json())
     if len(planned) == 1:
         return absolute(dump)
     stems = [other.file.path.stem for other in planned]

@@ -9,8 +9,9 @@ from lowres.config.schema import Schema
 # The lengths of an example that decide its cost, the weightiest first. Their meaning is the task's.
 Sizes = tuple[int, ...]
 
-# Beyond this, another pass costs less than the padding does.
-MAX_PADDED_COST = 1.25
+# Padding may add a share of a micro-batch and a share of the room. Beyond that, another pass costs less.
+_PADDING_OF_BATCH = 0.25
+_PADDING_OF_ROOM = 0.05
 
 
 class Kinship(NamedTuple):
@@ -115,7 +116,8 @@ class _Costs:
     def allow(self, batch: list[int]) -> bool:
         if self._budget is None:
             return True
-        return self.total(batch) <= min(self._budget.room_bytes, MAX_PADDED_COST * self.unpadded(batch))
+        room = self._budget.room_bytes
+        return self.total(batch) <= min(room, (1 + _PADDING_OF_BATCH) * self.unpadded(batch) + _PADDING_OF_ROOM * room)
 
 
 def _filled(share: list[int], most: int, costs: _Costs) -> Iterator[list[int]]:

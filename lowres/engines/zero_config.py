@@ -71,3 +71,16 @@ def _zero_section(settings: Settings, buckets: Buckets) -> dict[str, Any]:
     if settings.offload == "parameters":
         section["offload_param"] = host
     return section
+
+
+def trainer_config(settings: Settings) -> dict[str, Any]:
+    """For a user's script, whose model is unknown. Trainer fills in each `auto`."""
+    config = deepspeed_config(settings, MAX_BUCKET, 20 * MAX_BUCKET, 0.0)
+    config |= dict.fromkeys(
+        ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"],
+        "auto",
+    )
+    if settings.zero_stage == 3:
+        # Or save_model() writes no weights.
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    return config

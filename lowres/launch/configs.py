@@ -1,20 +1,23 @@
 """The files, environment and command that start a plan's workers."""
 
+import hashlib
 import io
 import json
 import os
 import shlex
 import sys
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 from ruamel.yaml import YAML
 
+from lowres.config import locations
 from lowres.config.locations import shown
 from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE
+from lowres.config.settings import Settings
 from lowres.engines.zero_config import deepspeed_config
 from lowres.errors import LowresError
 from lowres.plan.plan import Plan
@@ -32,6 +35,11 @@ class Launch:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         return " ".join([*settings, shlex.join(self.command)])
 
+    @property
+    def listing(self) -> str:
+        configs = [f"# {shown(self.folder / name)}\n{text}" for name, text in self.files.items() if name != PLAN_FILE]
+        return "\n".join([*configs, f"# environment and command\n{self.shell_line}\n"])
+
     def write(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -44,52 +52,59 @@ class Launch:
             ) from error
 
 
+def scratch_folder(content: str) -> Path:
+    """For configs that belong in no run folder."""
+    return locations.cache() / "plans" / hashlib.sha256(content.encode()).hexdigest()[:12]
+
+
 def prepare_launch(plan: Plan, folder: Path) -> Launch:
     """Only paths depend on `folder`, so a dump and a run folder hold the same configs."""
-    files = {
-        PLAN_FILE: plan.model_dump_json(indent=2) + "\n",
-        ACCELERATE_FILE: _as_yaml(_accelerate_config(plan, folder)),
-    }
-    if plan.zero_stage:
-        counts = plan.parameters
-        config = deepspeed_config(plan, counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
-        files[DEEPSPEED_FILE] = json.dumps(config, indent=2) + "\n"
-    arguments = ["--config_file", str(folder / ACCELERATE_FILE), "--quiet", "-m", "lowres.train.worker"]
-    return Launch(folder, files, _environment(plan), [*_accelerate_launch(), *arguments, str(folder / PLAN_FILE)])
+    counts = plan.parameters
+    zero = deepspeed_config(plan, counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
+    launch = prepare_program(plan, folder, zero, ["-m", "lowres.train.worker", str(folder / PLAN_FILE)])
+    return replace(launch, files={PLAN_FILE: plan.model_dump_json(indent=2) + "\n"} | launch.files)
 
 
-def _accelerate_config(plan: Plan, folder: Path) -> dict[str, Any]:
+def prepare_program(settings: Settings, folder: Path, zero_config: dict[str, Any], program: list[str]) -> Launch:
+    files = {ACCELERATE_FILE: _as_yaml(_accelerate_config(settings, folder))}
+    if settings.zero_stage:
+        files[DEEPSPEED_FILE] = json.dumps(zero_config, indent=2) + "\n"
+    command = [*_accelerate_launch(), "--config_file", str(folder / ACCELERATE_FILE), "--quiet", *program]
+    return Launch(folder, files, _environment(settings), command)
+
+
+def _accelerate_config(settings: Settings, folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         # MULTI_GPU on the CPU too: without MPI, MULTI_CPU starts a single process.
-        "distributed_type": "DEEPSPEED" if plan.zero_stage else "MULTI_GPU" if plan.world_size > 1 else "NO",
+        "distributed_type": "DEEPSPEED" if settings.zero_stage else "MULTI_GPU" if settings.world_size > 1 else "NO",
         "num_machines": 1,
-        "num_processes": plan.world_size,
+        "num_processes": settings.world_size,
         "main_process_port": 0,  # any free one
-        "use_cpu": plan.device == "cpu" and plan.world_size == 1 and not plan.zero_stage,
+        "use_cpu": settings.device == "cpu" and settings.world_size == 1 and not settings.zero_stage,
     }
-    if plan.zero_stage:
+    if settings.zero_stage:
         # Beside a config file, accelerate refuses even `mixed_precision: "no"`.
         file = str(folder / DEEPSPEED_FILE)
-        config["deepspeed_config"] = {"deepspeed_config_file": file, "zero3_init_flag": plan.zero_stage == 3}
+        config["deepspeed_config"] = {"deepspeed_config_file": file, "zero3_init_flag": settings.zero_stage == 3}
     else:
-        config["mixed_precision"] = "no" if plan.dtype == "fp32" else plan.dtype
+        config["mixed_precision"] = "no" if settings.dtype == "fp32" else settings.dtype
     return config
 
 
-def _environment(plan: Plan) -> dict[str, str]:
-    threads = max(1, _usable_cores() // plan.world_size)
+def _environment(settings: Settings) -> dict[str, str]:
+    threads = max(1, _usable_cores() // settings.world_size)
     defaults = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
     required = {}
-    if plan.device == "cuda":
+    if settings.device == "cuda":
         # Clips differ in length, which fragments fixed segments.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     else:
         required["CUDA_VISIBLE_DEVICES"] = ""
-        if plan.zero_stage:
+        if settings.zero_stage:
             required["DS_ACCELERATOR"] = "cpu"
-        if sys.platform == "linux" and (plan.world_size > 1 or plan.zero_stage):
+        if sys.platform == "linux" and (settings.world_size > 1 or settings.zero_stage):
             defaults["GLOO_SOCKET_IFNAME"] = "lo"
     return {name: os.environ.get(name) or value for name, value in defaults.items()} | required
 

@@ -23,6 +23,11 @@ def require_machine(source: ProfileFile, note: Callable[[str], None] = print) ->
     return replace(source, profile=source.profile.changed(memory=f"{max(1, min(free) // 2**20)}MiB"))
 
 
+def require_machine_for_script(source: ProfileFile, settings: Settings, note: Callable[[str], None]) -> None:
+    findings = about_gpus(source.profile) if settings.device == "cuda" else ()
+    _act_on([*findings, *map(about_library, libraries_for(settings))], source.name, note)
+
+
 def require_room(plan: Plan, note: Callable[[str], None]) -> None:
     weights = FP32 * plan.parameters.trainable
     checkpoint = weights * (1 if plan.optimizer == "sgd" else 3)

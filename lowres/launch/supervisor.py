@@ -12,7 +12,7 @@ from lowres.launch.workers import run_workers
 from lowres.plan.plan import Plan
 
 # Enough to halve the largest micro-batch down to one example, and then to checkpoint every layer.
-MAX_RESTARTS = 8
+MAX_RESTARTS = 10
 
 
 def supervise(plan: Plan, say: Callable[[str], None]) -> None:

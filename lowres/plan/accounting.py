@@ -8,7 +8,6 @@ import numpy as np
 from lowres.config.settings import Settings
 from lowres.data.batching import MemoryBudget, Sizes
 from lowres.engines.memory_share import FP32, engine_share
-from lowres.plan.choice import MAX_MICRO_BATCH
 from lowres.plan.forecast import Forecaster, Pass
 from lowres.plan.hardware import PROCESS_BYTES, Hardware
 from lowres.plan.plan import Memory, ProbeBatch
@@ -123,7 +122,7 @@ class Accountant:
         if one > room:
             return 0
         room = room if self._hardware.gpu else min(room, CPU_MICRO_BATCH_BYTES)
-        return min(MAX_MICRO_BATCH, 1 + max(0, int((room - one) / max(two - one, 1))))
+        return min(self._forecaster.task.traits.most_examples, 1 + max(0, int((room - one) / max(two - one, 1))))
 
     def _generation_bytes(self) -> float:
         """`lowres generate` holds the whole model on one device, and answers one clip at a time."""

@@ -13,9 +13,6 @@ from lowres.plan.hardware import Hardware
 from lowres.plan.speed import step_seconds
 from lowres.plan.workload import Workload
 
-# For `auto`. Beyond this a device is no busier, and padding grows.
-MAX_MICRO_BATCH = 64
-
 
 @dataclass(frozen=True)
 class Option:
@@ -59,7 +56,7 @@ class Chooser:
 
     def _candidates(self) -> list[Settings]:
         """Each at its fastest: the least checkpointing, and the largest micro-batch."""
-        sizes = self._profile.micro_batch_size or [min(self._share, MAX_MICRO_BATCH)]
+        sizes = self._profile.micro_batch_size or [min(self._share, self._forecaster.task.traits.most_examples)]
         least = float(min(self._profile.gradient_checkpointing))
         return [
             settings.changed(micro_batch_size=size, gradient_checkpointing=least)

@@ -79,7 +79,7 @@ class Forecaster:
             try:
                 return traced(attempt)
             except Exception as error:  # a real fault comes again when the step is run
-                reason = (str(error).splitlines() or [type(error).__name__])[0]
+                reason = (str(error).splitlines() or [type(error).__name__])[0].partition(". ")[0]
         self.why_measured = self.why_measured or reason
         return self._measurer.trace(settings.gradient_checkpointing, sizes, count, training=kind == "training")
 

@@ -43,6 +43,7 @@ class AudioLlmTask:
         self._stage = stage
         self.blueprint = Blueprint(stage.model, lora, own_encoder)
         self.traits = Traits(
+            most_examples=64,
             uniform_layers=True,
             generates=True,
             higher_is_better=("exact_match",),

@@ -35,6 +35,7 @@ class Tally(NamedTuple):
 
 
 class Traits(NamedTuple):
+    most_examples: int = 512  # in a micro-batch of `auto`; beyond this a device is no busier
     uniform_layers: bool = False  # like modules in a list are run one after another, so a trace may fold them
     measurable: bool = False  # if it cannot be traced, the planner may load its weights and run it
     generates: bool = False  # `lowres generate` can use the trained model

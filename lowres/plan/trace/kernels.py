@@ -39,7 +39,11 @@ class Kernels(TorchFunctionMode):
         self._settings = settings
         self._gpu = gpu
         self.quantized: set[torch.nn.Parameter] = set()
-        self._stand_ins: dict[Any, Callable[..., Any]] = {functional.linear: self._linear, torch.addmm: self._addmm}
+        self._stand_ins: dict[Any, Callable[..., Any]] = {
+            functional.linear: self._linear,
+            torch.addmm: self._addmm,
+            functional.ctc_loss: _ctc_loss,
+        }
         if gpu:
             self._stand_ins |= {functional.scaled_dot_product_attention: self._attention, functional.dropout: _dropout}
 
@@ -94,6 +98,26 @@ def _as_fp32(value: Any) -> Any:
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """CUDA keeps a mask of one byte an element; the CPU keeps floats."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, **options: Any) -> Tensor:
+    losses = _CtcLattice.apply(log_probs.float(), int(torch.as_tensor(target_lengths).max()))
+    return losses if options.get("reduction") == "none" else losses.sum()
+
+
+class _CtcLattice(torch.autograd.Function):
+    """torch has no meta kernel for this loss's backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, log_probs: Tensor, labels: int) -> Tensor:
+        ctx.save_for_backward(log_probs, log_probs.new_empty((*log_probs.shape[:-1], 2 * labels + 1)))
+        return log_probs.new_empty(log_probs.shape[1:-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        log_probs, alpha = ctx.saved_tensors
+        _beta = torch.empty_like(alpha)
+        return torch.empty_like(log_probs), None
 
 
 class _Keep(torch.autograd.Function):

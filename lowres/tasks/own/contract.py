@@ -130,6 +130,7 @@ class Contract:
                 loss = self._task.loss(self._model, batch.to(_CPU)).detach()
             return loss, reading.peak - reading.before
 
+        tried(self._batch([example]))  # the meter takes the weights for new when it first meets them
         _, real = tried(self._batch([example] * 2))
         loss, dummy = tried(self._task.dummy_batch(sizes, 2, _SETTINGS))
         if not loss.isfinite():

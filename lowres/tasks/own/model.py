@@ -44,6 +44,8 @@ class Builder:
         self._task = task
         self._seed = seed
         self.reads_weights_to_plan = False
+        # In evaluation it reads the weights of layers that it does not call, which neither ZeRO-3 nor a trace expects.
+        torch.backends.mha.set_fastpath_enabled(False)
 
     def build(self, settings: Settings, device: torch.device) -> Runner:
         model = copy.deepcopy(self._empty) if device.type == "meta" else self._built()

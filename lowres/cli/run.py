@@ -1,0 +1,46 @@
+"""`lowres run`"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowres.cli.options import Assignments, Cpu, ProfileName
+from lowres.cli.output import note, say
+from lowres.config.loading import load_profile
+from lowres.config.locations import absolute
+from lowres.errors import LowresError
+from lowres.launch.preflight import require_machine_for_script
+from lowres.launch.scripts import notes_on_script, prepare_script, script_settings
+
+
+def run(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file that uses Trainer or accelerate.")],
+    profile: ProfileName,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="For the script.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the configs and command, and stop.")] = False,
+    cpu: Cpu = False,
+    assignments: Assignments = None,
+) -> None:
+    """Launch your own script with a profile's configs. lowres's options go before SCRIPT."""
+    if stray := [text for text in assignments or () if not text.startswith("profile.")]:
+        raise LowresError(
+            f"`--set {stray[0]}` is for a stage, and a script has none", fix="write `--set profile.KEY=VALUE`"
+        )
+    source = load_profile(profile, assignments or ())
+    if not script.is_file():
+        raise LowresError("there is no such script", where=str(script), fix="check the path")
+    settings = script_settings(source.profile, rehearse=cpu)
+    processes = f"{settings.world_size} x {settings.device}, micro-batches of {settings.micro_batch_size}"
+    say(f"{script} on {source.name}: {settings.summary}; {processes}")
+    for text in notes_on_script(source.profile):
+        note(text)
+    if not dry_run:
+        require_machine_for_script(source, settings, note)
+    launch = prepare_script(settings, absolute(script), arguments or ())
+    launch.write()
+    if dry_run:
+        return print(launch.listing)
+    # Signals, output and the exit code are then accelerate's own.
+    os.execve(launch.command[0], launch.command, os.environ | launch.environment)

@@ -1,0 +1,38 @@
+"""The launch of a user's own script, of whose model and data nothing is known."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lowres.config.profile import Profile
+from lowres.config.script_settings import SETTINGS_VARIABLE
+from lowres.config.settings import Settings
+from lowres.engines.zero_config import trainer_config
+from lowres.launch.configs import Launch, prepare_program, scratch_folder
+
+
+def script_settings(profile: Profile, *, rehearse: bool) -> Settings:
+    """With no plan to choose by: the first of each list, and the leanest meaning of `auto`."""
+    settings = profile.choices()[0].changed(
+        gradient_checkpointing=float(max(profile.gradient_checkpointing)),
+        micro_batch_size=profile.micro_batch_size[0] if profile.micro_batch_size else 1,
+        quantization="none",
+        selective_checkpointing=False,
+    )
+    return settings.changed(device="cpu", dtype="fp32") if rehearse else settings
+
+
+def notes_on_script(profile: Profile) -> Iterator[str]:
+    open_keys = [key for key in ("zero_stage", "offload", "gradient_checkpointing") if len(getattr(profile, key)) > 1]
+    if open_keys := open_keys + ["micro_batch_size"] * (len(profile.micro_batch_size or ()) != 1):
+        yield f"a script's memory is not planned, so choose these with `--set profile.KEY=...`: {', '.join(open_keys)}"
+    if "none" not in profile.quantization:
+        yield "the script loads its own model, so the profile's `quantization` does not reach it"
+
+
+def prepare_script(settings: Settings, script: Path, arguments: Sequence[str]) -> Launch:
+    told = settings.model_dump_json()
+    folder = scratch_folder(told)
+    starter = ["-m", "lowres.train.cpu_script"] if settings.device == "cpu" and settings.engine != "one process" else []
+    launch = prepare_program(settings, folder, trainer_config(settings), [*starter, str(script), *arguments])
+    return replace(launch, environment=launch.environment | {SETTINGS_VARIABLE: told})
