@@ -151,7 +151,7 @@ def test_a_mistake_in_set_names_the_flag(write, assignment, expected):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_profiles_state_every_key_and_suit_their_card(name):
-    assert set(read_yaml(known_profiles()[name]).values) == set(Profile.model_fields) - {"format_version"}
+    assert set(read_yaml(known_profiles()[name]).values) == set(Profile.model_fields) - {"format_version", "slurm"}
     profile = load_profile(name.upper()).profile
     if profile.card:
         assert profile.devices == int(name[0])
@@ -174,7 +174,10 @@ def test_shipped_profiles_state_every_key_and_suit_their_card(name):
         ("extends: 1x24g\ngradient_checkpointing: no", ["p.yaml:2", "did you mean `false`"]),
         ("extends: 1x24g\ntuning: [lora, full]", ["p.yaml:2", "lora, full"]),
         ("extends: 1x24g\nbatch_size: 4", ["p.yaml:2", "belongs in the stage"]),
-        ("extends: 1x24g\nnodes: 2", ["p.yaml:2", "one node"]),
+        ("extends: 1x24g\nslurm: {time: 4h}", ["p.yaml:2", "hours:minutes:seconds"]),
+        ('extends: 1x24g\nslurm: {account: "a\\nrm x"}', ["p.yaml:2", "one line"]),
+        ("extends: 1x24g\nslurm: {options: {nodes: 2}}", ["p.yaml:2", "lowres sets"]),
+        ("extends: 1x24g\nslurm: {time: 5}", ["p.yaml:2", "warning_seconds"]),
         ("extends: 4x24", ["p.yaml:1", "did you mean `4x24g`"]),
         ("devices: 2", ["p.yaml:1", "`gpu` is missing"]),
     ],

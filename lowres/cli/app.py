@@ -12,16 +12,19 @@ from lowres.cli.doctor import doctor
 from lowres.cli.estimate import estimate
 from lowres.cli.evaluate import evaluate
 from lowres.cli.export import export
+from lowres.cli.fetch import fetch
 from lowres.cli.generate import generate
 from lowres.cli.init import init
 from lowres.cli.launch import launch
 from lowres.cli.output import say
+from lowres.cli.report import report
 from lowres.cli.run import run
+from lowres.cli.schema import schema
 from lowres.errors import LowresError
 from lowres.version import __version__
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (launch, compare, estimate, generate, export, init, doctor):
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (launch, compare, estimate, fetch, generate, export, report, init, doctor, schema):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command("eval")(evaluate)

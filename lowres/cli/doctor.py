@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from lowres.cli.options import profile_names
 from lowres.config.loading import load_profile
 from lowres.config.sizes import GIB
 from lowres.errors import ExitCode
@@ -16,7 +17,9 @@ from lowres.plan.hardware import PROCESS_BYTES
 
 
 def doctor(
-    profile: Annotated[str | None, typer.Option(help="By default, one detected from this machine.")] = None,
+    profile: Annotated[
+        str | None, typer.Option(help="By default, one detected from this machine.", autocompletion=profile_names)
+    ] = None,
 ) -> None:
     """Check this machine against a profile."""
     if profile:

@@ -15,6 +15,7 @@ from lowres.config.exports import require_trust
 from lowres.config.locations import absolute, shown
 from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
+from lowres.launch.crew import Crew
 from lowres.launch.evaluating import plan_evaluation
 from lowres.launch.supervisor import supervise
 
@@ -39,7 +40,7 @@ def evaluate(
         saved = absolute(predictions or folder.predictions(0).with_name(f"{name}.jsonl"))
         if any(saved == Path(source.path) for source in plan.stage.data.sources("eval")):
             raise LowresError("that is the data itself", where=shown(saved), fix="give --predictions another file")
-        supervise(plan, say)
+        supervise(plan, say, Crew())
         metrics = metrics_log.events(plan.run.metrics, "eval")[-1]["metrics"]
         if as_json:
             print(json.dumps(metrics), flush=True)

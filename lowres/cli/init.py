@@ -12,12 +12,21 @@ from lowres.config import locations
 from lowres.errors import LowresError, first_few, suggest
 
 
+def _recipes() -> dict[str, Path]:
+    return {path.name: path for path in sorted(locations.shipped("recipes").iterdir()) if path.is_dir()}
+
+
 def init(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe, such as digits.")],
+    recipe: Annotated[
+        str,
+        typer.Argument(
+            metavar="RECIPE", help="A shipped recipe, such as digits.", autocompletion=lambda: list(_recipes())
+        ),
+    ],
     folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="By default, ./RECIPE.")] = None,
 ) -> None:
     """Copy a shipped recipe to start from."""
-    recipes = {path.name: path for path in sorted(locations.shipped("recipes").iterdir()) if path.is_dir()}
+    recipes = _recipes()
     source = recipes.get(recipe.lower())
     if source is None:
         raise LowresError(f"there is no recipe `{recipe}`", fix=suggest(recipe, recipes))

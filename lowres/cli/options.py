@@ -5,6 +5,13 @@ from typing import Annotated
 
 import typer
 
+from lowres.config.loading import known_profiles
+
+
+def profile_names() -> list[str]:
+    return list(known_profiles())
+
+
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a stage key, or profile.KEY. Repeatable."),
@@ -14,5 +21,13 @@ Trusted = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the code that the run names: its model's own, or its task.")
 ]
 NoData = Annotated[bool, typer.Option("--no-data", help="Read no data: plan for data.max_seconds and data.max_tokens.")]
-ProfileName = Annotated[str, typer.Option(help="A shipped profile (4x24g, cpu, ...), one of your own, or a path.")]
+ProfileName = Annotated[
+    str,
+    typer.Option(help="A shipped profile (4x24g, cpu, ...), one of your own, or a path.", autocompletion=profile_names),
+]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Rehearse a GPU profile on the CPU, in fp32.")]
+NodeRank = Annotated[
+    int | None, typer.Option(metavar="N", help="With `nodes`: this one's number, from 0. Slurm gives it.")
+]
+MainNode = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="With `nodes`: node 0. Slurm gives it.")]
+Stages = Annotated[list[Path], typer.Argument(metavar="STAGE.yaml...", help="Stage files, in order.")]

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from lowres.cli.options import profile_names
 from lowres.cli.output import print_table
 from lowres.config import locations
 from lowres.config.loading import YAML_SUFFIXES, known_profiles, load_profile
@@ -15,7 +16,7 @@ from lowres.config.sizes import format_bytes
 from lowres.errors import LowresError, counted
 
 app = typer.Typer(help="List, show, write and check profiles.", no_args_is_help=True)
-ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A name or a path.")]
+ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A name or a path.", autocompletion=profile_names)]
 
 
 @app.command("list")
@@ -25,7 +26,7 @@ def list_profiles() -> None:
     for name, path in known_profiles().items():
         try:
             profile = load_profile(name).profile
-            hardware, text = f"{profile.devices} x {format_bytes(profile.memory_bytes)}", profile.description
+            hardware, text = f"{profile.world_size} x {format_bytes(profile.memory_bytes)}", profile.description
         except LowresError:
             hardware, text = "", f"has a mistake: see `lowres profile check {name}`"
         rows.append([name, hardware, "shipped" if path.parent == locations.shipped("profiles") else "yours", text])
@@ -87,6 +88,8 @@ def _as_yaml(profile: Profile) -> str:
         if isinstance(value, list):
             items = [written(key, item) for item in value]
             return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
+        if isinstance(value, dict):
+            return json.dumps(getattr(profile, key).model_dump(exclude_defaults=True), ensure_ascii=False)
         if value is None and key != "gpu":
             return "auto"
         # JSON's strings are YAML's too.

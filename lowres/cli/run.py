@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from lowres.cli.options import Assignments, Cpu, ProfileName
+from lowres.cli.options import Assignments, Cpu, MainNode, NodeRank, ProfileName
 from lowres.cli.output import note, say
 from lowres.config.loading import load_profile
 from lowres.config.locations import absolute
+from lowres.config.nodes import find_place
 from lowres.errors import LowresError
 from lowres.launch.preflight import require_machine_for_script
 from lowres.launch.scripts import notes_on_script, prepare_script, script_settings
@@ -21,6 +22,8 @@ def run(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="For the script.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the configs and command, and stop.")] = False,
     cpu: Cpu = False,
+    node_rank: NodeRank = None,
+    main_node: MainNode = None,
     assignments: Assignments = None,
 ) -> None:
     """Launch your own script with a profile's configs. lowres's options go before SCRIPT."""
@@ -32,13 +35,14 @@ def run(
     if not script.is_file():
         raise LowresError("there is no such script", where=str(script), fix="check the path")
     settings = script_settings(source.profile, rehearse=cpu)
-    processes = f"{settings.world_size} x {settings.device}, micro-batches of {settings.micro_batch_size}"
+    place = find_place(settings.nodes, node_rank, main_node, required=not dry_run)
+    processes = f"{settings.processes}, micro-batches of {settings.micro_batch_size}"
     say(f"{script} on {source.name}: {settings.summary}; {processes}")
     for text in notes_on_script(source.profile):
         note(text)
     if not dry_run:
         require_machine_for_script(source, settings, note)
-    launch = prepare_script(settings, absolute(script), arguments or ())
+    launch = prepare_script(settings, absolute(script), arguments or (), place)
     launch.write()
     if dry_run:
         return print(launch.listing)

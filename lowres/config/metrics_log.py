@@ -33,7 +33,7 @@ def rewind(path: Path, step: int) -> None:
     partial.replace(path)
 
 
-def _holds(line: bytes, step: int) -> bool:
+def _holds(line: bytes, step: float) -> bool:
     try:
         values = json.loads(line)
         return "event" in values or values["step"] <= step
@@ -48,6 +48,11 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def events(path: Path, name: str) -> list[dict[str, Any]]:
+def read(path: Path) -> list[dict[str, Any]]:
+    """Without any line that a kill cut short."""
     lines = path.read_bytes().splitlines() if path.exists() else []
-    return [values for line in lines if _holds(line, -1) and (values := json.loads(line)).get("event") == name]
+    return [json.loads(line) for line in lines if _holds(line, math.inf)]
+
+
+def events(path: Path, name: str) -> list[dict[str, Any]]:
+    return [values for values in read(path) if values.get("event") == name]

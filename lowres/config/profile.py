@@ -21,9 +21,24 @@ from lowres.config.settings import (
     conflict,
 )
 from lowres.config.sizes import parse_bytes
+from lowres.config.slurm import SlurmSpec
 from lowres.errors import LowresError
 
 HOST_MEMORY_SHARE = 0.8
+# What `auto` means for each key that takes it.
+AUTO: dict[str, Any] = {
+    "memory": None,
+    "dtype": None,
+    "micro_batch_size": None,
+    "quantization": list(get_args(Quantization)),
+    "gradient_checkpointing": [True, False],
+    "selective_checkpointing": [True, False],
+    "encoder_cache": True,
+    "packing": True,
+    "zero_stage": list(get_args(ZeroStage)),
+    "offload": list(get_args(Offload)),
+    "optimizer": ["adamw", "adamw_8bit", "paged_adamw_8bit"],
+}
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -50,30 +65,22 @@ class Profile(Schema):
     optimizer: OneOrMore[Optimizer] = Field(default=["adamw"])
     encoder_cache: bool = True
     packing: bool = True
+    slurm: SlurmSpec = SlurmSpec()
 
     @model_validator(mode="before")
     @classmethod
     def _spell_out_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
-        meanings = {
-            "memory": None,
-            "dtype": None,
-            "micro_batch_size": None,
-            "quantization": list(get_args(Quantization)),
-            "gradient_checkpointing": [True, False],
-            "selective_checkpointing": [True, False],
-            "encoder_cache": True,
-            "packing": True,
-            "zero_stage": list(get_args(ZeroStage)),
-            "offload": list(get_args(Offload)),
-            "optimizer": ["adamw", "adamw_8bit", "paged_adamw_8bit"],
-        }
-        return {name: meanings.get(name, value) if value == "auto" else value for name, value in values.items()}
+        return {name: AUTO.get(name, value) if value == "auto" else value for name, value in values.items()}
 
     def changed(self, **values: Any) -> "Profile":
         """`values` are as a file would give them."""
         return Profile.model_validate(
             self.model_dump() | {"memory": self.memory and f"{self.memory / 2**10}KiB"} | values
         )
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
 
     @property
     def card(self) -> Gpu | None:
@@ -96,8 +103,6 @@ class Profile(Schema):
 
     def choices(self) -> list[Settings]:
         """The listed combinations that can work; at least one. Checkpointing and micro-batch are left open."""
-        if self.nodes > 1:
-            raise LowresError("this version of lowres trains on one node only", key="nodes", fix="set `nodes: 1`")
         card = self.card
         verdicts = [(settings, conflict(settings, card)) for settings in self._combinations()]
         conflicts = [error for _, error in verdicts if error]
@@ -118,4 +123,6 @@ class Profile(Schema):
         }
         for values in itertools.product(*allowed.values()):
             chosen = dict(zip(allowed, values, strict=True))
-            yield Settings(device=self.device, world_size=self.devices * self.nodes, tuning=self.tuning, **chosen)
+            yield Settings(
+                device=self.device, world_size=self.world_size, nodes=self.nodes, tuning=self.tuning, **chosen
+            )

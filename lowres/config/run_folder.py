@@ -90,6 +90,10 @@ class RunFolder:
         return RunFolder(self.path / "best")
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -109,10 +113,10 @@ class RunFolder:
         """Move the run, if there is one, into a subfolder. Whatever else the folder holds stays."""
         configs = [self.path / name for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE)]
         # `final` goes last, so that a kill cannot leave a finished run looking unfinished.
-        evaluated = [path for path in (self.predictions(0).parent, self.best.path) if self.metrics.exists()]
-        parts = [
-            path for path in (self.checkpoints, self.metrics, self.skipped, *evaluated, self.final) if path.exists()
+        logged = [
+            path for path in (self.predictions(0).parent, self.best.path, self.tensorboard) if self.metrics.exists()
         ]
+        parts = [path for path in (self.checkpoints, self.metrics, self.skipped, *logged, self.final) if path.exists()]
         if not parts:
             return None
         target = next(path for number in count(1) if not (path := self.path / "set-aside" / str(number)).exists())

@@ -16,7 +16,7 @@ def trainer_keywords(batch_size: int | None, given: dict[str, Any]) -> dict[str,
         fix = "start the script with `lowres run --profile P SCRIPT`"
         raise LowresError("`lowres.training_arguments` has no profile", fix=fix)
     settings = Settings.model_validate_json(os.environ[SETTINGS_VARIABLE])
-    keywords = {
+    keywords: dict[str, Any] = {
         "use_cpu": settings.device == "cpu",
         "bf16": settings.dtype == "bf16",
         "fp16": settings.dtype == "fp16",

@@ -17,7 +17,8 @@ Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "sgd"]
 
 class Settings(Schema):
     device: Device
-    world_size: int = 1
+    world_size: int = 1  # over all nodes
+    nodes: int = 1
     dtype: Dtype = "fp32"
     tuning: Tuning = "lora"
     quantization: Quantization = "none"
@@ -51,6 +52,15 @@ class Settings(Schema):
             selective if self.selective_checkpointing else whole,
         ]
         return ", ".join(word for word in words if word)
+
+    @property
+    def devices(self) -> int:
+        """On each node."""
+        return self.world_size // self.nodes
+
+    @property
+    def processes(self) -> str:
+        return f"{self.world_size} x {self.device}" + f" on {self.nodes} nodes" * (self.nodes > 1)
 
     @property
     def shares_prefixes(self) -> bool:

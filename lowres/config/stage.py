@@ -20,6 +20,7 @@ from lowres.config.settings import Tuning
 from lowres.errors import LowresError, suggest
 
 Part = Literal["encoder", "projector", "llm"]
+Tracker = Literal["tensorboard", "wandb"]
 Metric = Literal["loss", "wer", "cer", "exact_match"]
 
 
@@ -182,6 +183,7 @@ class Stage(Schema):
     max_grad_norm: NonNegativeFloat = 1.0
     save_steps: PositiveInt | None = None
     save_minutes: PositiveFloat = 30.0
+    trackers: Annotated[list[Tracker], BeforeValidator(as_list)] = Field(default=[])
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     output_dir: Name
 

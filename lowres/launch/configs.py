@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 
 from lowres.config import locations
 from lowres.config.locations import shown
+from lowres.config.nodes import Place
 from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE
 from lowres.config.settings import Settings
 from lowres.engines.zero_config import deepspeed_config
@@ -57,20 +58,31 @@ def scratch_folder(content: str) -> Path:
     return locations.cache() / "plans" / hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
-def prepare_launch(plan: Plan, folder: Path) -> Launch:
+def prepare_launch(plan: Plan, folder: Path, place: Place | None = None) -> Launch:
     """Only paths depend on `folder`, so a dump and a run folder hold the same configs."""
     counts = plan.parameters
     zero = deepspeed_config(plan, counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
-    launch = prepare_program(plan, folder, zero, ["-m", "lowres.train.worker", str(folder / PLAN_FILE)])
+    launch = prepare_program(
+        plan, folder, zero, ["-m", "lowres.train.worker", str(folder / PLAN_FILE)], place or Place()
+    )
     return replace(launch, files={PLAN_FILE: plan.model_dump_json(indent=2) + "\n"} | launch.files)
 
 
-def prepare_program(settings: Settings, folder: Path, zero_config: dict[str, Any], program: list[str]) -> Launch:
+def prepare_program(
+    settings: Settings, folder: Path, zero_config: dict[str, Any], program: list[str], place: Place
+) -> Launch:
     files = {ACCELERATE_FILE: _as_yaml(_accelerate_config(settings, folder))}
     if settings.zero_stage:
         files[DEEPSPEED_FILE] = json.dumps(zero_config, indent=2) + "\n"
-    command = [*_accelerate_launch(), "--config_file", str(folder / ACCELERATE_FILE), "--quiet", *program]
-    return Launch(folder, files, _environment(settings), command)
+    command = [*_accelerate_launch(), "--config_file", str(folder / ACCELERATE_FILE), "--quiet"]
+    if settings.nodes > 1:
+        # Not in the config file, which all nodes share.
+        command += [
+            f"--machine_rank={place.rank}",
+            f"--main_process_ip={place.host}",
+            f"--main_process_port={place.port}",
+        ]
+    return Launch(folder, files, _environment(settings, place), [*command, *program])
 
 
 def _accelerate_config(settings: Settings, folder: Path) -> dict[str, Any]:
@@ -78,7 +90,7 @@ def _accelerate_config(settings: Settings, folder: Path) -> dict[str, Any]:
         "compute_environment": "LOCAL_MACHINE",
         # MULTI_GPU on the CPU too: without MPI, MULTI_CPU starts a single process.
         "distributed_type": "DEEPSPEED" if settings.zero_stage else "MULTI_GPU" if settings.world_size > 1 else "NO",
-        "num_machines": 1,
+        "num_machines": settings.nodes,
         "num_processes": settings.world_size,
         "main_process_port": 0,  # any free one
         "use_cpu": settings.device == "cpu" and settings.world_size == 1 and not settings.zero_stage,
@@ -89,11 +101,16 @@ def _accelerate_config(settings: Settings, folder: Path) -> dict[str, Any]:
         config["deepspeed_config"] = {"deepspeed_config_file": file, "zero3_init_flag": settings.zero_stage == 3}
     else:
         config["mixed_precision"] = "no" if settings.dtype == "fp32" else settings.dtype
+    if settings.nodes > 1:
+        del config["main_process_port"]
+        config |= {"rdzv_backend": "static", "same_network": True}
+        if settings.zero_stage:
+            config["deepspeed_config"]["deepspeed_multinode_launcher"] = "standard"  # torchrun, not ssh
     return config
 
 
-def _environment(settings: Settings) -> dict[str, str]:
-    threads = max(1, _usable_cores() // settings.world_size)
+def _environment(settings: Settings, place: Place) -> dict[str, str]:
+    threads = max(1, _usable_cores() // settings.devices)
     defaults = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
     required = {}
     if settings.device == "cuda":
@@ -104,7 +121,11 @@ def _environment(settings: Settings) -> dict[str, str]:
         required["CUDA_VISIBLE_DEVICES"] = ""
         if settings.zero_stage:
             required["DS_ACCELERATOR"] = "cpu"
-        if sys.platform == "linux" and (settings.world_size > 1 or settings.zero_stage):
+        if (
+            sys.platform == "linux"
+            and place.host in ("localhost", "127.0.0.1")
+            and (settings.world_size > 1 or settings.zero_stage)
+        ):
             defaults["GLOO_SOCKET_IFNAME"] = "lo"
     return {name: os.environ.get(name) or value for name, value in defaults.items()} | required
 

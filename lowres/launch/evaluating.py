@@ -74,7 +74,12 @@ def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scra
 
 def _profile(name: str | None, record: ModelRecord, assignments: Sequence[str]) -> ProfileFile:
     # The trained tensors were fitted to the LLM as it was quantized.
-    assignments = ["profile.tuning=lora", f"profile.quantization={record.quantization}", *assignments]
+    assignments = [
+        "profile.nodes=1",
+        "profile.tuning=lora",
+        f"profile.quantization={record.quantization}",
+        *assignments,
+    ]
     if name:
         return load_profile(name, assignments)
     from lowres.launch.detection import detect_profile

@@ -34,7 +34,7 @@ def require_room(plan: Plan, note: Callable[[str], None]) -> None:
     findings = [
         about_host_memory(plan.memory.host_bytes or 0),
         about_disk(plan.run.path, weights, weights + (KEPT + 1) * checkpoint),
-        *map(about_library, libraries_for(plan)),
+        *map(about_library, [*libraries_for(plan), *plan.stage.trackers]),
     ]
     _act_on(findings, plan.profile, note)
 

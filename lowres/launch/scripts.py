@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from lowres.config.nodes import Place
 from lowres.config.profile import Profile
 from lowres.config.script_settings import SETTINGS_VARIABLE
 from lowres.config.settings import Settings
@@ -30,9 +31,9 @@ def notes_on_script(profile: Profile) -> Iterator[str]:
         yield "the script loads its own model, so the profile's `quantization` does not reach it"
 
 
-def prepare_script(settings: Settings, script: Path, arguments: Sequence[str]) -> Launch:
+def prepare_script(settings: Settings, script: Path, arguments: Sequence[str], place: Place) -> Launch:
     told = settings.model_dump_json()
     folder = scratch_folder(told)
     starter = ["-m", "lowres.train.cpu_script"] if settings.device == "cpu" and settings.engine != "one process" else []
-    launch = prepare_program(settings, folder, trainer_config(settings), [*starter, str(script), *arguments])
+    launch = prepare_program(settings, folder, trainer_config(settings), [*starter, str(script), *arguments], place)
     return replace(launch, environment=launch.environment | {SETTINGS_VARIABLE: told})

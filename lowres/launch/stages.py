@@ -1,6 +1,6 @@
 """Plan all the stages of a launch, so that a mistake in the last is found before the first trains."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError, first_few
 from lowres.launch.importing import with_checkpoint_imported
 from lowres.launch.plan_cache import CachedPlan
+from lowres.plan.explain import describe
 from lowres.plan.lineage import Outcome, differences
 from lowres.plan.plan import Plan
 from lowres.tasks.own.finding import blaming_task
@@ -26,6 +27,15 @@ class PlannedStage:
     file: StageFile
     plan: Plan
     notes: list[str]  # the plan's, and those about what is on disk now
+
+    @property
+    def summary(self) -> str:
+        return f"{shown(self.file.path)} on {self.plan.profile}\n{describe(self.plan)}"
+
+    def announce(self, say: Callable[[str], None], note: Callable[[str], None]) -> None:
+        say(self.summary)
+        for text in self.notes:
+            note(text)
 
 
 def plan_stages(

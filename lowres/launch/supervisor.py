@@ -7,19 +7,19 @@ from lowres.config.checkpoints import latest_state
 from lowres.config.locations import shown
 from lowres.config.rank_status import Shortage
 from lowres.errors import ExitCode, LowresError, counted, first_few
-from lowres.launch.configs import prepare_launch
-from lowres.launch.workers import run_workers
+from lowres.launch.crew import Crew
 from lowres.plan.plan import Plan
 
 # Enough to halve the largest micro-batch down to one example, and then to checkpoint every layer.
 MAX_RESTARTS = 10
 
 
-def supervise(plan: Plan, say: Callable[[str], None]) -> None:
+def supervise(plan: Plan, say: Callable[[str], None], crew: Crew) -> None:
+    crew.wait_for_all(say)
     if latest_state(plan.run) is None:
         plan.run.forget_unsaved()
     restarts = 0
-    while shortage := _run(plan):
+    while shortage := crew.run(plan):
         leaner, how = _leaner(plan, shortage)
         if restarts == MAX_RESTARTS:
             leaner, how = None, f"{MAX_RESTARTS} restarts have not helped"
@@ -27,14 +27,8 @@ def supervise(plan: Plan, say: Callable[[str], None]) -> None:
         event = {"event": "oom", **shortage.model_dump(), "restart": leaner is not None}
         metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
         if leaner is None:
-            raise _give_up(plan, shortage, say)
+            raise _give_up(plan, shortage, say, crew)
         plan, restarts = leaner, restarts + 1
-
-
-def _run(plan: Plan, pause_after: int = 0) -> Shortage | None:
-    launch = prepare_launch(plan, plan.run.path)
-    launch.write()
-    return run_workers(launch, pause_after=pause_after)
 
 
 def _leaner(plan: Plan, shortage: Shortage) -> tuple[Plan | None, str]:
@@ -51,12 +45,12 @@ def _leaner(plan: Plan, shortage: Shortage) -> tuple[Plan | None, str]:
     return None, "the profile allows nothing leaner"
 
 
-def _give_up(plan: Plan, shortage: Shortage, say: Callable[[str], None]) -> LowresError:
+def _give_up(plan: Plan, shortage: Shortage, say: Callable[[str], None], crew: Crew) -> LowresError:
     state = latest_state(plan.run)
     # ZeRO's ranks could not save when it happened.
     if plan.zero_stage and shortage.training and shortage.step - 1 > (state.progress.step if state else 0):
         say(f"training up to step {shortage.step - 1} again, to save it")
-        _run(plan, pause_after=shortage.step - 1)
+        crew.run(plan, pause_after=shortage.step - 1)
         state = latest_state(plan.run)
     ways = [
         "free the device of other programs",

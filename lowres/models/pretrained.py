@@ -12,6 +12,13 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
@@ -21,6 +28,7 @@ from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 
 
 @dataclass(frozen=True)
@@ -80,14 +88,23 @@ class Pretrained:
         return list(dict.fromkeys(names))
 
     def _weight_files(self, wanted: Callable[[str], object]) -> list[str]:
+        cause = None
         for name in ("model.safetensors", "pytorch_model.bin"):
             with suppress(OSError):
                 return [cached_file(self.name, name) or ""]
-            with suppress(OSError):
+            try:
                 index = json.loads(Path(cached_file(self.name, f"{name}.index.json") or "").read_bytes())
                 files = {file for tensor, file in index["weight_map"].items() if wanted(tensor)}
                 return [cached_file(self.name, file) or "" for file in sorted(files)]
-        raise OSError("it has no complete model.safetensors or pytorch_model.bin")
+            except OSError as error:
+                cause = cause or error
+        raise OSError("it has no complete model.safetensors or pytorch_model.bin") from cause
+
+    def download(self) -> list[str]:
+        """Its small files, and its weights in one format. Returns the paths of its config and weights."""
+        with self._explaining("files"):
+            folder = snapshot_download(self.name, allow_patterns=[*_SMALL_FILES, *["*.py"] * self.trusted])
+            return [str(Path(folder) / "config.json"), *self._weight_files(lambda _: True)]
 
     def require_weights(self) -> None:
         folder = Path(self.name)
@@ -103,14 +120,25 @@ class Pretrained:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             if "trust_remote_code" in str(error):
                 fix = "if you trust the code that comes with it, set `model.trust_remote_code: true`"
             elif Path(self.name).is_absolute():
                 fix = "the folder must hold a model that transformers supports, as save_pretrained() writes it"
             else:
-                fix = "check the name or path and the network; a gated model also needs `hf auth login`"
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+                reason, fix = self._from_the_hub(error) or (reason, "check the name, and the network")
             raise LowresError(f"cannot load the {what} of {self.name}: {reason}", key=self.key, fix=fix) from error
+
+    def _from_the_hub(self, error: BaseException | None) -> tuple[str, str] | None:
+        """The reason and the fix. transformers wraps the Hub's errors in its own."""
+        if isinstance(error, GatedRepoError):
+            return "it is gated", f"accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`"
+        if isinstance(error, RepositoryNotFoundError):
+            return "the Hub has no such model", "check the name, or run `hf auth login` if it is private"
+        if isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled):
+            fix = "run `lowres fetch STAGE.yaml` where there is a network, with the same HF_HOME"
+            return self._from_the_hub(error.__cause__) or ("it is not downloaded, and the Hub is out of reach", fix)
+        return self._from_the_hub(error.__cause__ or error.__context__) if error else None
 
 
 def source_of(spec: ModelSpec, key: str) -> Pretrained:

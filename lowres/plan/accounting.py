@@ -142,6 +142,6 @@ class Accountant:
         )
         loading = (
             reading
-            + settings.world_size * self._forecaster.inventory(settings.changed(quantization="none")).loaded_whole_bytes
+            + settings.devices * self._forecaster.inventory(settings.changed(quantization="none")).loaded_whole_bytes
         )
-        return settings.world_size * each + max(loading, FP32 * model.trainable)
+        return settings.devices * each + max(loading, FP32 * model.trainable)

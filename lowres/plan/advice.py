@@ -93,7 +93,7 @@ def _profiles(forecaster: Forecaster, profile: Profile, workload: Workload) -> I
             others[name] = load_profile(name).profile
         except LowresError:
             continue  # `lowres profile check` is the place for that
-    for name, other in sorted(others.items(), key=lambda item: item[1].devices * item[1].memory_bytes):
+    for name, other in sorted(others.items(), key=lambda item: item[1].world_size * item[1].memory_bytes):
         if (
             other.device == "cuda"
             and other != profile

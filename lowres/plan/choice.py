@@ -37,7 +37,7 @@ class Chooser:
         self._profile = profile
         self._workload = workload
         self._hardware = Hardware.of(profile)
-        self._share = workload.rank_share(profile.devices)
+        self._share = workload.rank_share(profile.world_size)
 
     def choose(self) -> Choice:
         tried: list[Option] = []

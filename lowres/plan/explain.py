@@ -22,7 +22,7 @@ def describe(plan: Plan) -> str:
         "task" if stage.task else "model": [plan.record.task or stage.model.summary],
         "trains": [f"{parts and f'{parts}: '}{counts.trainable:,} of {counts.total:,} parameters{start}"],
         "data": [_data(plan)],
-        "runs as": [f"{plan.summary}; {plan.world_size} x {plan.device}, micro-batches of {micro_batches(plan)}"],
+        "runs as": [f"{plan.summary}; {plan.processes}, micro-batches of {micro_batches(plan)}"],
         "speed": [", ".join(_speedups(plan))] if plan.encoder_cache or plan.packing else [],
         "memory": _memory(plan),
         "rejected": plan.rejected,

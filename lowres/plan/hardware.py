@@ -18,12 +18,12 @@ PROCESS_BYTES = {"cpu": GIB // 2, "cuda": 2 * GIB}
 @dataclass(frozen=True)
 class Hardware:
     gpu: Gpu | None
-    devices: int
+    devices: int  # over all nodes
     memory_bytes: int
 
     @classmethod
     def of(cls, profile: Profile) -> "Hardware":
-        return cls(profile.card, profile.devices, profile.memory_bytes)
+        return cls(profile.card, profile.world_size, profile.memory_bytes)
 
     @property
     def context_bytes(self) -> int:

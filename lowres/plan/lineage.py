@@ -84,7 +84,9 @@ def what_is_learnt(
     stage: Stage, tuning: Tuning, lora: LoraSpec | None, data_fingerprint: str | None, parent: Outcome | None
 ) -> dict[str, Any]:
     """Paths give way to fingerprints, so that data and runs can be moved."""
-    values = stage.model_dump(exclude={"format_version", "output_dir", "save_steps", "save_minutes", "eval"})
+    values = stage.model_dump(
+        exclude={"format_version", "output_dir", "save_steps", "save_minutes", "eval", "trackers"}
+    )
     values["data"] = {"train": data_fingerprint, **stage.data.model_dump(include={"max_seconds", "group_by_audio"})}
     values |= {
         "task": stage.task and TaskName.parse(stage.task).short,

@@ -28,7 +28,7 @@ class Memory(Schema):
     peak_bytes: int | None = None  # tensors
     required_bytes: int | None = None  # with fragmentation, and the CUDA context and NCCL
     available_bytes: int
-    host_bytes: int | None = None  # for all the workers
+    host_bytes: int | None = None  # for all the workers of a node
     parts: dict[str, int] = Field(default={})  # of `required_bytes`, in a training pass
     phases: dict[str, int] = Field(default={})  # the peak of tensors in each
 

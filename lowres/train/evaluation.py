@@ -55,6 +55,7 @@ def evaluate(job: Job, step: int) -> None:
     summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
     if spec.steps and not plan.only_evaluates and _keep_if_best(job, step, metrics):
         summary += f"; the best {spec.best} so far, kept in {shown(plan.run.best.path)}"
+    job.reporter.trackers.log(step, {f"eval/{name}": value for name, value in metrics.items()})
     job.reporter.event("eval", step, f"on `data.eval`, {summary}", metrics=metrics)
 
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from lowres.config import metrics_log
+from lowres.train.tracking import Trackers
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _STEPS_IN_SPEED = 20
@@ -37,6 +38,7 @@ class Reporter:
         self._recent: deque[StepReport] = deque(maxlen=_STEPS_IN_SPEED)
         self._logged_at = -math.inf
         self._unwritten = ""
+        self.trackers = Trackers()
         # Standard output, because accelerate pipes standard error. `lowres launch` points it at its own standard error.
         self._console = Console(markup=False, highlight=False, soft_wrap=True)
         self._live = metrics is not None and self._console.is_terminal
@@ -53,11 +55,16 @@ class Reporter:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._bar.stop()
+        self.trackers.finish()
 
     def step(self, report: StepReport) -> None:
         if not self._metrics:
             return
         self._append(self._metrics, asdict(report))
+        numbers = {
+            f"train/{name}": value for name, value in asdict(report).items() if name != "step" and value is not None
+        }
+        self.trackers.log(report.step, numbers)
         self._recent.append(report)
         status = self._status(report)
         if self._live:

@@ -51,6 +51,8 @@ def run(plan_file: Path, control: Control) -> Engine:
             _keep_configs(plan_file.parent, plan.run.path)
             metrics_log.rewind(plan.run.metrics, progress.step)
         with Reporter(plan.run.metrics if first else None, plan.steps) as reporter:
+            if first:
+                reporter.trackers.start(plan, progress.step)
             for warning in warnings:
                 reporter.event("damaged", progress.step, warning)
             job = _start(plan, engine, meter, reporter, control, saved)
@@ -77,7 +79,7 @@ def _start(plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control
         {part: rate / plan.stage.learning_rate for part, rate in plan.stage.learning_rates if rate},
     )
     del values, tensors
-    reporter.event("start", 0, f"{plan.engine} on {plan.world_size} x {plan.device} is ready", **engine.facts())
+    reporter.event("start", 0, f"{plan.engine} on {plan.processes} is ready", **engine.facts())
     job = Job(plan, task, engine, trained, meter, reporter, control, Limits(plan.micro_batch_size, plan.budget), model)
     if not plan.only_evaluates:
         probe(job)

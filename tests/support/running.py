@@ -15,10 +15,11 @@ SUPERVISE = """
 import pathlib, sys
 from lowres.config.run_folder import read_stored
 from lowres.errors import LowresError
+from lowres.launch.crew import Crew
 from lowres.launch.supervisor import supervise
 from lowres.plan.plan import Plan
 try:
-    supervise(read_stored(Plan, pathlib.Path(sys.argv[1])), lambda text: print(text, file=sys.stderr))
+    supervise(read_stored(Plan, pathlib.Path(sys.argv[1])), lambda text: print(text, file=sys.stderr), Crew())
 except LowresError as error:
     print(f"error: {error}", file=sys.stderr)
     sys.exit(int(error.exit_code))
@@ -26,12 +27,12 @@ except LowresError as error:
 
 
 class Running:
-    def __init__(self, plan, command=None, **environment):
+    def __init__(self, plan, command=None, name=None, **environment):
         if command is None:
             prepare_launch(plan, plan.run.path).write()
             command = ["-c", SUPERVISE, plan.run.path / "plan.json"]
         self.plan = plan
-        self._log = plan.run.path.parent.parent / f"{plan.run.path.name}.log"
+        self._log = plan.run.path.parent.parent / f"{name or plan.run.path.name}.log"
         with self._log.open("w") as log:
             self.launcher = subprocess.Popen([sys.executable, *command], stderr=log, env=os.environ | environment)
 

@@ -1,0 +1,33 @@
+"""`lowres report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowres.cli.output import note
+from lowres.config.locations import absolute, shown
+from lowres.config.run_folder import RunFolder
+from lowres.errors import LowresError
+from lowres.report.history import histories
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The output_dir of a stage, finished or not.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default, report.html in the last RUN.")
+    ] = None,
+) -> None:
+    """Write one HTML file about a run and the stages before it, and print its path."""
+    folders = [RunFolder.of_finished(absolute(run)) for run in runs]
+    stages = histories(folders, note)
+    from lowres.report.page import render  # matplotlib is slow to import
+
+    path, page = absolute(output) if output else folders[-1].path / "report.html", render(stages)
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise LowresError(
+            f"cannot write there: {error.strerror}", where=shown(path), fix="pass --output FILE"
+        ) from error
+    print(shown(path))

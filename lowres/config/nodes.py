@@ -1,0 +1,58 @@
+"""This launcher's place among several nodes, from flags or from Slurm."""
+
+import os
+import re
+import subprocess
+from typing import NamedTuple
+
+from lowres.errors import LowresError
+
+_PORT = 29600
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    host: str = "localhost"  # of node 0
+    port: int = _PORT
+
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+def find_place(nodes: int, rank: int | None, main_node: str | None, *, required: bool = True) -> Place:
+    if nodes == 1:
+        if rank or main_node:
+            raise LowresError("--node-rank and --main-node are for several nodes", fix="set `nodes` in the profile")
+        return Place()
+    in_slurm = "SLURM_JOB_NODELIST" in os.environ
+    if rank is None and in_slurm and os.environ.get("SLURM_STEP_NUM_NODES") == str(nodes):
+        rank = int(os.environ["SLURM_NODEID"])
+    if required and (rank is None or not (main_node or in_slurm)):
+        raise LowresError(
+            f"the profile has {nodes} nodes, and this launcher does not know its place among them",
+            fix=f"add `--node-rank N --main-node HOST` on each, or use `srun --nodes={nodes} --ntasks-per-node=1`; "
+            "`--set profile.nodes=1` trains here alone",
+        )
+    if not 0 <= (rank := rank or 0) < nodes:
+        raise LowresError(f"--node-rank cannot be {rank}", fix=f"number the nodes from 0 to {nodes - 1}")
+    if main_node:
+        return Place(rank, *_parsed(main_node))
+    return Place(rank, *_first_of_job()) if in_slurm else Place(rank)
+
+
+def _parsed(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(\w[\w.-]*)(?::(\d{1,5}))?", address)
+    if not match or not 0 < (port := int(match[2] or _PORT)) < 2**16:
+        raise LowresError(f"--main-node cannot be `{address}`", fix="write it like `gpu01` or `10.0.0.1:29600`")
+    return match[1], port
+
+
+def _first_of_job() -> tuple[str, int]:
+    command = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
+    try:
+        host = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+    except (OSError, subprocess.CalledProcessError, IndexError) as error:
+        raise LowresError(f"scontrol does not name the job's nodes: {error}", fix="pass --main-node HOST") from error
+    # Two jobs may share a node. These ports are below those that the kernel hands out.
+    return host, 20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 9_000

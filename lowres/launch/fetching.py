@@ -1,0 +1,73 @@
+"""Download all that stages need, so that their launch can do without a network."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from lowres.config import locations
+from lowres.config.file_stamps import digest
+from lowres.config.loading import StageFile
+from lowres.config.settings import Settings
+from lowres.config.stage import Stage
+from lowres.data.cache_files import writing
+from lowres.errors import counted
+from lowres.tasks.own.finding import blaming_task
+
+_OFFLINE = "HF_HUB_OFFLINE"
+
+
+def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
+    import torch
+
+    from lowres.models.pretrained import quieten_transformers, source_of
+    from lowres.tasks.selection import open_task
+
+    quieten_transformers()
+    stage = file.stage
+    with file.document.locating_errors(), blaming_task(stage):
+        for key, name in stage.model.sources.items():
+            if name in _needs(stage):
+                say(f"fetching {name}")
+                _record(name, source_of(stage.model, key).download())
+        task = open_task(stage)
+        if stage.task:
+            # Only its own code knows what it downloads.
+            say(f"building the model of {stage.task}")
+            task.build(Settings(device="cpu"), torch.device("cpu"))
+            _record(_needs(stage)[0], [])
+        for split in ("train", "eval"):
+            if getattr(stage.data, split):
+                if error := (data := task.read(split)).refusal():
+                    raise error
+                say(f"indexed `data.{split}`: {counted(len(data.index), 'row')}")
+
+
+def go_offline_if_fetched(stages: Sequence[Stage], note: Callable[[str], None]) -> None:
+    """Call it before transformers is imported. With no network, each of its look-ups would wait for a time-out."""
+    needs = [need for stage in stages for need in _needs(stage)]
+    if needs and _OFFLINE not in os.environ and all(map(_is_fetched, needs)):
+        os.environ[_OFFLINE] = "1"
+        note(f"using what `lowres fetch` downloaded, with no network; {_OFFLINE}=0 would ask the Hub again")
+
+
+def _needs(stage: Stage) -> list[str]:
+    if stage.task:
+        return [json.dumps([stage.task, stage.task_args], sort_keys=True)]
+    return [name for name in stage.model.sources.values() if not Path(name).is_absolute()]
+
+
+def _receipt(need: str) -> Path:
+    return locations.cache() / "fetched" / f"{digest([need, *map(os.environ.get, ('HF_HOME', 'HF_HUB_CACHE'))])}.json"
+
+
+def _record(need: str, files: list[str]) -> None:
+    with writing(_receipt(need)) as file:
+        file.write(json.dumps({"format_version": 1, "files": files}).encode())
+
+
+def _is_fetched(need: str) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        return all(Path(name).exists() for name in json.loads(_receipt(need).read_bytes())["files"])
+    return False

@@ -1,0 +1,129 @@
+"""The report's charts, each an SVG image in a data URL."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from lowres.config.sizes import GIB, format_bytes
+from lowres.report.history import History
+
+_MOST_POINTS = 400
+# Told apart by readers who are colour-blind, too.
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "font.size": 9,
+    "text.parse_math": False,  # a folder's name may hold a `$`
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+class Chart(NamedTuple):
+    title: str
+    url: str
+
+
+def charts(stages: Sequence[History]) -> Iterator[Chart]:
+    if any(stage.steps for stage in stages):
+        yield _drawn("Training loss", partial(_over_steps, stages, lambda stage: _binned(stage, stage.column("loss"))))
+    for name in dict.fromkeys(name for stage in stages for line in stage.named("eval") for name in line["metrics"]):
+        yield _drawn(f"Evaluation: {name}", partial(_over_steps, stages, partial(_evaluated, name)))
+    if any(stage.steps for stage in stages):
+        yield _drawn("Examples a second", partial(_over_steps, stages, _throughput, from_zero=True))
+    if any(map(_peaks, stages)):
+        yield _drawn("Memory of a device: planned and measured tensors", partial(_memory, stages))
+    lengths = [(stage, seconds) for stage in stages if (seconds := stage.clip_seconds()) is not None and len(seconds)]
+    if lengths:
+        yield _drawn("Clip lengths in training", partial(_lengths, stages, lengths))
+
+
+def _drawn(title: str, draw: Callable[[Axes], None]) -> Chart:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
+        figure, image = Figure(figsize=(5.4, 3), layout="constrained"), io.BytesIO()
+        draw(figure.add_subplot())
+        figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
+
+
+def _colour(stages: Sequence[History], stage: History) -> str:
+    return COLOURS[[it.run for it in stages].index(stage.run) % len(COLOURS)]
+
+
+def _binned(stage: History, values: np.ndarray) -> np.ndarray:
+    """Steps and values, as the means of as many steps as keep the file small."""
+    points = np.stack([stage.column("step"), values], 1)[np.isfinite(values)]
+    parts = np.array_split(points, min(len(points), _MOST_POINTS)) if len(points) else []
+    return np.array([part.mean(0) for part in parts]).reshape(-1, 2)
+
+
+def _throughput(stage: History) -> np.ndarray:
+    seconds = _binned(stage, stage.column("seconds") / stage.column("examples"))
+    return np.stack([seconds[:, 0], 1 / seconds[:, 1]], 1)
+
+
+def _evaluated(name: str, stage: History) -> np.ndarray:
+    by_step = {line["step"]: line["metrics"].get(name) for line in stage.named("eval")}
+    return np.array([point for point in sorted(by_step.items()) if point[1] is not None], dtype=float).reshape(-1, 2)
+
+
+def _over_steps(
+    stages: Sequence[History], points_of: Callable[[History], np.ndarray], axes: Axes, *, from_zero: bool = False
+) -> None:
+    starts = list(accumulate((stage.last_step for stage in stages), initial=0))
+    for stage, start in zip(stages, starts, strict=False):
+        steps, values = points_of(stage).T
+        if len(steps):
+            marker = "o" if len(steps) < 30 else ""
+            axes.plot(start + steps, values, color=_colour(stages, stage), marker=marker, markersize=4, linewidth=1.3)
+        if start:
+            axes.axvline(start + 0.5, color="#999", linewidth=0.8, linestyle=":")
+    axes.set(xlabel="step, over all stages" if len(stages) > 1 else "step", xlim=(0, 1.03 * max(starts[-1], 1)))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.grid(axis="y", color="#e4e4e4")
+    if from_zero:
+        axes.set_ylim(bottom=0)
+
+
+def _peaks(stage: History) -> dict[str, tuple[int, int]]:
+    """The latest of each kind of measurement."""
+    lines = [line for line in stage.events if line.get("predicted_bytes") and line.get("measured_bytes")]
+    return {
+        f"{line['phase']} probe of {line['examples']}" if line["event"] == "probe" else "all of training": (
+            line["predicted_bytes"],
+            line["measured_bytes"],
+        )
+        for line in lines
+    }
+
+
+def _memory(stages: Sequence[History], axes: Axes) -> None:
+    rows = [(f"{stage.name[:24]}\n{kind}", sizes) for stage in stages for kind, sizes in _peaks(stage).items()]
+    places, sizes = np.arange(len(rows)), np.array([sizes for _, sizes in rows])
+    for column, (label, colour) in enumerate({"planned": "#c4c4c4", "measured": "#444"}.items()):
+        bars = axes.barh(places + 0.38 * column, sizes[:, column] / GIB, 0.36, color=colour, label=label)
+        axes.bar_label(bars, list(map(format_bytes, sizes[:, column])), padding=3, fontsize=8)
+    axes.set_yticks(places + 0.19, [name for name, _ in rows])
+    axes.set(xlabel="GiB", xlim=(0, 1.25 * sizes.max() / GIB), ylim=(len(rows), -0.6))
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    axes.figure.set_figheight(max(3, 1 + 0.42 * len(rows)))  # type: ignore[union-attr]
+
+
+def _lengths(stages: Sequence[History], lengths: list[tuple[History, np.ndarray]], axes: Axes) -> None:
+    edges = np.linspace(0, max(seconds.max() for _, seconds in lengths), 31)
+    for stage, seconds in lengths:
+        axes.stairs(np.histogram(seconds, edges)[0], edges, color=_colour(stages, stage), linewidth=1.3)
+    axes.set(xlabel="seconds", ylabel="rows")

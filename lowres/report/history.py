@@ -1,0 +1,94 @@
+"""What a stage has left in its run folder. It may still be running."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowres.config import metrics_log
+from lowres.config.locations import shown
+from lowres.config.run_folder import PLAN_FILE, RunFolder, read_stored
+from lowres.data.audio import SAMPLE_RATE
+from lowres.data.index import Index
+from lowres.errors import LowresError
+from lowres.plan.plan import Plan
+
+_SAMPLES = 20
+
+
+@dataclass(frozen=True)
+class History:
+    run: RunFolder  # which may have been moved from where its plan says
+    plan: Plan
+    steps: list[dict[str, Any]]
+    events: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "History":
+        if not (run.path / PLAN_FILE).is_file():
+            raise LowresError("there is no run here", where=shown(run.path), fix="give a stage's `output_dir`")
+        lines = metrics_log.read(run.metrics)
+        steps, events = [line for line in lines if "event" not in line], [line for line in lines if "event" in line]
+        return cls(run, read_stored(Plan, run.path / PLAN_FILE), steps, events)
+
+    @property
+    def name(self) -> str:
+        return self.run.path.name
+
+    @property
+    def last_step(self) -> int:
+        return self.steps[-1]["step"] if self.steps else 0
+
+    def column(self, key: str) -> np.ndarray:
+        return np.array([line.get(key) for line in self.steps], dtype=float)
+
+    def named(self, event: str) -> list[dict[str, Any]]:
+        return [line for line in self.events if line["event"] == event]
+
+    def clip_seconds(self) -> np.ndarray | None:
+        """None if the index has left the cache, or is on another machine."""
+        with suppress(OSError, ValueError, LowresError):
+            if self.plan.train_data:
+                samples = Index(Path(self.plan.train_data.index)).column("samples")
+                return samples[samples > 0] / SAMPLE_RATE
+        return None
+
+    def predictions(self) -> list[dict[str, Any]]:
+        """The first few of the last evaluation."""
+        evaluations, found = self.named("eval"), []
+        if evaluations and (path := self.run.predictions(evaluations[-1]["step"])).exists():
+            with path.open("rb") as file:
+                for line in islice(file, _SAMPLES):
+                    with suppress(ValueError):  # cut short by a kill
+                        found.append(json.loads(line))
+        return found
+
+
+def histories(runs: Sequence[RunFolder], note: Callable[[str], None]) -> list[History]:
+    """Each after the stages that it began from."""
+    found: dict[RunFolder, History] = {}
+    for run in runs:
+        found |= {history.run: history for history in reversed(list(_lineage(run, note)))}
+    return list(found.values())
+
+
+def _lineage(run: RunFolder, note: Callable[[str], None]) -> Iterator[History]:
+    seen = {run}
+    while True:
+        yield (history := History.of(run))
+        if (parent := history.plan.parent) is None:
+            return
+        wanted = history.plan.record.learnt.get("init_from")
+        # Runs that were copied from a cluster lie as they did, but somewhere else.
+        moved = RunFolder((run.path / os.path.relpath(parent.path, history.plan.run.path)).resolve())
+        matches = [it for it in (moved, parent) if it.finished and it.read_record().fingerprint == wanted]
+        folders = [RunFolder(it.path.parent) if it.path.name == "best" else it for it in matches]
+        if not (usable := [it for it in folders if it not in seen and (it.path / PLAN_FILE).exists()]):
+            return note(f"{history.name} began from {shown(parent.path)}, which has no log of that run")
+        seen.add(run := usable[0])

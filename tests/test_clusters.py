@@ -1,0 +1,134 @@
+"""Several nodes on loopback, and Slurm's script."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from accelerate.utils.other import get_free_port
+
+from lowres.config.loading import load_profile
+from lowres.config.nodes import Place, find_place
+from lowres.config.slurm import seconds_of
+from lowres.errors import LowresError
+from lowres.launch.slurm import sbatch_script
+from tests.support.many_plans import launch_together
+from tests.support.project import final_weights, log_lines, set_flags
+from tests.support.running import Running
+
+
+def test_two_nodes_stop_and_resume_to_the_weights_of_one_process(project):
+    changes = {"max_steps": 40, "learning_rate": 0.01}
+    alone = project.plan(project.stage("alone", **changes), optimizer="sgd")
+    output = launch_together([alone])
+    assert alone.run.finished, output
+    stage = project.stage("shared", **changes)
+    plan = project.plan(stage)
+
+    def launchers(**settings):
+        command = ["-m", "lowres", "launch", "--profile=cpu", *set_flags(nodes=2, optimizer="sgd", **settings), stage]
+        command.append(f"--main-node=127.0.0.1:{get_free_port()}")
+        return [Running(plan, [*command, f"--node-rank={rank}"], name=f"node{rank}") for rank in range(2)]
+
+    first, second = launchers(zero_stage=2)
+    with first, second:
+        first.until_training()
+        second.launcher.send_signal(signal.SIGTERM)
+        assert "stopped by SIGTERM" in first.ends_with(143)
+        second.ends_with(143)
+    first, second = launchers()
+    with first, second:
+        assert "2 x cpu on 2 nodes" in first.ends_with(0)
+        second.ends_with(0)
+    assert [(line["engine"], line["world_size"]) for line in log_lines(plan.run.path, "start")] == [
+        ("ZeRO-2", 2),
+        ("DDP", 2),
+    ]
+    assert 0 < log_lines(plan.run.path, "resume")[0]["step"] < 40
+    torch.testing.assert_close(final_weights(plan.run.path), final_weights(alone.run.path), atol=1e-5, rtol=0)
+
+
+def test_a_plan_counts_the_devices_of_all_nodes(project):
+    two, one = (project.plan(project.stage(), devices=devices, nodes=nodes) for devices, nodes in ((2, 2), (4, 1)))
+    assert (two.world_size, two.devices, two.memory.peak_bytes) == (4, 2, one.memory.peak_bytes)
+    assert two.memory.host_bytes == pytest.approx(one.memory.host_bytes / 2, rel=0.01)
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """Stand-ins for Slurm's commands. Each records its arguments, and prints and exits as it is told."""
+    (folder := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+    def command(name, prints="", code=0):
+        record = folder / f"{name}.json"
+        record.unlink(missing_ok=True)
+        recording = f"import json, sys; json.dump([sys.argv[1:], sys.stdin.read()], open({str(record)!r}, 'w'))"
+        (folder / name).write_text(f"#!{sys.executable}\n{recording}; print({prints!r}); sys.exit({code})")
+        (folder / name).chmod(0o755)
+        return lambda: json.loads(record.read_text()) if record.exists() else None
+
+    return command
+
+
+def test_a_node_finds_its_place(slurm, monkeypatch):
+    assert find_place(2, 1, "gpu01:1234") == Place(1, "gpu01", 1234)
+    mistakes = {(2, None, "a"): "its place", (2, 1, None): "its place", (2, 2, "a"): "0 to 1", (1, 1, None): "several"}
+    for arguments, expected in (mistakes | {(2, 0, "a b"): "cannot be", (2, 0, "a:99999"): "cannot be"}).items():
+        with pytest.raises(LowresError, match=expected):
+            find_place(*arguments)
+    slurm("scontrol", "gpu07\ngpu08")
+    for name, value in {"JOB_NODELIST": "gpu[07-08]", "JOB_ID": "5", "NODEID": "1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    with pytest.raises(LowresError, match="srun"):  # the batch script itself, on one node
+        find_place(2, None, None)
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    assert find_place(2, None, None) == Place(1, "gpu07", 20_005)
+
+
+@pytest.mark.parametrize(
+    ("code", "state", "restarts", "requeued"),
+    [
+        (143, "RUNNING", 0, True),
+        (143, "COMPLETING", 0, False),
+        (143, "RUNNING", 100, False),
+        (1, "RUNNING", 0, False),
+        (0, "RUNNING", 0, False),
+    ],
+)
+def test_the_script_keeps_text_as_text_and_requeues_after_a_stop(slurm, tmp_path, code, state, restarts, requeued):
+    arguments = ['--set=data.prompt=it\'s $(touch made) `touch made`; "x"\n#SBATCH --nodes=9', "a b.yaml"]
+    script = sbatch_script(load_profile("4x24g").profile, "job", arguments)
+    srun, scontrol, _ = slurm("srun", code=code), slurm("scontrol"), slurm("squeue", state)
+    environment = os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts)}
+    assert subprocess.run(["bash", "-c", script], cwd=tmp_path, env=environment, input="", text=True).returncode == code
+    assert srun()[0][-2:] == arguments
+    assert scontrol() == ([["requeue", "7"], ""] if requeued else None)
+    assert not (tmp_path / "made").exists()
+
+
+def test_submit_plans_and_hands_the_script_to_sbatch(project, slurm):
+    comment = 'a "b" \\ #c $d'
+    block = {"time": 90, "partition": "gpu", "options": {"comment": comment, "exclusive": None, "gres": "gpu:a100:4"}}
+    (project.folder / "p.yaml").write_text(json.dumps({"extends": "4x24g", "nodes": 2, "slurm": block}))
+    sbatch = slurm("sbatch", "4711")
+    done = project.lowres("launch", "--profile", "p.yaml", "--submit", project.stage())
+    assert done.stdout == "4711\n"
+    assert "8 x cuda on 2 nodes" in done.stderr
+    options = [shlex.split(line)[1] for line in sbatch()[1].splitlines() if line.startswith("#SBATCH")]
+    wanted = f"nodes=2|time=90|partition=gpu|signal=TERM@300|requeue|exclusive|gres=gpu:a100:4|comment={comment}"
+    assert {f"--{option}" for option in wanted.split("|")} <= set(options)
+    assert not (project.folder / "runs").exists()
+    (project.folder / "shown.yaml").write_text(project.lowres("profile", "show", "p.yaml").stdout)
+    shown, given = (load_profile(str(project.folder / name)) for name in ("shown.yaml", "p.yaml"))
+    assert replace(shown, name="p") == given
+
+
+def test_slurms_times():
+    times = {"5": 300, "5:10": 310, "1:02:03": 3723, "2-3": 183_600, "2-3:04": 183_840, "1-0:0:1": 86_401}
+    assert {text: seconds_of(text) for text in times} == times
