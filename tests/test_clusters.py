@@ -82,13 +82,13 @@ def test_a_node_finds_its_place(slurm, monkeypatch):
     for arguments, expected in (mistakes | {(2, 0, "a b"): "cannot be", (2, 0, "a:99999"): "cannot be"}).items():
         with pytest.raises(LowresError, match=expected):
             find_place(*arguments)
-    slurm("scontrol", "gpu07\ngpu08")
+    slurm("scontrol", "gpu07\nNodeAddr=10.0.0.7")
     for name, value in {"JOB_NODELIST": "gpu[07-08]", "JOB_ID": "5", "NODEID": "1"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     with pytest.raises(LowresError, match="srun"):  # the batch script itself, on one node
         find_place(2, None, None)
     monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
-    assert find_place(2, None, None) == Place(1, "gpu07", 20_005)
+    assert find_place(2, None, None) == Place(1, "10.0.0.7", 20_005)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from contextlib import suppress
 from typing import NamedTuple
 
 from lowres.errors import LowresError
@@ -49,10 +50,16 @@ def _parsed(address: str) -> tuple[str, int]:
 
 
 def _first_of_job() -> tuple[str, int]:
-    command = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
-    try:
-        host = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
-    except (OSError, subprocess.CalledProcessError, IndexError) as error:
-        raise LowresError(f"scontrol does not name the job's nodes: {error}", fix="pass --main-node HOST") from error
+    name = _from_scontrol("hostnames", os.environ["SLURM_JOB_NODELIST"], r"(\S+)")
+    # A node's name in Slurm need not be one that resolves.
+    host = _from_scontrol("node", name, r"NodeAddr=(\S+)")
     # Two jobs may share a node. These ports are below those that the kernel hands out.
     return host, 20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 9_000
+
+
+def _from_scontrol(kind: str, name: str, pattern: str) -> str:
+    with suppress(OSError):
+        done = subprocess.run(["scontrol", "show", kind, name], stdout=subprocess.PIPE, text=True, check=False)
+        if not done.returncode and (match := re.search(pattern, done.stdout)):
+            return match[1]
+    raise LowresError(f"`scontrol show {kind} {name}` does not say where node 0 is", fix="pass --main-node HOST")

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lowres.config.sizes import GIB, format_bytes
+from lowres.config.sizes import format_bytes
 from lowres.report.history import History
 
 _MOST_POINTS = 400
@@ -114,10 +114,11 @@ def _memory(stages: Sequence[History], axes: Axes) -> None:
     rows = [(f"{stage.name[:24]}\n{kind}", sizes) for stage in stages for kind, sizes in _peaks(stage).items()]
     places, sizes = np.arange(len(rows)), np.array([sizes for _, sizes in rows])
     for column, (label, colour) in enumerate({"planned": "#c4c4c4", "measured": "#444"}.items()):
-        bars = axes.barh(places + 0.38 * column, sizes[:, column] / GIB, 0.36, color=colour, label=label)
+        bars = axes.barh(places + 0.38 * column, sizes[:, column], 0.36, color=colour, label=label)
         axes.bar_label(bars, list(map(format_bytes, sizes[:, column])), padding=3, fontsize=8)
     axes.set_yticks(places + 0.19, [name for name, _ in rows])
-    axes.set(xlabel="GiB", xlim=(0, 1.25 * sizes.max() / GIB), ylim=(len(rows), -0.6))
+    axes.set(xticks=[], xlim=(0, 1.25 * sizes.max()), ylim=(len(rows), -0.6))
+    axes.spines["bottom"].set_visible(False)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     axes.figure.set_figheight(max(3, 1 + 0.42 * len(rows)))  # type: ignore[union-attr]
 
