@@ -1,6 +1,5 @@
 """`lowres init`"""
 
-import shlex
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -43,5 +42,4 @@ def init(
         raise LowresError(
             f"cannot write there: {error.strerror}", where=str(folder), fix="name another folder"
         ) from error
-    stages = [str(folder / file.name) for file in files if file.match("stage*.yaml")]
-    say(f"Get the data as {folder / 'README.md'} says, then:\n  lowres launch --profile cpu {shlex.join(stages)}")
+    say(f"{folder / 'README.md'} says how to get the data and launch.")
