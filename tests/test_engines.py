@@ -11,6 +11,7 @@ from lowres.plan.planner import Planner
 from tests.support.against_plain_loop import distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines, profile_overrides
+from tests.support.selection import selected_parameters, slow, slow_unless
 
 ENGINES = {
     "one": {"devices": 1, "zero_stage": 0},
@@ -21,6 +22,8 @@ ENGINES = {
     "zero2-alone": {"devices": 1, "zero_stage": 2},
     "zero3-alone": {"devices": 1, "zero_stage": 3},
 }
+# Of the plain loop's movement. The nearest that a lossy setting comes is about 1e-4, depending on the CPU's kernels.
+AS_EXACT_AS_FP32 = 3e-5
 MAIN = ("one", "ddp", "zero1", "zero2", "zero3")
 
 
@@ -109,11 +112,22 @@ LOSSY = [
 ALL = {str(case): case for case in [*EXACT, *(case for case, _ in LOSSY)]}
 
 
+def one_engine_each():
+    """Each setting on one of its engines, in turn. The others are slow tests."""
+    alike = {}
+    for case in ALL.values():
+        alike.setdefault((case.stage, str(case.settings)), []).append(case)
+    return [group[number % len(group)] for number, group in enumerate(alike.values())]
+
+
+QUICK = one_engine_each()
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, assets, request):
     """Gives a case's plan once it has run. The selected cases that can share a launch run together."""
     project = Project(tmp_path_factory.mktemp("engines"), assets)
-    selected = {str(item.callspec.params["case"]) for item in request.session.items if "trained" in item.fixturenames}
+    selected = {str(given["case"]) for given in selected_parameters(request)}
     for name, case in reversed(ALL.items()):
         if name in selected and case.after:
             selected.add(str(case.after))
@@ -148,7 +162,7 @@ def trained(tmp_path_factory, assets, request):
     return finished
 
 
-@pytest.mark.parametrize("case", EXACT, ids=str)
+@pytest.mark.parametrize("case", slow_unless(QUICK, EXACT), ids=str)
 def test_gives_the_weights_of_the_plain_loop(trained, case):
     plan = trained(case)
     start, expected = plain_loop(plan)
@@ -160,6 +174,8 @@ def test_gives_the_weights_of_the_plain_loop(trained, case):
         torch.testing.assert_close(
             value, expected.weights[name], rtol=0, atol=1e-5, msg=lambda text, n=name: f"{n}: {text}"
         )
+    if case.stage == "clipped" and not case.after:  # as most lossy cases are
+        assert distance(weights, expected.weights) / distance(expected.weights, start) < AS_EXACT_AS_FP32
     for part in plan.stage.train:
         moved = max((value - start[name]).abs().max() for name, value in weights.items() if name.startswith(part))
         assert moved > 1e-3, f"the {part} hardly moved, so agreeing within 1e-5 shows nothing"
@@ -176,7 +192,7 @@ def test_gives_the_weights_of_the_plain_loop(trained, case):
         assert min(expected.norms) > plan.stage.max_grad_norm, "clipping was never at work"
 
 
-@pytest.mark.parametrize(("case", "tolerance"), LOSSY, ids=str)
+@pytest.mark.parametrize(("case", "tolerance"), [pair if pair[0] in QUICK else slow(*pair) for pair in LOSSY], ids=str)
 def test_lossy_settings_follow_the_plain_loop(trained, case, tolerance):
     plan = trained(case)
     start, expected = plain_loop(plan)
@@ -185,6 +201,6 @@ def test_lossy_settings_follow_the_plain_loop(trained, case, tolerance):
     assert {value.dtype for value in weights.values()} == {torch.float32}
     miss = distance(weights, expected.weights) / distance(expected.weights, start)
     assert miss < tolerance
-    assert miss > 1e-4, "as exact as fp32, so the setting was not applied"
+    assert miss > AS_EXACT_AS_FP32, "as exact as fp32, so the setting was not applied"
     assert [line["loss"] for line in log_lines(plan.run.path)] == pytest.approx(expected.losses, rel=0.02)
     assert not log_lines(plan.run.path, "overflow")

@@ -15,6 +15,7 @@ from lowres.tasks.audio_llm import AudioLlmTask
 from tests.support import ltu_reference, native_models, oracle, tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines
+from tests.support.selection import selected_parameters, slow_unless
 
 NATIVE = list(native_models.CLASSES)
 COMPOSED = ["whisper", "wav2vec2"]
@@ -35,7 +36,8 @@ CASES = [
     ("ltu", "whole"),
     *((family, way) for family in COMPOSED for way in ("sharded", "adapted")),
 ]
-LOSSY = [("qwen3_asr", "nf4")]
+QUICK = [case for case in CASES if case[1] != "sharded" or case[0] == "voxtral"]
+QUANTIZED_AND_NOT = [("qwen3_asr", "nf4"), ("qwen3_asr", "cached")]
 MAX_TOKENS = 80
 
 
@@ -48,7 +50,7 @@ def rows(assets):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, assets, rows):
+def runs(tmp_path_factory, assets, rows, request):
     project = Project(tmp_path_factory.mktemp("families"), assets)
     data = str(tiny.write_rows(project.folder / "rows.jsonl", rows))
 
@@ -75,9 +77,11 @@ def runs(tmp_path_factory, assets, rows):
         stage = project.stage(f"{family}-{way}", data=splits | {"max_seconds": 0.8, "max_tokens": MAX_TOKENS}, **keys)
         return project.plan(stage, optimizer="sgd", **WAYS[way][1])
 
-    plans = {case: plan(*case) for case in CASES + LOSSY}
+    selected = [given["case"] for given in selected_parameters(request)]
+    plans = {case: plan(*case) for case in dict.fromkeys(selected + QUANTIZED_AND_NOT)}
     outputs = {
-        ranks: launch_together([plan for plan in plans.values() if plan.world_size == ranks]) for ranks in (1, 2)
+        ranks: launch_together([plan for plan in plans.values() if plan.world_size == ranks])
+        for ranks in {plan.world_size for plan in plans.values()}
     }
 
     def finished(case):
@@ -116,7 +120,7 @@ def trained_stock(plan, family, rows):
     return stock, [loss.item() for loss in losses]
 
 
-@pytest.mark.parametrize("case", CASES, ids="-".join)
+@pytest.mark.parametrize("case", slow_unless(QUICK, CASES), ids="-".join)
 def test_a_launch_and_its_export_equal_the_stock_model(runs, rows, tmp_path, case):
     plan, (family, way) = runs(case), case
     stock, losses = trained_stock(plan, family, rows)
@@ -153,5 +157,5 @@ def assert_same_logits(loaded, stock, row):
 
 
 def test_a_native_llm_is_quantized(runs):
-    quantized, plain = (log_lines(runs(("qwen3_asr", way)).run.path)[0]["loss"] for way in ("nf4", "cached"))
+    quantized, plain = (log_lines(runs(case).run.path)[0]["loss"] for case in QUANTIZED_AND_NOT)
     assert 1e-4 < abs(quantized / plain - 1) < 0.05

@@ -125,6 +125,7 @@ def test_json_prints_only_plans_and_needs_no_weights(project):
         project.plans(*stages, dry_run=False)
 
 
+@pytest.mark.slow
 def test_the_printed_command_and_the_dump_are_what_a_launch_uses(tmp_path, assets):
     project = Project(tmp_path / 'it\'s a $(folder); "é" #1', assets)
     project.folder.mkdir()
@@ -152,6 +153,7 @@ def test_the_printed_command_and_the_dump_are_what_a_launch_uses(tmp_path, asset
     torch.testing.assert_close(final_weights(run), by_pasting, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_gpu_profile_is_rehearsed_on_four_processes(project):
     done = project.lowres("launch", "--profile", "4x24g", "--cpu", project.stage())
     (start,) = log_lines(project.folder / "runs" / "stage", "start")

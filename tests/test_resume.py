@@ -16,6 +16,7 @@ from tests.support import oracle, tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines
 from tests.support.running import Running
+from tests.support.selection import selected_parameters, slow, slow_unless
 
 ONE, DDP = {"devices": 1}, {"devices": 2}
 ZERO1, ZERO2, ZERO3 = ({"devices": 2, "zero_stage": stage} for stage in (1, 2, 3))
@@ -76,7 +77,7 @@ def with_a_clip_gone_bad(project):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, assets):
+def runs(tmp_path_factory, assets, request):
     project = Project(tmp_path_factory.mktemp("resume"), assets)
 
     def plan(name, settings):
@@ -88,7 +89,8 @@ def runs(tmp_path_factory, assets):
             alike = [plan for plan in plans if (plan.world_size, plan.zero_stage > 0) == kind]
             outputs.append(launch_together(alike, extras=extras))
 
-    moves, outputs = MOVES | LOSSY_MOVES, []
+    selected = {given["name"] for given in selected_parameters(request)}
+    moves, outputs = {name: move for name, move in (MOVES | LOSSY_MOVES).items() if name in selected}, []
     # Without the probe, which would find the shortage before a step could.
     short = {name: plan(name, settings).changed(probes=[]) for name, (settings, _) in SHORT.items()}
     caps = {name: {"cap": cap(short[name], *shares)} for name, (_, shares) in SHORT.items()}
@@ -138,13 +140,13 @@ def assert_undisturbed(runs, name):
     assert found["metrics"] == pytest.approx(wanted["metrics"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", MOVES)
+@pytest.mark.parametrize("name", slow_unless(["zero3-to-one", "one-to-zero3"], MOVES))
 def test_a_run_resumes_under_another_engine(runs, name):
     assert_undisturbed(runs, name)
     assert [line["step"] for line in log_lines(runs(name), "resume")] == [2]
 
 
-@pytest.mark.parametrize("name", LOSSY_MOVES)
+@pytest.mark.parametrize("name", slow_unless(["8-bit-zero2-to-one", "fp16-one-to-zero2"], LOSSY_MOVES))
 def test_lossy_state_resumes_too(runs, name):
     def flat(tensors):
         return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
@@ -165,7 +167,9 @@ def test_a_rank_that_runs_out_of_memory_redoes_its_share(runs, name):
     assert len(events) <= 3, "the budget did not learn"
 
 
-@pytest.mark.parametrize(("name", "settings", "probed"), [("short-zero2", ZERO2, False), ("short-zero3", ZERO3, True)])
+@pytest.mark.parametrize(
+    ("name", "settings", "probed"), [("short-zero2", ZERO2, False), slow("short-zero3", ZERO3, True)]
+)
 def test_zero_starts_again_with_smaller_micro_batches(runs, name, settings, probed):
     plan = runs.plan(name, settings)
     with Running(plan if probed else plan.changed(probes=[]), LOWRES_MEMORY_CAP=cap(plan, 0.68)) as running:

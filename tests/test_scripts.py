@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.project import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 
 def run_script(name, *arguments, cwd):
     done = subprocess.run(

@@ -16,6 +16,7 @@ from tests.support import tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import final_weights, log_lines, set_flags
 from tests.support.running import Running, are_gone
+from tests.support.selection import slow
 
 ENDLESS = {"max_steps": 10**6, "learning_rate": 1e-5}
 
@@ -63,7 +64,7 @@ def test_kills_at_any_moment_change_nothing_even_with_dropout(project):
 
 
 @pytest.mark.parametrize(
-    ("number", "settings"), [(signal.SIGINT, {}), (signal.SIGTERM, {"devices": 2, "zero_stage": 3})]
+    ("number", "settings"), [(signal.SIGINT, {}), slow(signal.SIGTERM, {"devices": 2, "zero_stage": 3})]
 )
 def test_signals_save_and_a_second_launch_is_refused(project, number, settings):
     stage = project.stage(**ENDLESS)

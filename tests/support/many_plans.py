@@ -7,6 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from lowres.config.heavy_imports import heavy_imports
 from lowres.launch.configs import prepare_launch
 
 
@@ -29,12 +30,13 @@ def launch_together(plans, environment=None, extras=None):
 
 
 def main():
-    from accelerate.state import AcceleratorState, GradientState
-    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+    with heavy_imports():
+        from accelerate.state import AcceleratorState, GradientState
+        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    from lowres.models.pretrained import quieten_transformers
-    from lowres.train.control import Control
-    from lowres.train.stage_run import run
+        from lowres.models.pretrained import quieten_transformers
+        from lowres.train.control import Control
+        from lowres.train.stage_run import run
 
     quieten_transformers()
     default_cap = os.environ.get("LOWRES_MEMORY_CAP", "")

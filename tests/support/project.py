@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from lowres.config.loading import load_profile, load_stage
 from lowres.launch.stages import plan_stages
+from tests.support.forked import run_forked
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -50,9 +51,14 @@ class Project:
     def plan(self, stage, **options):
         return self.plans(stage, **options)[0]
 
-    def lowres(self, *arguments, code=0, **options):
-        command = [sys.executable, "-m", "lowres", *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=400, **options)
+    def lowres(self, *arguments, code=0, env=None):
+        """With an `env` it starts from nothing, since the libraries read theirs as they are imported."""
+        arguments = list(map(str, arguments))
+        if env is None:
+            done = run_forked(arguments, self.folder, timeout=400)
+        else:
+            command = [sys.executable, "-m", "lowres", *arguments]
+            done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=400, env=env)
         assert done.returncode == code, done.stdout + done.stderr
         if code in (2, 3):
             assert "Traceback" not in done.stderr
