@@ -15,10 +15,13 @@ def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: boo
     The result has `generate(audio, prompt=None, *, max_new_tokens=None)`.
     """
     from lowres.config.exports import find_trained
-    from lowres.tasks.trained import TrainedModel, settings_for
+    from lowres.config.library_environment import built_in_kernels_only
 
     record, weights = find_trained(Path(path), trusted=trust_remote_code)
-    return TrainedModel(record, weights, settings_for(record, warnings.warn, cpu=cpu))
+    with built_in_kernels_only():
+        from lowres.tasks.trained import TrainedModel, settings_for
+
+        return TrainedModel(record, weights, settings_for(record, warnings.warn, cpu=cpu))
 
 
 def training_arguments(kind: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:

@@ -1,14 +1,17 @@
 import os
+from functools import partial
 
 import pytest
 import torch
 
-from tests.support import shipped_tasks, tiny
+from tests.support import shipped_tasks, simulated_gpu, tiny
 from tests.support.project import Project
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cuda", action="store_true", help="run tests/test_cuda.py on the first GPU")
+    parser.addoption(
+        "--cuda", action="store_true", help="run tests/test_cuda*.py on the first GPU, not on a simulated one"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +33,18 @@ def assets(tmp_path_factory):
     tiny.save_data(folder)
     shipped_tasks.save_assets(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    """Gives the variables with which a subprocess has a simulated card of the catalogue."""
+    return partial(simulated_gpu.environment, folder=tmp_path_factory.mktemp("plugin"))
+
+
+@pytest.fixture(scope="session")
+def gpu(request, simulated):
+    """As `simulated`, but with --cuda the subprocess has the real card."""
+    return (lambda _: {}) if request.config.getoption("--cuda") else simulated
 
 
 @pytest.fixture

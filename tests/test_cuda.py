@@ -1,18 +1,16 @@
-"""One GPU against the plain loop on the CPU: `pytest --cuda tests/test_cuda.py`."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""One GPU against the plain loop on the CPU. The GPU is simulated, unless pytest is given --cuda."""
 
 import pytest
 import torch
 
+from scripts.model_shapes import llama, save_random_model
 from tests.support import tiny
 from tests.support.against_plain_loop import distance, plain_loop, stage_changes
-from tests.support.many_plans import launch_together
+from tests.support.on_gpu import gpu_profile, launch_on
 from tests.support.project import Project, final_weights, log_lines
+from tests.support.selection import selected_parameters
 
-pytestmark = pytest.mark.skipif("not config.getoption('--cuda')", reason="needs --cuda and a GPU")
-
-GPU = {"device": "cuda", "gpu": "rtx3090", "optimizer": "sgd", "micro_batch_size": 3}
+NEEDS_CUDA = pytest.mark.skipif("not config.getoption('--cuda')", reason="DeepSpeed needs --cuda and a real GPU")
 FP32 = 1e-4
 # The kind of stage, its settings, and the share of the plain loop's movement by which it may miss it.
 WAYS = [
@@ -27,11 +25,13 @@ WAYS = [
     ("clipped", {"dtype": "bf16"}, 0.1),
     ("clipped", {"dtype": "fp16"}, 0.02),
     ("grouped", {"dtype": "bf16", "encoder_cache": False}, 0.1),
+    ("chats", {"dtype": "bf16", "tuning": "full", "gradient_checkpointing": True}, 0.1),
+    ("trim-linear", {"dtype": "fp16", "encoder_cache": False}, 0.02),
     ("clipped", {"dtype": "bf16", "quantization": "nf4"}, 0.1),
 ]
 UNSHARDED = [
     ("grouped", {"selective_checkpointing": True}, FP32),
-    ("clipped", {"dtype": "bf16", "quantization": "nf4", "selective_checkpointing": True}, 0.1),
+    ("clipped", {"dtype": "fp16", "quantization": "nf4", "selective_checkpointing": True}, 0.1),
     ("clipped", {"dtype": "bf16", "quantization": "int8", "selective_checkpointing": True}, 0.15),
     ("clipped", {"dtype": "fp16", "quantization": "int8", "gradient_checkpointing": True}, 0.15),
 ]
@@ -58,55 +58,64 @@ MOVES = {
 }
 
 
-def launch_side_by_side(plans, extras=None, each=8):
-    kinds = {(plan.device, plan.zero_stage > 0) for plan in plans}
-    groups = [[plan for plan in plans if (plan.device, plan.zero_stage > 0) == kind] for kind in kinds]
-    parts = [group[at : at + each] for group in groups for at in range(0, len(group), each)]
-    with ThreadPoolExecutor(len(parts)) as threads:
-        outputs = threads.map(lambda part: launch_together(part, extras=extras), parts)
-    return {plan.run.path.name: output for part, output in zip(parts, outputs, strict=True) for plan in part}
+def uses_deepspeed(name):
+    return any(settings.get("zero_stage") for settings in (MOVES.get(name) or CASES[name][1:2]))
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, assets):
-    project = Project(tmp_path_factory.mktemp("cuda"), assets)
+def runs(tmp_path_factory, assets, gpu, request):
+    project, real = Project(tmp_path_factory.mktemp("cuda"), assets), request.config.getoption("--cuda")
+    selected = {given["name"] for given in selected_parameters(request)}
+    cases, moves = (
+        [name for name in names if name in selected and (real or not uses_deepspeed(name))] for names in (CASES, MOVES)
+    )
 
     def plan(name, kind, settings):
-        return project.plan(project.stage(name, **stage_changes(kind, assets)), **GPU | settings)
+        return project.plan(project.stage(name, **stage_changes(kind, assets)), **gpu_profile(**settings))
 
-    plans = {name: plan(name, kind, settings) for name, (kind, settings, _) in CASES.items()}
+    plans = {name: plan(name, *CASES[name][:2]) for name in cases}
     begun, ended = (
-        {name: plan(name, "gentle", {"optimizer": "adamw"} | pair[half]) for name, pair in MOVES.items()}
-        for half in (0, 1)
+        {name: plan(name, "gentle", {"optimizer": "adamw"} | MOVES[name][half]) for name in moves} for half in (0, 1)
     )
-    # Enough long rows for their activations to dwarf the allocator's blocks and cuBLAS's workspace.
-    rows = [{"audio": str(assets / f"{at % 11}.wav"), "prompt": f"{at}", "response": "low " * 100} for at in range(400)]
+    extras = {name: {"pause_after": 2} for name in moves}
+    if selected & {"short", "short-probed"}:
+        plans |= plans_to_run_out(project, layers=40 if real else 2)
+        extras |= {name: {"cap": cap_for(plans["short"])} for name in ("short", "short-probed")}
+    checks = dict.fromkeys(plans, launch_on(gpu, [*begun.values(), *plans.values()], extras))
+    checks |= dict.fromkeys(ended, launch_on(gpu, list(ended.values())) if ended else None)
+    return lambda name: checks[name]((plans | ended)[name])
+
+
+def plans_to_run_out(project, layers):
+    """A real card needs enough layers for the activations to dwarf its allocator's blocks."""
+    llm = save_random_model(project.folder / "deep", llama(64, 128, layers, 4, 2, 320))
+    rows = [{"audio": str(project.assets / f"{at % 11}.wav"), "prompt": "", "response": "b " * 200} for at in range(64)]
+    rows = [row | {"prompt": " ".join(f"{at:06b}").translate({48: "a", 49: "b"})} for at, row in enumerate(rows)]
     data = {"train": str(tiny.write_rows(project.folder / "long.jsonl", rows)), "max_tokens": 500}
-    for name in ("roomy", "short", "short-probed"):
-        stage = project.stage(name, data=data, batch_size=400, max_steps=2)
-        plans[name] = project.plan(stage, **GPU | {"micro_batch_size": "auto", "gradient_checkpointing": False})
-    plans["short"] = plans["short"].changed(probes=[])
-    cap = {"cap": f"{plans['short'].memory.phases['training'] // 2048}KiB"}
-    extras = {name: {"pause_after": 2} for name in MOVES} | {"short": cap, "short-probed": cap}
-    outputs = launch_side_by_side([*begun.values(), *plans.values()], extras)
-    outputs |= launch_side_by_side(list(ended.values()))
-
-    def finished(name):
-        plan = (plans | ended)[name]
-        error = plan.run.path / "error.txt"
-        assert plan.run.finished, error.read_text() if error.exists() else outputs[name]
-        return plan
-
-    return finished
+    settings = gpu_profile(micro_batch_size="auto", gradient_checkpointing=False)
+    plans = {
+        name: project.plan(project.stage(name, llm=llm, data=data, batch_size=64, max_steps=2), **settings)
+        for name in ("roomy", "short", "short-probed")
+    }
+    return plans | {"short": plans["short"].changed(probes=[])}
 
 
-@pytest.mark.parametrize("name", [*CASES, *MOVES])
+def cap_for(plan):
+    """Half of the activations, and the workspaces that cuBLAS takes from the allocator on an H100."""
+    return f"{(plan.memory.phases['training'] - plan.memory.parts['activations'] // 2) // 2**10 + 2 * 32 * 2**10}KiB"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[NEEDS_CUDA] * uses_deepspeed(name)) for name in [*CASES, *MOVES]]
+)
 def test_follows_the_plain_loop(runs, name):
-    plan = runs(name)
+    plan, tolerance = runs(name), CASES[name][2] if name in CASES else 10 * FP32
     start, expected = plain_loop(plan)
     miss = distance(final_weights(plan.run.path), expected.weights) / distance(expected.weights, start)
     print(f"{name} misses by {miss:.1e}")
-    assert miss < (CASES[name][2] if name in CASES else 10 * FP32)
+    assert miss < tolerance
+    # Clipping and Adam would both hide a gradient of the wrong size.
+    assert log_lines(plan.run.path)[0]["grad_norm"] == pytest.approx(expected.norms[0], rel=tolerance)
     assert len(log_lines(plan.run.path, "resume")) == (name in MOVES)
 
 
@@ -114,4 +123,6 @@ def test_follows_the_plain_loop(runs, name):
 def test_the_allocators_own_out_of_memory_is_survived(runs, name, event):
     run, roomy = runs(name).run.path, runs("roomy").run.path
     assert log_lines(run, event)
+    assert not log_lines(roomy, "oom")
+    assert log_lines(run, "memory")[0]["measured_bytes"] < log_lines(roomy, "memory")[0]["measured_bytes"]
     torch.testing.assert_close(final_weights(run), final_weights(roomy), rtol=0, atol=1e-5)

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import peft
 import pytest
@@ -10,16 +10,12 @@ import torch
 
 import lowres
 from lowres.cli.export import export
-from lowres.models.tensor_names import by_stored_name
-from lowres.tasks.audio_llm import AudioLlmTask
-from tests.support import ltu_reference, native_models, oracle, tiny
+from tests.support import native_models, tiny
+from tests.support.families import ALL_PARTS, COMPOSED, MAX_TOKENS, NATIVE, save_model, three_rows, trained_stock
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines
 from tests.support.selection import selected_parameters, slow_unless
 
-NATIVE = list(native_models.CLASSES)
-COMPOSED = ["whisper", "wav2vec2"]
-ALL_PARTS = {"train": ["encoder", "projector", "llm"], "learning_rates": {"encoder": 0.03, "llm": 0.2}}
 # The stage's keys, and the profile's.
 WAYS = {
     "cached": ({}, {}),
@@ -38,15 +34,11 @@ CASES = [
 ]
 QUICK = [case for case in CASES if case[1] != "sharded" or case[0] == "voxtral"]
 QUANTIZED_AND_NOT = [("qwen3_asr", "nf4"), ("qwen3_asr", "cached")]
-MAX_TOKENS = 80
 
 
 @pytest.fixture(scope="module")
 def rows(assets):
-    return [
-        {"audio": str(assets / f"{clip}.wav"), "prompt": tiny.PROMPTS[at], "response": tiny.RESPONSES[at], "input": ""}
-        for at, clip in enumerate([3, 0, 3])
-    ]
+    return three_rows(assets)
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +46,7 @@ def runs(tmp_path_factory, assets, rows, request):
     project = Project(tmp_path_factory.mktemp("families"), assets)
     data = str(tiny.write_rows(project.folder / "rows.jsonl", rows))
 
-    @cache
-    def model_of(family):
-        if family in NATIVE:
-            folder = native_models.save(family, project.folder / family)
-            return {"model": {"pretrained": str(folder), "encoder": None, "llm": None, "projector": {"stack": 5}}}
-        if family in COMPOSED:
-            return {"encoder": family}
-        torch.save(ltu_reference.checkpoint(family), project.folder / f"{family}.bin")
-        model = {"architecture": family, "projector": {"stack": 5}} | ({"encoder": None} if family == "ltu" else {})
-        return {"model": model, "init_from": f"{family}.bin", "max_steps": 1}
+    model_of = cache(partial(save_model, folder=project.folder))
 
     def plan(family, way):
         keys = (
@@ -91,40 +74,12 @@ def runs(tmp_path_factory, assets, rows, request):
     return finished
 
 
-def trained_stock(plan, family, rows):
-    """With the loss of each step."""
-    stage = plan.stage
-    if not stage.model.architecture:
-        model = AudioLlmTask.of(stage, plan.record).build(plan.changed(zero_stage=0), torch.device("cpu"))
-        start = {name: value.detach() for name, value in by_stored_name(model).items() if value.requires_grad}
-        stock = (
-            native_models.Stock(family, stage.model.pretrained, start, stage.lora.alpha)
-            if family in NATIVE
-            else oracle.WithEncoder(stage, start)
-        )
-    else:
-        stock = ltu_reference.Reference(stage, ltu_reference.checkpoint(family))
-    rates = {part: getattr(stage.learning_rates, part) or stage.learning_rate for part in stage.train}
-    losses = []
-    for _ in range(stage.max_steps):
-        totals, counts = zip(*map(stock.summed_loss, rows), strict=True)
-        losses.append(sum(totals) / sum(counts))
-        gradients = torch.autograd.grad(losses[-1], list(stock.parameters.values()), materialize_grads=True)
-        for (name, value), gradient in zip(stock.parameters.items(), gradients, strict=True):
-            value.data -= rates.get(name.partition(".")[0], 0) * gradient
-        for part in stage.train:
-            moved = max(
-                it.abs().max() for name, it in zip(stock.parameters, gradients, strict=True) if name.startswith(part)
-            )
-            assert moved * rates[part] > 1e-4, f"the {part} hardly moves, so agreeing within 1e-5 shows nothing"
-    return stock, [loss.item() for loss in losses]
-
-
 @pytest.mark.parametrize("case", slow_unless(QUICK, CASES), ids="-".join)
 def test_a_launch_and_its_export_equal_the_stock_model(runs, rows, tmp_path, case):
     plan, (family, way) = runs(case), case
-    stock, losses = trained_stock(plan, family, rows)
+    stock, losses, norms = trained_stock(plan, family, rows)
     assert [line["loss"] for line in log_lines(plan.run.path)] == pytest.approx(losses, rel=1e-5)
+    assert [line["grad_norm"] for line in log_lines(plan.run.path)] == pytest.approx(norms, rel=1e-4)
     expected = {name: value.detach() for name, value in stock.parameters.items()}
     torch.testing.assert_close(final_weights(plan.run.path), expected, rtol=0, atol=1e-5)
     assert (plan.packing, plan.encoder_cache) == (way != "projector", way == "cached" or family == "ltu-as")

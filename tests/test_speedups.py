@@ -13,10 +13,10 @@ from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
 from lowres.engines.meter import CpuMeter
 from lowres.engines.precision import autocast
-from lowres.models import packed_attention
 from lowres.models.chunked_head import CHUNK, ChunkedHead
 from lowres.models.llm import LEAN_FAMILIES
-from lowres.models.packing import pack
+from lowres.models.packing import attention
+from lowres.models.packing.rows import pack
 from lowres.models.tensor_names import by_stored_name
 from lowres.tasks.audio_llm import AudioLlmTask
 from lowres.tasks.protocol import MainThreadOnlyError
@@ -98,14 +98,16 @@ def random_rows(chance):
 
 
 def test_a_packed_token_attends_to_its_own_row_and_no_other():
-    chance, attend = random.Random(0), hf.AttentionInterface()[packed_attention.NAME]
+    chance, attend = random.Random(0), hf.AttentionInterface()[attention.NAME]
     torch.manual_seed(0)
     for _ in range(100):
         rows, share, window = random_rows(chance), chance.random() < 0.8, chance.choice([None, 5, 50])
-        tokens, places, packing = pack(rows, chance.choice([0, 30]), share=share)
+        packed = pack(rows, share=share)
+        tokens, places = packed.tokens, packed.places
+        packing = attention.Packing.of(packed, chance.choice([0, 30]), varlen=False)
         beginnings = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
         assert len(tokens) == (len(beginnings) if share else sum(map(len, rows)))
-        assert all(block.keys.numel() <= len(tokens) for block in packing.blocks)
+        assert all(block.keys.numel() <= len(tokens) for block in packing.attention.masked)
 
         query, key, value = (torch.randn(1, heads, len(tokens), 4) for heads in (4, 2, 2))
         result, _ = attend(None, query, key, value, None, packing=packing, sliding_window=window)
@@ -120,8 +122,8 @@ def test_a_packed_token_attends_to_its_own_row_and_no_other():
 
 def test_rows_that_share_only_their_opening_need_no_mask():
     """A mask would rule out FlashAttention."""
-    _, _, packing = pack([[0] * 20 + [clip] * (60 + clip) for clip in range(1, 40)], 20, share=True)
-    assert all(block.causal for block in packing.blocks)
+    packed = pack([[0] * 20 + [clip] * (60 + clip) for clip in range(1, 40)], share=True)
+    assert not attention.Packing.of(packed, 20, varlen=False).attention.masked
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3), ("bf16", 2e-2)])

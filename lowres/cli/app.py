@@ -20,6 +20,7 @@ from lowres.cli.output import say
 from lowres.cli.report import report
 from lowres.cli.run import run
 from lowres.cli.schema import schema
+from lowres.config.library_environment import built_in_kernels_only
 from lowres.errors import LowresError
 from lowres.version import __version__
 
@@ -42,9 +43,12 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def lowres(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Fine-tune audio-LLMs on small GPUs."""
+    if context.invoked_subcommand != "run":  # a user's script chooses its own kernels
+        context.with_resource(built_in_kernels_only())
 
 
 def main() -> None:

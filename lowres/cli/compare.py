@@ -10,6 +10,7 @@ from lowres.cli.output import note, print_table
 from lowres.config.loading import ProfileFile, known_profiles, load_profile, load_stage
 from lowres.config.sizes import format_bytes
 from lowres.errors import LowresError
+from lowres.launch.fetching import go_offline_if_fetched
 from lowres.launch.stages import plan_on_profiles
 from lowres.plan.explain import micro_batches
 from lowres.plan.plan import Plan
@@ -22,6 +23,7 @@ def compare(
 ) -> None:
     """Plan a stage on every profile, and print one table."""
     file = load_stage(stage, assignments or (), need_data=not no_data)
+    go_offline_if_fetched([file.stage], note)
     required = [f"profile.tuning={file.stage.tuning}"] if file.stage.tuning else []
     sources: list[ProfileFile] = []
     refusals = []

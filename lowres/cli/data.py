@@ -19,6 +19,7 @@ from lowres.data.checking import OWN_FORMAT, CheckedData
 from lowres.data.order import epoch_length
 from lowres.data.statistics import Statistics, in_both, note_on_overlap, statistics
 from lowres.errors import counted
+from lowres.launch.fetching import go_offline_if_fetched
 from lowres.tasks.audio_llm_data import check_split
 from lowres.tasks.own.data import read_examples
 from lowres.tasks.own.finding import blaming_task, make_task
@@ -36,6 +37,7 @@ def check(
 ) -> None:
     """Show each row's problems, and the clips' lengths. Exits with 2 if a launch would refuse the data."""
     file = load_stage(stage, assignments or ())
+    go_offline_if_fetched([file.stage], note)
     spec = file.stage.data
     with file.document.locating_errors(), blaming_task(file.stage):
         read, notes = _reader(file.stage)

@@ -27,7 +27,7 @@ def doctor(
     else:
         from lowres.launch.detection import detect_profile
 
-        checked = detect_profile()
+        checked = detect_profile(lambda _: None)
         print(f"Checking as: {checked.description}")
     used = {name for settings in checked.choices() for name in libraries_for(settings)}
     findings = [

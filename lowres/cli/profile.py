@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from lowres.cli.options import profile_names
-from lowres.cli.output import print_table
+from lowres.cli.output import note, print_table
 from lowres.config import locations
 from lowres.config.loading import YAML_SUFFIXES, known_profiles, load_profile
 from lowres.config.locations import absolute, shown
@@ -64,7 +64,7 @@ def new(
     if detect:
         from lowres.launch.detection import detect_profile
 
-        profile = detect_profile()
+        profile = detect_profile(note)
     else:
         profile = load_profile(extends or "1x24g").profile
     try:

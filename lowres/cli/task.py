@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from lowres.cli.options import Assignments
+from lowres.cli.output import note
 from lowres.config.loading import load_stage
 from lowres.errors import ExitCode, LowresError
+from lowres.launch.fetching import go_offline_if_fetched
 from lowres.launch.task_check import checked_rules
 
 app = typer.Typer(help="Your own task.", no_args_is_help=True)
@@ -22,6 +24,7 @@ def check(
     file, broken = load_stage(stage, assignments or ()), False
     if not file.stage.task:
         raise LowresError("this stage has no `task`", where=str(stage), fix="add `task: my_module:MyTask`")
+    go_offline_if_fetched([file.stage], note)
     for rule, breach in checked_rules(file):
         if breach is None:
             print(f"ok      {rule}", flush=True)

@@ -11,6 +11,7 @@ from lowres.errors import LowresError, suggest
 
 # torch.cuda.is_bf16_supported() also counts slow emulation, so the capability decides.
 BF16_CAPABILITY = 8.0
+FLASH_CAPABILITY = 8.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Gpu:
     @property
     def has_bf16(self) -> bool:
         return self.compute_capability >= BF16_CAPABILITY
+
+    @property
+    def has_flash_attention(self) -> bool:
+        return self.compute_capability >= FLASH_CAPABILITY
 
 
 @cache

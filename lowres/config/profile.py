@@ -65,6 +65,7 @@ class Profile(Schema):
     optimizer: OneOrMore[Optimizer] = Field(default=["adamw"])
     encoder_cache: bool = True
     packing: bool = True
+    compile: bool = False
     slurm: SlurmSpec = SlurmSpec()
 
     @model_validator(mode="before")
@@ -120,9 +121,11 @@ class Profile(Schema):
             "selective_checkpointing": [min(self.selective_checkpointing)],
             "encoder_cache": [self.encoder_cache],
             "packing": [self.packing],
+            "compile": [self.compile],
         }
+        cards = [self.card] if self.card else []
         for values in itertools.product(*allowed.values()):
             chosen = dict(zip(allowed, values, strict=True))
             yield Settings(
                 device=self.device, world_size=self.world_size, nodes=self.nodes, tuning=self.tuning, **chosen
-            )
+            ).on_cards(cards)

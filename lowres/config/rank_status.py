@@ -21,6 +21,7 @@ class Shortage(Schema):
     # Limits under which it would be split.
     micro_batch_size: int
     room_bytes: int | None
+    cause: str = ""  # the error, if it came from cuBLAS, cuDNN or the driver, and not from torch's allocator
 
 
 class RankStatus(Schema):

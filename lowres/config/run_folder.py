@@ -158,9 +158,10 @@ def read_stored(schema: type[M], path: Path) -> M:
     try:
         values = json.loads(path.read_bytes())
         version = values.get("format_version") if isinstance(values, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        newest = schema.model_fields["format_version"].default
+        if isinstance(version, int) and version > newest:
             raise LowresError(
-                f"it has format version {version}, and this lowres reads up to {FORMAT_VERSION}",
+                f"it has format version {version}, and this lowres reads up to {newest}",
                 where=shown(path),
                 fix="upgrade lowres",
             )

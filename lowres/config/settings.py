@@ -1,6 +1,7 @@
 """One definite way to run a stage, and the combinations that cannot work."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from lowres.config.gpus import BF16_CAPABILITY, Gpu
 from lowres.config.schema import Schema
@@ -31,12 +32,27 @@ class Settings(Schema):
     selective_checkpointing: bool = False  # in the layers that are not checkpointed whole
     encoder_cache: bool = False
     packing: bool = False
+    compile: bool = False
+    flash_attention: bool = False  # the cards have it for this dtype; see `on_cards`
     # No profile turns these two off; the benchmark does, to measure them.
     shared_prefixes: bool = True
     background_loading: bool = True
 
     def changed(self, **values: Any) -> "Settings":
         return self.model_copy(update=values)
+
+    def on_cards(self, gpus: Sequence[Gpu]) -> Self:
+        """With the attention kernel that all these cards have."""
+        has_flash = self.dtype != "fp32" and bool(gpus) and all(gpu.has_flash_attention for gpu in gpus)
+        return self.model_copy(update={"flash_attention": has_flash})
+
+    @property
+    def why_not_compiled(self) -> str | None:
+        if not self.packing:
+            return "it is for an audio-LLM with packed rows"
+        if self.zero_stage == 3:
+            return "ZeRO-3 gathers weights in the middle of a layer"
+        return "int8 layers read their inputs' values on the host" if self.quantization == "int8" else None
 
     @property
     def summary(self) -> str:
@@ -103,6 +119,12 @@ def conflict(settings: Settings, gpu: Gpu | None) -> LowresError | None:
             "selective checkpointing cannot go with ZeRO-3, which gathers weights otherwise when they are recomputed",
             key="selective_checkpointing",
             fix="use `selective_checkpointing: auto`, or `zero_stage: 2`",
+        )
+    if settings.selective_checkpointing and settings.compile:
+        return LowresError(
+            "selective checkpointing cannot go with `compile`, which hides the operations that it chooses among",
+            key="selective_checkpointing",
+            fix="use `selective_checkpointing: auto`, or `compile: false`",
         )
     if settings.offload == "optimizer" and settings.zero_stage == 0:
         return LowresError(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lowres.config.checkpoints import Counters
 from lowres.config.settings import Settings
-from lowres.engines.cuda import configure_kernels
+from lowres.engines.cuda import is_gpu, torch_device
 from lowres.errors import ExitCode, LowresError
 
 T = TypeVar("T")
@@ -53,13 +53,10 @@ class Engine(ABC):
             # and Accelerator() alone would leave each process believing that it is the only one.
             PartialState(cpu=True)
         self.accelerator = Accelerator()
-        device = self.accelerator.device
-        # With one process, accelerate gives no index, and some of the libraries need one.
-        self.device: torch.device = torch.device("cuda", device.index or 0) if device.type == "cuda" else device
-        if self.device.type == "cuda":
-            configure_kernels()
+        found = self.accelerator.device
+        self.expect("device", settings.device, "cuda" if is_gpu(found) else found.type)
+        self.device = torch_device(settings.device)
         self.rank: int = self.accelerator.process_index
-        self.expect("device", settings.device, self.device.type)
         self.expect("number of processes", settings.world_size, self.accelerator.num_processes)
         self.expect("process group size", settings.world_size, dist.get_world_size() if dist.is_initialized() else 1)
         uses_deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED

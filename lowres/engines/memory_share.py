@@ -26,6 +26,7 @@ class Inventory:
     largest_layer_bytes: int  # of those that are checkpointed
     loaded_whole_bytes: int  # what is on the device before ZeRO-3 shards it
     staging_bytes: int  # the largest layer, on its way to being quantized
+    quantized_layers: int
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def _zero3(settings: Settings, model: Inventory) -> Share:
     shards = model.frozen_bytes / ranks + width * own
     # A recomputed layer stays gathered, whole, until its backward pass ends.
     recomputed = model.largest_layer_bytes if settings.gradient_checkpointing else 0
-    gathered = max(model.largest_gather_bytes, recomputed) + width * buckets.prefetch
+    gathered = max(model.largest_gather_bytes, recomputed)
     unsharded = model.unshardable_bytes + model.persistent_bytes
     # A full bucket is copied to be reduced, and copied again on the CPU, where gloo has no reduce-scatter.
     reducing = width * max(buckets.reduce, model.largest_trainable) * (2 if settings.device == "cpu" else 1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lowres.config.sizes import format_bytes, memory_cap
-from lowres.engines.cuda import CudaMeter
+from lowres.engines.cuda import CudaMeter, is_gpu
 from lowres.engines.ledger import Ledger, tensors_in
 from lowres.engines.reading import Reading
 from lowres.engines.torch_internals import TorchDispatchMode
@@ -67,7 +67,7 @@ Meter = CpuMeter | CudaMeter
 
 def make_meter(device: torch.device, rank: int = 0) -> Meter:
     cap = memory_cap(rank)
-    return CudaMeter(cap) if device.type == "cuda" else CpuMeter(cap)
+    return CudaMeter(cap) if is_gpu(device) else CpuMeter(cap)
 
 
 def watching_if_free(meter: Meter) -> AbstractContextManager[Reading | None]:

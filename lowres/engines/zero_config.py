@@ -17,12 +17,11 @@ class Buckets:
     """In elements."""
 
     reduce: int
-    prefetch: int
     persistent: int
 
     @classmethod
     def of(cls, trainable: int, total: int) -> "Buckets":
-        return cls(min(trainable, MAX_BUCKET), min(total // 20, MAX_BUCKET), min(total // 1000, PERSISTENT_ELEMENTS))
+        return cls(min(trainable, MAX_BUCKET), min(total // 1000, PERSISTENT_ELEMENTS))
 
 
 def deepspeed_config(settings: Settings, trainable: int, total: int, max_grad_norm: float) -> dict[str, Any]:
@@ -55,12 +54,12 @@ def _zero_section(settings: Settings, buckets: Buckets) -> dict[str, Any]:
     section: dict[str, Any] = {"stage": settings.zero_stage, "reduce_bucket_size": buckets.reduce}
     if settings.zero_stage == 3:
         section |= {
-            "stage3_prefetch_bucket_size": buckets.prefetch,
-            "stage3_max_live_parameters": 2 * buckets.prefetch,
             # A weight is dropped once used. Keeping the last layers for the backward pass would add to the peak.
             "stage3_max_reuse_distance": 0,
             # Gathering several weights at once goes through a flat copy, which doubles their memory.
             "stage3_allgather_sequential": True,
+            # DeepSpeed does not prefetch when it gathers that way, whatever this says.
+            "stage3_prefetch_bucket_size": 0,
             "stage3_param_persistence_threshold": buckets.persistent,
         }
     else:

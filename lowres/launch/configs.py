@@ -15,6 +15,7 @@ import psutil
 from ruamel.yaml import YAML
 
 from lowres.config import locations
+from lowres.config.library_environment import library_environment
 from lowres.config.locations import shown
 from lowres.config.nodes import Place
 from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE
@@ -65,7 +66,8 @@ def prepare_launch(plan: Plan, folder: Path, place: Place | None = None) -> Laun
     launch = prepare_program(
         plan, folder, zero, ["-m", "lowres.train.worker", str(folder / PLAN_FILE)], place or Place()
     )
-    return replace(launch, files={PLAN_FILE: plan.model_dump_json(indent=2) + "\n"} | launch.files)
+    files = {PLAN_FILE: plan.model_dump_json(indent=2) + "\n"} | launch.files
+    return replace(launch, files=files, environment=launch.environment | library_environment())
 
 
 def prepare_program(

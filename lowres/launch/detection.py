@@ -1,5 +1,7 @@
 """A profile for this machine."""
 
+from collections.abc import Callable
+
 from lowres.config.gpus import Gpu, catalogue
 from lowres.config.loading import load_profile
 from lowres.config.profile import Profile
@@ -8,9 +10,11 @@ from lowres.engines import cuda
 INT8_CAPABILITY = 7.5
 
 
-def detect_profile() -> Profile:
+def detect_profile(note: Callable[[str], None]) -> Profile:
     """Every rank gets the same plan, so unlike cards are all taken as the least of them."""
     gpus = cuda.visible_gpus()
+    if mismatch := cuda.unusable_gpu():
+        note(mismatch.warning)
     if not gpus:
         return load_profile("cpu").profile
     oldest = min(gpus, key=lambda gpu: gpu.compute_capability)

@@ -11,6 +11,7 @@ from lowres.config.locations import shown
 from lowres.config.run_folder import PLAN_FILE, DamagedError, ModelRecord, RunFolder, read_stored
 from lowres.errors import LowresError
 from lowres.launch.cache_room import cache_shortfall
+from lowres.launch.fetching import go_offline_if_fetched
 from lowres.launch.preflight import require_machine
 from lowres.launch.stages import plan_stages, without_cache
 from lowres.plan.explain import refusal
@@ -30,7 +31,8 @@ def plan_evaluation(
 ) -> Plan:
     """Memory is planned as for training the projector on those rows, which takes no less."""
     file = _stage(run, record, assignments, scratch)
-    source = require_machine(_profile(profile, record, assignments), note)
+    go_offline_if_fetched([file.stage], note)
+    source = require_machine(_profile(profile, record, assignments, note), note)
     (planned,) = plan_stages([file], source, rehearse=False, dry_run=False)
     if shortfall := cache_shortfall(planned.plan):
         planned = without_cache(planned, source, shortfall, rehearse=False)
@@ -72,7 +74,9 @@ def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scra
     return replace(file, stage=file.stage.model_copy(update={"data": spec.model_copy(update={"train": spec.eval})}))
 
 
-def _profile(name: str | None, record: ModelRecord, assignments: Sequence[str]) -> ProfileFile:
+def _profile(
+    name: str | None, record: ModelRecord, assignments: Sequence[str], note: Callable[[str], None]
+) -> ProfileFile:
     # The trained tensors were fitted to the LLM as it was quantized.
     assignments = [
         "profile.nodes=1",
@@ -84,7 +88,7 @@ def _profile(name: str | None, record: ModelRecord, assignments: Sequence[str]) 
         return load_profile(name, assignments)
     from lowres.launch.detection import detect_profile
 
-    found = detect_profile()
+    found = detect_profile(note)
     if found.device == "cpu":
         return load_profile("cpu", assignments)
     own = found.model_dump(include={"devices", "gpu"}) | {

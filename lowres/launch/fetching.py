@@ -3,19 +3,15 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from lowres.config import locations
-from lowres.config.file_stamps import digest
+from lowres.config.fetched import OFFLINE_VARIABLE, is_fetched, receipt, receipt_path
 from lowres.config.loading import StageFile
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.data.cache_files import writing
 from lowres.errors import counted
 from lowres.tasks.own.finding import blaming_task
-
-_OFFLINE = "HF_HUB_OFFLINE"
 
 
 def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
@@ -47,9 +43,9 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
 def go_offline_if_fetched(stages: Sequence[Stage], note: Callable[[str], None]) -> None:
     """Call it before transformers is imported. With no network, each of its look-ups would wait for a time-out."""
     needs = [need for stage in stages for need in _needs(stage)]
-    if needs and _OFFLINE not in os.environ and all(map(_is_fetched, needs)):
-        os.environ[_OFFLINE] = "1"
-        note(f"using what `lowres fetch` downloaded, with no network; {_OFFLINE}=0 would ask the Hub again")
+    if needs and OFFLINE_VARIABLE not in os.environ and all(map(is_fetched, needs)):
+        os.environ[OFFLINE_VARIABLE] = "1"
+        note(f"using what `lowres fetch` downloaded, with no network; {OFFLINE_VARIABLE}=0 would ask the Hub again")
 
 
 def _needs(stage: Stage) -> list[str]:
@@ -58,16 +54,6 @@ def _needs(stage: Stage) -> list[str]:
     return [name for name in stage.model.sources.values() if not Path(name).is_absolute()]
 
 
-def _receipt(need: str) -> Path:
-    return locations.cache() / "fetched" / f"{digest([need, *map(os.environ.get, ('HF_HOME', 'HF_HUB_CACHE'))])}.json"
-
-
 def _record(need: str, files: list[str]) -> None:
-    with writing(_receipt(need)) as file:
-        file.write(json.dumps({"format_version": 1, "files": files}).encode())
-
-
-def _is_fetched(need: str) -> bool:
-    with suppress(OSError, ValueError, KeyError):
-        return all(Path(name).exists() for name in json.loads(_receipt(need).read_bytes())["files"])
-    return False
+    with writing(receipt_path(need)) as file:
+        file.write(receipt(files))

@@ -14,6 +14,7 @@ import psutil
 from lowres.config.gpus import BF16_CAPABILITY, Gpu
 from lowres.config.locations import nearest_existing, shown
 from lowres.config.profile import Profile
+from lowres.config.settings import Device
 from lowres.config.sizes import GIB, format_bytes
 from lowres.errors import counted
 
@@ -43,6 +44,9 @@ def about_gpus(profile: Profile) -> Iterator[Finding]:
 
     gpus = cuda.visible_gpus()
     count = f"the profile needs {counted(profile.devices, 'GPU')}, and torch sees {len(gpus) or 'none'} here"
+    if mismatch := cuda.unusable_gpu():
+        yield Finding("GPUs", "error", *mismatch)
+        return
     if len(gpus) < profile.devices:
         yield Finding("GPUs", "error", count, _OTHER_WAYS)
         return
@@ -123,6 +127,16 @@ def about_disk(folder: Path, needed: int, wanted: int) -> Finding:
     if free < wanted:
         return Finding("disk", "warning", f"{text}, and checkpoints may take {format_bytes(wanted)}", fix)
     return Finding("disk", "ok", text)
+
+
+def about_compiler(device: Device) -> Finding:
+    """Triton builds its launchers with a C compiler, and torch's kernels for the CPU are C++."""
+    variable, names = ("CC", ["gcc", "clang"]) if device == "cuda" else ("CXX", ["g++"])
+    wanted = [os.environ[variable]] if os.environ.get(variable) else names
+    if found := next(filter(None, map(shutil.which, wanted)), None):
+        return Finding("compiler", "ok", found)
+    fix = f"install it, set {variable} to one, or pass `--set profile.compile=false`"
+    return Finding("compiler", "error", f"`compile` needs {' or '.join(wanted)}, which is not on the PATH", fix)
 
 
 def about_library(name: str) -> Finding:

@@ -9,7 +9,7 @@ from lowres.config.loading import ProfileFile
 from lowres.config.settings import Settings
 from lowres.engines.memory_share import FP32
 from lowres.errors import ExitCode, LowresError
-from lowres.launch.findings import Finding, about_disk, about_gpus, about_host_memory, about_library
+from lowres.launch.findings import Finding, about_compiler, about_disk, about_gpus, about_host_memory, about_library
 from lowres.plan.plan import Plan
 
 
@@ -35,6 +35,7 @@ def require_room(plan: Plan, note: Callable[[str], None]) -> None:
         about_host_memory(plan.memory.host_bytes or 0),
         about_disk(plan.run.path, weights, weights + (KEPT + 1) * checkpoint),
         *map(about_library, [*libraries_for(plan), *plan.stage.trackers]),
+        *([about_compiler(plan.device)] if plan.compile else []),
     ]
     _act_on(findings, plan.profile, note)
 

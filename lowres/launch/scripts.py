@@ -19,6 +19,7 @@ def script_settings(profile: Profile, *, rehearse: bool) -> Settings:
         micro_batch_size=profile.micro_batch_size[0] if profile.micro_batch_size else 1,
         quantization="none",
         selective_checkpointing=False,
+        compile=False,
     )
     return settings.changed(device="cpu", dtype="fp32") if rehearse else settings
 
@@ -29,6 +30,8 @@ def notes_on_script(profile: Profile) -> Iterator[str]:
         yield f"a script's memory is not planned, so choose these with `--set profile.KEY=...`: {', '.join(open_keys)}"
     if "none" not in profile.quantization:
         yield "the script loads its own model, so the profile's `quantization` does not reach it"
+    if profile.compile:
+        yield "the profile's `compile` does not reach a script; Trainer has `torch_compile` for that"
 
 
 def prepare_script(settings: Settings, script: Path, arguments: Sequence[str], place: Place) -> Launch:

@@ -11,7 +11,8 @@ from torch import Tensor
 from lowres.config.settings import Settings
 from lowres.engines.cuda import send
 from lowres.models.chat import AUDIO, Pieces
-from lowres.models.packing import Packing, pack
+from lowres.models.packing.attention import Packing
+from lowres.models.packing.rows import pack
 
 
 class Clips(NamedTuple):
@@ -78,13 +79,13 @@ def end_to_end(clips: Sequence[Tensor], window: int) -> Tensor:
     return row
 
 
-def lay_out(clips: Clips, opening: int, rows: Sequence[Row], settings: Settings) -> AudioTextBatch:
+def lay_out(clips: Clips, opening: int, rows: Sequence[Row], settings: Settings, *, varlen: bool) -> AudioTextBatch:
     """Rows usually have their first `opening` tokens in common."""
     sequences, targets = zip(*(row.spelt_out() for row in rows), strict=True)
     packing = None
     if settings.packing:
-        packed, places, packing = pack(sequences, opening, share=settings.shared_prefixes)
-        tokens = np.array([packed])
+        packed = pack(sequences, share=settings.shared_prefixes)
+        tokens, places, packing = np.array([packed.tokens]), packed.places, Packing.of(packed, opening, varlen=varlen)
     else:
         longest = max(map(len, sequences))
         tokens = np.array([sequence + [0] * (longest - len(sequence)) for sequence in sequences])

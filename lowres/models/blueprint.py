@@ -19,9 +19,10 @@ from lowres.engines.precision import TORCH_DTYPES
 from lowres.models.batches import AudioTextBatch, Clips, Row, end_to_end, lay_out
 from lowres.models.chat import ChatFormat, Pieces, text_format
 from lowres.models.checkpointing import checkpoint_encoder, checkpoint_layers
+from lowres.models.compiling import compile_layers
 from lowres.models.composed import ComposedModel
 from lowres.models.families.registry import find_family
-from lowres.models.lora import add_lora, usual_targets, with_targets
+from lowres.models.lora import add_lora, leave_casting_to_autocast, usual_targets, with_targets
 
 # Whisper's table of sines, and a vector that only masked frames would use.
 _NEVER_TRAINED = ("embed_positions.weight", "masked_spec_embed")
@@ -93,7 +94,13 @@ class Blueprint:
         projector.requires_grad_("projector" in train)
         self.llm.make_lean(llm, packing=settings.packing)
         checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
-        return ComposedModel(frozen, encoder, projector, llm, pools=self.family.pools, sharded=settings.zero_stage == 3)
+        if settings.compile and weights:
+            compile_layers(llm)
+        sharded = settings.zero_stage == 3
+        model = ComposedModel(frozen, encoder, projector, llm, pools=self.family.pools, sharded=sharded)
+        if not settings.zero_stage:  # which runs without autocast
+            leave_casting_to_autocast(model)
+        return model
 
     def build_frozen(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
         """The part whose results can be cached."""
@@ -133,7 +140,9 @@ class Blueprint:
         stack = self.family.stack
         starts = [0, *accumulate((frames + -frames % self.window) // stack for frames in clips.frames)]
         tokens = [range(at, at + math.ceil(frames / stack)) for at, frames in zip(starts, clips.frames, strict=False)]
-        return lay_out(clips, opening, [Row([tokens[clip] for clip in own], pieces) for own, pieces in rows], settings)
+        spelt = [Row([tokens[clip] for clip in own], pieces) for own, pieces in rows]
+        varlen = settings.packing and settings.flash_attention and self.llm.suits_varlen
+        return lay_out(clips, opening, spelt, settings, varlen=varlen)
 
 
 def _tune(

@@ -1,7 +1,8 @@
 """What layers keep for the backward pass, and what they compute again."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,10 @@ _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _QUANTIZED_PRODUCTS = ("bitsandbytes::gemm_4bit", "bitsandbytes::int8_scaled_mm", "bitsandbytes::int8_mixed_scaled_mm")
 
 
+def transformer_layers(model: nn.Module) -> list[GradientCheckpointingLayer]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def checkpoint_layers(llm: Any, share: float, *, selective: bool = False) -> None:
     """Recompute this share of the layers whole and, if `selective`, the cheap parts of the others.
 
@@ -27,7 +32,7 @@ def checkpoint_layers(llm: Any, share: float, *, selective: bool = False) -> Non
     # The reentrant kind gives LoRA no gradient when the layer's input needs none.
     llm.activation_checkpointing_enable({"use_reentrant": False})
     llm.disable_input_require_grads()
-    layers = [module for module in llm.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = transformer_layers(llm)
     # The first ones: by the time that they are recomputed, the later layers' activations have been freed.
     for layer in layers[_whole(share, layers) :]:
         layer.gradient_checkpointing = selective
@@ -36,7 +41,7 @@ def checkpoint_layers(llm: Any, share: float, *, selective: bool = False) -> Non
 
 
 def checkpoint_encoder(encoder: nn.Module, share: float) -> None:
-    layers = [module for module in encoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = transformer_layers(encoder)
     for layer in layers[: _whole(share, layers)]:
         _recompute(layer)
 
@@ -54,6 +59,13 @@ def checkpoint_any(model: nn.Module, layers: Sequence[nn.Module], share: float) 
         else:
             stack, at = places[layer]
             stack[at] = _Recomputed(layer)
+
+
+def wrap_training_forward(layer: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """In training, run `wrap(forward)` in place of the layer's `forward`, inside its checkpoint if it has one."""
+    run = layer._gradient_checkpointing_func if layer.gradient_checkpointing else operator.call
+    layer.gradient_checkpointing = True
+    layer._gradient_checkpointing_func = lambda forward, *args: run(wrap(forward), *args)
 
 
 def unwrapped_name(name: str) -> str:

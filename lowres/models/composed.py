@@ -10,7 +10,6 @@ from transformers import GenerationConfig
 from lowres.models.batches import AudioTextBatch, Clips, Questions, end_to_end
 from lowres.models.chunked_head import ChunkedHead
 from lowres.models.last_layer import LastMlp
-from lowres.models.packed_attention import packed_inputs
 from lowres.models.projectors.base import Projector
 
 
@@ -57,7 +56,7 @@ class ComposedModel(nn.Module):
         head = self.llm.get_output_embeddings()
         if self._last_mlp:
             self._last_mlp.places = batch.predicting
-            packed = packed_inputs(batch.packing) if batch.packing else {}
+            packed = batch.packing.llm_arguments() if batch.packing else {}
             hidden = self.llm.base_model(inputs_embeds=self.embed(batch), use_cache=False, **packed).last_hidden_state
             return head(at_targets(hidden), batch.target_ids)
         # A hook leaves in place whatever this LLM does to its logits afterwards.

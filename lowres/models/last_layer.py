@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import embedding
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lowres.engines.base import VARIANT
+from lowres.models.checkpointing import transformer_layers
 
 
 class LastMlp:
@@ -15,7 +15,7 @@ class LastMlp:
     def __init__(self, llm: Any) -> None:
         self.places: Tensor | None = None  # with None, the MLP runs everywhere
         self._shape = (0, 0)
-        layers = [module for module in llm.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = transformer_layers(llm)
         if mlp := getattr(layers[-1], "mlp", None):
             mlp.register_forward_pre_hook(self._gather)
             mlp.register_forward_hook(self._scatter)

@@ -1,5 +1,6 @@
 """The causal language model: loaded, perhaps quantized, and made lean where its family allows."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from lowres.config.settings import Quantization
 from lowres.engines.base import QUANTIZABLE
 from lowres.errors import LowresError
-from lowres.models import packed_attention
 from lowres.models.chunked_head import ChunkedHead
+from lowres.models.packing import attention, varlen
 from lowres.models.pretrained import Pretrained
 
 # Tested to mix tokens only in attention, to take positions as given, and to do no more to their logits than
@@ -57,6 +58,14 @@ class LanguageModel:
             return "this LLM caps its attention scores, which SDPA cannot"
         return None
 
+    @cached_property
+    def suits_varlen(self) -> bool:
+        """Whether FlashAttention's variable-length kernel, which has no dropout, can take its packed rows."""
+        config = self.config.get_text_config()
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        drops_out = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+        return varlen.takes_head_width(width) and not drops_out
+
     def make_lean(self, llm: Any, *, packing: bool) -> None:
         if self.config.model_type in LEAN_FAMILIES:
             divisor = getattr(self.config, "logits_scaling", 1)
@@ -64,7 +73,7 @@ class LanguageModel:
             llm.set_output_embeddings(ChunkedHead(llm.get_output_embeddings(), divisor, cap))
         if packing:
             assert not self.why_not_packed
-            llm.set_attn_implementation(packed_attention.NAME)
+            llm.set_attn_implementation(attention.NAME)
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         llm = AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=self.source.trusted)
@@ -88,6 +97,10 @@ class LanguageModel:
                 bnb_4bit_quant_storage=dtype,
             )
         llm = self.source.model(AutoModelForCausalLM, self.config, dtype, **options)
+        if quantization == "int8":
+            from lowres.models.int8 import replace_int8_layers  # bitsandbytes is slow to import
+
+            replace_int8_layers(llm)
         for module in llm.modules():
             # On such a CPU, evaluation would repack NF4 weights for good, and compute in bf16 whatever the plan says.
             if getattr(module, "support_avx512bf16_for_cpu", False):

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -49,3 +50,10 @@ def add_lora(model: Any, spec: LoraSpec, key: str = "lora") -> list[nn.Parameter
     before = set(model.parameters())
     inject_adapter_in_model(config, model)
     return [parameter for parameter in model.parameters() if parameter not in before]
+
+
+def leave_casting_to_autocast(model: nn.Module) -> None:
+    """peft would copy each adapter's input to fp32, only for autocast to copy it back."""
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False

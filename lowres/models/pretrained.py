@@ -24,11 +24,12 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from lowres.config.fetched import model_location
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*")
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,17 @@ class Pretrained:
     key: str  # the stage key that names it
     trusted: bool = False  # to run code of its own
 
+    @property
+    def location(self) -> str:
+        return model_location(self.name)
+
     def config(self) -> PreTrainedConfig:
         """transformers then picks SDPA where it can. A config.json may ask for FlashAttention, which a V100 lacks."""
         return self.load(AutoConfig, "config.json", attn_implementation=None)
 
     def load(self, auto_class: Any, what: str, **options: Any) -> Any:
         with self._explaining(what):
-            return auto_class.from_pretrained(self.name, trust_remote_code=self.trusted, **options)
+            return auto_class.from_pretrained(self.location, trust_remote_code=self.trusted, **options)
 
     def model(
         self,
@@ -56,10 +61,11 @@ class Pretrained:
         """The model with its weights. Only those named in `unused` may be absent from its files."""
         with self._explaining("weights"):
             model, report = model_class.from_pretrained(
-                self.name,
+                self.location,
                 config=config,
                 dtype=dtype,
                 output_loading_info=True,
+                use_kernels=False,  # on CUDA it would download and run kernels from the Hub
                 trust_remote_code=self.trusted,
                 **options,
             )
@@ -78,7 +84,7 @@ class Pretrained:
         """Some of its tensors, by their names in its files. Only the files that hold them are read."""
         found: dict[str, Tensor] = {}
         with self._explaining("weights"):
-            for path in self._weight_files(wanted):
+            for path in _weight_files(self.location, wanted):
                 found |= read_tensors(Path(path), wanted)
         return found
 
@@ -87,24 +93,11 @@ class Pretrained:
         self.tensors(names.append)
         return list(dict.fromkeys(names))
 
-    def _weight_files(self, wanted: Callable[[str], object]) -> list[str]:
-        cause = None
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            with suppress(OSError):
-                return [cached_file(self.name, name) or ""]
-            try:
-                index = json.loads(Path(cached_file(self.name, f"{name}.index.json") or "").read_bytes())
-                files = {file for tensor, file in index["weight_map"].items() if wanted(tensor)}
-                return [cached_file(self.name, file) or "" for file in sorted(files)]
-            except OSError as error:
-                cause = cause or error
-        raise OSError("it has no complete model.safetensors or pytorch_model.bin") from cause
-
     def download(self) -> list[str]:
         """Its small files, and its weights in one format. Returns the paths of its config and weights."""
         with self._explaining("files"):
-            folder = snapshot_download(self.name, allow_patterns=[*_SMALL_FILES, *["*.py"] * self.trusted])
-            return [str(Path(folder) / "config.json"), *self._weight_files(lambda _: True)]
+            folder = snapshot_download(self.name, allow_patterns=[*SMALL_FILES, *["*.py"] * self.trusted])
+            return [str(Path(folder) / "config.json"), *_weight_files(self.name, lambda _: True)]
 
     def require_weights(self) -> None:
         folder = Path(self.name)
@@ -143,6 +136,20 @@ class Pretrained:
 
 def source_of(spec: ModelSpec, key: str) -> Pretrained:
     return Pretrained(spec.sources[key], f"model.{key}", spec.trust_remote_code)
+
+
+def _weight_files(location: str, wanted: Callable[[str], object]) -> list[str]:
+    cause = None
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        with suppress(OSError):
+            return [cached_file(location, name) or ""]
+        try:
+            index = json.loads(Path(cached_file(location, f"{name}.index.json") or "").read_bytes())
+            files = {file for tensor, file in index["weight_map"].items() if wanted(tensor)}
+            return [cached_file(location, file) or "" for file in sorted(files)]
+        except OSError as error:
+            cause = cause or error
+    raise OSError("it has no complete model.safetensors or pytorch_model.bin") from cause
 
 
 def read_tensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Tensor]:

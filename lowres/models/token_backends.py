@@ -4,6 +4,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from lowres.config.fetched import model_location
+
 
 class RustTokenizer:
     def __init__(self, definition: str) -> None:
@@ -23,7 +25,7 @@ class PythonTokenizer:
     def __init__(self, model: str, trusted: bool) -> None:
         from transformers import AutoTokenizer
 
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model_location(model), trust_remote_code=trusted)
 
     def ids(self, text: str, plain: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids

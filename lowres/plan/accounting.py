@@ -14,6 +14,9 @@ from lowres.plan.plan import Memory, ProbeBatch
 from lowres.plan.speed import CPU_MICRO_BATCH_BYTES
 from lowres.plan.workload import Workload, landmarks
 
+# In one batch, as the encoder cache is filled.
+_MOST_CLIPS = 16
+
 
 @dataclass(frozen=True)
 class Account:
@@ -21,6 +24,7 @@ class Account:
     budget: MemoryBudget | None
     probes: list[ProbeBatch]
     answers_at_a_time: int = 1
+    clips_at_a_time: int = 1
 
 
 class Accountant:
@@ -45,7 +49,8 @@ class Accountant:
             most = min(most, -(-len(workload.evaluation) // settings.world_size))
             probes += self._worst("evaluation", landmarks(workload.evaluation), most, budget)
 
-        phases: dict[str, float] = {"encoding": sum(self._encoding)} if settings.encoder_cache else {}
+        clips = self._clips_at_a_time() if fits else 1
+        phases: dict[str, float] = {"encoding": self._encoding_bytes(clips)} if settings.encoder_cache else {}
         phases["loading"] = share.loading
         for probe in probes:
             phases[probe.phase] = max(phases.get(probe.phase, 0), probe.predicted_bytes)
@@ -70,7 +75,7 @@ class Accountant:
             parts={name: round(size) for name, size in parts.items()},
             phases={name: round(size) for name, size in phases.items()},
         )
-        return Account(memory, budget, probes, self._answers_at_a_time() if fits else 1)
+        return Account(memory, budget, probes, self._answers_at_a_time() if fits else 1, clips)
 
     def _trace(self, kind: Pass, sizes: Sizes, count: int) -> int:
         return self._forecaster.trace(kind, self._settings, self._hardware.gpu, sizes, count).peak_bytes
@@ -111,6 +116,16 @@ class Accountant:
         fullest = max(batches, key=lambda batch: batch.predicted_bytes)
         longest = min(batches, key=lambda batch: (batch.examples, -batch.predicted_bytes))
         return [fullest] if longest.examples == fullest.examples else [fullest, longest]
+
+    def _clips_at_a_time(self) -> int:
+        """As many of the longest as have room. A CPU gains nothing from batches."""
+        count = _MOST_CLIPS if self._hardware.gpu and self._settings.encoder_cache else 1
+        while count > 1 and self._encoding_bytes(count) > self._hardware.tensor_bytes:
+            count //= 2
+        return count
+
+    def _encoding_bytes(self, clips: int) -> int:
+        return sum(self._forecaster.encoding(self._settings, self._hardware.gpu, self._workload.largest_of_all, clips))
 
     def _answers_at_a_time(self) -> int:
         """As many as have room for their keys and values, were every answer to run to its limit."""

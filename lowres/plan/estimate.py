@@ -43,7 +43,7 @@ def estimate_step(
     trainable_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
 
     # Gradients pile up layer by layer here, which a folded model would not show.
-    skeleton = Skeleton(model, fold=False)
+    skeleton = Skeleton(model, fold=False, stock=True)
     try:
         activations = skeleton.trace(
             lambda: stock.blank_batch(settings.micro_batch_size, length, TORCH_DTYPES[settings.dtype]),

@@ -64,7 +64,7 @@ def _data(plan: Plan) -> str:
 
 def _speedups(plan: Plan) -> list[str]:
     size = f" ({format_bytes(plan.cache_bytes)} on disk)" if plan.cache_bytes else ""
-    return [f"encoder cache{size}"] * plan.encoder_cache + ["packed rows"] * plan.packing
+    return [f"encoder cache{size}"] * plan.encoder_cache + ["packed rows"] * plan.packing + ["compiled"] * plan.compile
 
 
 def _memory(plan: Plan) -> list[str]:

@@ -38,6 +38,8 @@ def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_ad
     if not forecaster.layers(settings) and False not in profile.gradient_checkpointing:
         notes.append("this model has no layers that can be checkpointed, so `gradient_checkpointing` is off")
     notes += [why for name, why in forecaster.task.unsupported().items() if why and _asks_for(profile, name)]
+    if profile.compile and not settings.compile:
+        notes.append(f"`compile` is off: {settings.why_not_compiled}")
     if forecaster.why_measured:
         notes.append(
             f"this step cannot be traced ({forecaster.why_measured}), "

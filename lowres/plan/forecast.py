@@ -13,7 +13,6 @@ from lowres.config.settings import Settings
 from lowres.data.batching import Sizes
 from lowres.engines.memory_share import Inventory
 from lowres.engines.precision import TORCH_DTYPES
-from lowres.plan.trace.kernels import FLASH_CAPABILITY
 from lowres.plan.trace.measuring import Measurer
 from lowres.plan.trace.skeleton import Skeleton, Trace
 from lowres.tasks.protocol import TaskProtocol
@@ -37,7 +36,8 @@ class Forecaster:
 
     def choices(self, profile: Profile) -> list[Settings]:
         off = {name: Settings.model_fields[name].default for name in self.task.unsupported()}
-        return list(dict.fromkeys(settings.changed(**off) for settings in profile.choices()))
+        choices = (settings.changed(**off) for settings in profile.choices())
+        return list(dict.fromkeys(it.changed(compile=False) if it.why_not_compiled else it for it in choices))
 
     def inventory(self, settings: Settings) -> Inventory:
         return self._skeleton(settings.changed(gradient_checkpointing=1.0)).inventories[settings.quantization]
@@ -50,7 +50,7 @@ class Forecaster:
         if kind != "training":
             settings = settings.changed(gradient_checkpointing=1.0)  # no matter which, so one that is built anyway
         skeleton = self._skeleton(settings)
-        kernels = _has_flash(gpu), settings.quantization, settings.zero_stage == 3
+        kernels = _has_flash(gpu), settings.flash_attention, settings.quantization, settings.zero_stage == 3
         key = (skeleton, kernels, settings.shared_prefixes, kind, sizes, count)
         if key not in self._traces:
             self._traces[key] = self._traced_or_measured(kind, skeleton, settings, gpu, sizes, count)
@@ -87,16 +87,16 @@ class Forecaster:
     def _measurer(self) -> Measurer:
         return Measurer(self.task)
 
-    def encoding(self, settings: Settings, gpu: Gpu | None, sizes: Sizes) -> Encoding:
+    def encoding(self, settings: Settings, gpu: Gpu | None, sizes: Sizes, count: int = 1) -> Encoding:
         if (cache := self.task.cache(settings)) is None:
             return Encoding()
         if settings.dtype not in self._skeletons:
             self._skeletons[settings.dtype] = Skeleton(cache.build(torch.device("meta")))
         skeleton = self._skeletons[settings.dtype]
-        key = (skeleton, _has_flash(gpu), sizes)
+        key = (skeleton, _has_flash(gpu), sizes, count)
         if key not in self._traces:
             self._traces[key] = skeleton.trace(
-                lambda: cache.dummy_inputs(sizes),
+                lambda: cache.dummy_inputs(sizes, count),
                 cache.compute,
                 Settings(device=settings.device),
                 gpu,
@@ -119,4 +119,4 @@ class Forecaster:
 
 
 def _has_flash(gpu: Gpu | None) -> bool | None:
-    return None if gpu is None else gpu.compute_capability >= FLASH_CAPABILITY
+    return None if gpu is None else gpu.has_flash_attention

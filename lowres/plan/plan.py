@@ -47,7 +47,7 @@ class PlannedData(Schema):
 
 
 class Plan(Settings):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # 2 adds `compile`, `flash_attention` and `clips_at_a_time`
     profile: str
     fits: bool | None = None
     parameters: ParameterCounts
@@ -56,6 +56,7 @@ class Plan(Settings):
     budget: MemoryBudget | None = None
     probes: list[ProbeBatch] = Field(default=[])
     answers_at_a_time: int = 1  # on each rank, in evaluation
+    clips_at_a_time: int = 1  # on each rank, as the encoder cache is filled
     only_evaluates: bool = False  # `init_from`, for `lowres eval`
     may_checkpoint: bool = False  # the profile and the model allow every layer to be, if memory runs out
     rejected: list[str] = Field(default=[])  # faster ways, and why they were not taken

@@ -97,6 +97,7 @@ class Planner:
             budget=fitted.account.budget,
             probes=fitted.account.probes,
             answers_at_a_time=max(1, fitted.account.answers_at_a_time),
+            clips_at_a_time=fitted.account.clips_at_a_time,
             may_checkpoint=True in profile.gradient_checkpointing and self._forecaster.layers(settings) > 0,
             rejected=fitted.rejected,
             advice=fitted.advice,
@@ -167,7 +168,7 @@ def _accepted(data: CheckedData) -> CheckedData:
 
 def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
     """What was chosen for the GPUs, with micro-batches that this host has room for."""
-    kept = chosen.model_dump(include={"quantization", "zero_stage", "offload", "optimizer"})
+    kept = chosen.model_dump(include={"quantization", "zero_stage", "offload", "optimizer", "compile"})
     checkpointing = {key: True for key in ("gradient_checkpointing", "selective_checkpointing") if getattr(chosen, key)}
     return profile.changed(device="cpu", dtype="fp32", memory="auto", **kept, **checkpointing)
 

@@ -15,30 +15,58 @@ DEEPSPEED_SLOWDOWN = 1.05
 SELECTIVE_PASS = 0.2
 # A larger micro-batch makes a CPU no busier, and outgrows its caches.
 CPU_MICRO_BATCH_BYTES = 2**30
-SECONDS_PER_OPERATION = 10e-6
+# The host's time to launch one operation. Checkpointing a layer costs it more passes than the device, and selective
+# checkpointing far more, since it sends every operation through Python. scripts/count_kernels.py times both.
+SECONDS_PER_OPERATION = 15e-6
+CHECKPOINTED_HOST_PASSES = 1.8
+SELECTIVE_HOST_PASSES = 6
+# On a GPU, each forward call of an int8 layer launches about a dozen kernels, and waits for the device.
+INT8_SECONDS_PER_CALL = 300e-6
 LINK_BYTES_PER_SECOND = 10e9  # PCIe, between cards and to the host
 
 
 def step_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example: Trace, examples: int) -> float:
     """For one rank's `examples`, each like the traced one."""
-    device = gpu or CPU
     micro_batches = -(-examples // settings.micro_batch_size)
-    # Forward, backward, recomputation, and the weights' own gradients.
+    device = _device_seconds(settings, gpu, model, example, examples, micro_batches)
+    host = micro_batches * _host_seconds(settings, gpu, model, example)
+    # A GPU computes while the host launches what comes next, unless the host keeps waiting for it.
+    passes = max(host, device) if gpu and settings.quantization != "int8" else host + device
+    once, for_each = _traffic(settings, model)
+    seconds = passes + (once + micro_batches * for_each) / LINK_BYTES_PER_SECOND
+    return seconds * (DEEPSPEED_SLOWDOWN if settings.zero_stage else 1)
+
+
+def _passes(settings: Settings, model: Inventory, checkpointed: float, selective: float) -> float:
+    """Forward, backward, the weights' own gradients, and recomputation at these prices."""
     whole = settings.gradient_checkpointing
-    passes = 2 + whole + (1 - whole) * settings.selective_checkpointing * SELECTIVE_PASS + model.trainable / model.total
+    recomputed = whole * checkpointed + (1 - whole) * settings.selective_checkpointing * selective
+    return 2 + model.trainable / model.total + recomputed
+
+
+def _device_seconds(
+    settings: Settings, gpu: Gpu | None, model: Inventory, example: Trace, examples: int, micro_batches: int
+) -> float:
+    device, passes = gpu or CPU, _passes(settings, model, 1, SELECTIVE_PASS)
     flops = example.frozen_flops + passes * example.differentiated_flops
     compute = examples * flops / (device.flops * SHARE_OF_PEAK_FLOPS)
     if (settings.dtype == "fp32") == (gpu is not None):
         compute *= WRONG_DTYPE_SLOWDOWN
     if settings.quantization == "int8":
         compute *= INT8_SLOWDOWN
+    # Each pass reads all the weights, and first writes them out if they are quantized.
+    moved = settings.dtype_bytes * model.total * (1 if settings.quantization == "none" else 2)
+    return compute + micro_batches * passes * moved / device.bandwidth
 
-    each = passes * example.operations * SECONDS_PER_OPERATION
-    if settings.quantization != "none":
-        each += passes * 2 * settings.dtype_bytes * model.total / device.bandwidth  # dequantized, then read
-    once, for_each = _traffic(settings, model)
-    seconds = compute + micro_batches * (each + for_each / LINK_BYTES_PER_SECOND) + once / LINK_BYTES_PER_SECOND
-    return seconds * (DEEPSPEED_SLOWDOWN if settings.zero_stage else 1)
+
+def _host_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example: Trace) -> float:
+    """For one micro-batch."""
+    passes = _passes(settings, model, CHECKPOINTED_HOST_PASSES, SELECTIVE_HOST_PASSES)
+    seconds = passes * example.operations * SECONDS_PER_OPERATION
+    if gpu and settings.quantization == "int8":
+        recomputed = 1 if settings.selective_checkpointing else settings.gradient_checkpointing
+        seconds += (1 + recomputed) * model.quantized_layers * INT8_SECONDS_PER_CALL
+    return seconds
 
 
 def _traffic(settings: Settings, model: Inventory) -> tuple[float, float]:

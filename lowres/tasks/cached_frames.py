@@ -2,16 +2,17 @@
 
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lowres.config import locations
 from lowres.config.file_stamps import digest, model_files, stamps
-from lowres.config.settings import Dtype
+from lowres.config.settings import Dtype, Settings
 from lowres.data.audio import Clip, read_clip
 from lowres.data.batching import Sizes
 from lowres.data.examples import clips_of
@@ -19,6 +20,7 @@ from lowres.data.index import Example
 from lowres.data.shards import Shards
 from lowres.engines.cuda import send
 from lowres.engines.precision import TORCH_DTYPES, autocast
+from lowres.models.batches import Clips
 from lowres.models.blueprint import Blueprint
 from lowres.tasks.protocol import MainThreadOnlyError
 
@@ -55,21 +57,26 @@ class CachedFrames:
     def build(self, device: torch.device) -> nn.Module:
         return self._blueprint.build_frozen(TORCH_DTYPES[self._dtype], device).to(device)
 
-    def inputs(self, entry: Clip) -> tuple[Tensor, list[int]]:
-        wave = read_clip(entry)
-        return self._blueprint.encoder.features([wave]), [len(wave)]
+    def read(self, entry: Clip) -> np.ndarray:
+        return read_clip(entry)
 
-    def dummy_inputs(self, sizes: Sizes) -> tuple[Tensor, list[int]]:
-        return self._blueprint.encoder.blank_features(1, sizes[0]), [sizes[0]]
+    def collate(self, read: Sequence[np.ndarray]) -> Clips:
+        return self._blueprint.heard(read)
 
-    def compute(self, module: nn.Module, inputs: tuple[Tensor, list[int]]) -> Tensor:
-        """One clip at a time, so that what is stored cannot depend on which clips were missing."""
-        return module(*inputs)[0].to(TORCH_DTYPES[self._dtype])
+    def dummy_inputs(self, sizes: Sizes, count: int) -> Clips:
+        return self._blueprint.blank_clips(count, sizes[0], Settings(device="cpu"))
 
-    def add(self, key: str, module: nn.Module, inputs: tuple[Tensor, list[int]]) -> Tensor:
+    def compute(self, module: nn.Module, inputs: Clips) -> Tensor:
+        return module(inputs.values, inputs.samples).to(TORCH_DTYPES[self._dtype])
+
+    def encode(self, module: nn.Module, inputs: Clips) -> Tensor:
         weight = next(module.parameters())
         with torch.no_grad(), autocast(weight.device, "fp32" if weight.dtype == torch.float32 else self._dtype):
-            frames = self.compute(module, send(inputs, weight.device)).cpu().contiguous()
+            return self.compute(module, send(inputs, weight.device))
+
+    def put(self, key: str, entry: Clip, result: Tensor) -> Tensor:
+        # A copy, or the shard would hold on to the whole batch until it is written.
+        frames = result[: self._blueprint.encoder.frames(entry.samples)].clone(memory_format=torch.contiguous_format)
         self.shards.put(key, frames.view(torch.uint8).numpy())
         return frames
 
@@ -81,9 +88,9 @@ class CachedFrames:
         # Loading a model changes settings that every thread shares.
         if threading.current_thread() is not threading.main_thread():
             raise MainThreadOnlyError
-        inputs = self.inputs(clip)
+        inputs = self.collate([self.read(clip)])
         print(f"{clip.path} or its cached frames changed, so it is encoded again", file=sys.stderr)
-        frames = self.add(key, self._on_host, inputs)
+        frames = self.put(key, clip, self.encode(self._on_host, inputs)[0])
         self.shards.flush()
         self.shards.refresh()
         return frames

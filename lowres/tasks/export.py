@@ -15,14 +15,16 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from lowres.config.exports import EXPORT_FILE
+from lowres.config.fetched import model_location
 from lowres.config.run_folder import FORMAT_VERSION, WEIGHTS_FILE, ModelRecord
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError
 from lowres.models.blueprint import Blueprint
 from lowres.models.families.native import Native
+from lowres.models.pretrained import SMALL_FILES
 from lowres.tasks.model_card import model_card
 
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
+_SMALL_FILES = (*SMALL_FILES, "*.py")
 _WEIGHTS = ("model{}.safetensors", "pytorch_model{}.bin")
 _ADAPTER_PREFIX = "base_model.model."
 _DOWN = ".lora_A.weight"
@@ -129,9 +131,9 @@ def _copy(name: str, folder: Path, *, with_weights: bool) -> None:
     """A model's own files, of a folder or from the Hub. Of two copies of its weights, the safetensors are taken."""
 
     def matching(patterns: tuple[str, ...]) -> list[Path]:
-        source = (
-            Path(name) if Path(name).is_absolute() else Path(snapshot_download(name, allow_patterns=list(patterns)))
-        )
+        source = Path(model_location(name))
+        if not source.is_absolute():
+            source = Path(snapshot_download(name, allow_patterns=list(patterns)))
         return [path for pattern in patterns for path in source.glob(pattern)]
 
     kinds = ((kind.format(""), kind.format("-*"), kind.format("") + ".index.json") for kind in _WEIGHTS)

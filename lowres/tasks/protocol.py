@@ -67,14 +67,22 @@ class Cache(Protocol):
     def build(self, device: torch.device) -> nn.Module:
         """The frozen part. On `meta`, read no weights."""
 
-    def inputs(self, entry: Any) -> Any: ...
+    def read(self, entry: Any) -> Any:
+        """Raises AudioError for a file that has gone bad since it was checked. It runs in a thread."""
 
-    def dummy_inputs(self, sizes: Sizes) -> Any: ...
+    def collate(self, read: Sequence[Any]) -> Any:
+        """One batch of inputs. It runs in a thread."""
 
-    def compute(self, module: nn.Module, inputs: Any) -> Tensor: ...
+    def dummy_inputs(self, sizes: Sizes, count: int) -> Any: ...
 
-    def add(self, key: str, module: nn.Module, inputs: Any) -> object:
-        """Compute an entry, and put it in the shards."""
+    def compute(self, module: nn.Module, inputs: Any) -> Tensor:
+        """The pass itself, for tracing. It gives a padded row for each entry."""
+
+    def encode(self, module: nn.Module, inputs: Any) -> Tensor:
+        """Start `compute` on the module's device, in the cache's dtype, without waiting for it."""
+
+    def put(self, key: str, entry: Any, result: Tensor) -> object:
+        """Add an entry's row of results, now on the CPU, to the shards."""
 
 
 class Batcher(Protocol[Made]):

@@ -26,6 +26,8 @@ Audio = str | PathLike[str] | np.ndarray
 
 def settings_for(record: ModelRecord, note: Callable[[str], None], *, cpu: bool) -> Settings:
     gpus = [] if cpu else cuda.visible_gpus()
+    if not cpu and (mismatch := cuda.unusable_gpu()):
+        note(mismatch.warning)
     dtype: Dtype = record.dtype if gpus else "fp32"
     if dtype == "bf16" and not gpus[0].has_bf16:
         dtype = "fp16"
@@ -40,7 +42,7 @@ class TrainedModel:
         """With no `weights`, it is as yet untrained."""
         self._record, self._settings = record, settings
         self._blueprint = Blueprint.of(record)
-        self._device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
+        self._device = cuda.torch_device(settings.device)
         with torch.random.fork_rng(devices=[]):
             self._model = self._blueprint.build(settings, (), record.learnt.get("seed", 0), self._device)
         self._model.to(self._device).eval()
@@ -75,7 +77,7 @@ class TrainedModel:
                 f"the clip and the prompt fill all {positions} positions of the LLM", where=where, fix="shorten them"
             )
         limit = min(max_new_tokens or self._record.max_tokens, positions - length)
-        with autocast(self._device, self._settings.dtype):
+        with cuda.chosen_kernels(), autocast(self._device, self._settings.dtype):
             return answers(self._model, Questions(rows.to(self._device), [length], [limit], chat.stop_ids), chat)[0]
 
 

@@ -2,10 +2,14 @@
 
 import gc
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from torch import Tensor, nn
+
 from lowres.data.decoders import AudioError
+from lowres.engines import cuda
 from lowres.engines.base import Engine
 from lowres.errors import counted
 from lowres.plan.plan import Plan
@@ -15,18 +19,12 @@ from lowres.train.reporting import Reporter
 
 # Ranks meet after this many entries each, so that none waits long enough for a collective to time out.
 _ROUND = 256
+# A GPU encodes faster than one thread decodes. On the CPU, more threads would only slow the encoder.
+_DECODING_THREADS = {"cpu": 1, "cuda": 4}
 
 
 def fill_cache(store: Cache, plan: Plan, engine: Engine, reporter: Reporter) -> None:
-    def inputs_of(entry: Any) -> Any:
-        try:
-            return store.inputs(entry)
-        except AudioError:
-            if plan.stage.data.bad_rows == "error":
-                raise
-            return None  # its rows are skipped, and listed, in their steps
-
-    started, added = time.perf_counter(), 0
+    started, added, at_a_time = time.perf_counter(), 0, plan.clips_at_a_time
     entries = store.entries(plan.examples_used())
     module = cache(lambda: store.build(engine.device))
     for start in range(0, len(entries), _ROUND * plan.world_size):
@@ -34,10 +32,13 @@ def fill_cache(store: Cache, plan: Plan, engine: Engine, reporter: Reporter) -> 
         # Dealt before looking at the disk, which another run may be changing.
         own = {store.key(entry): entry for entry in entries[start + engine.rank : stop : plan.world_size]}
         missing = {key: entry for key, entry in own.items() if key not in store.shards}
-        for key, inputs in zip(missing, in_background(inputs_of, missing.values()), strict=True):
-            if inputs is not None:
-                store.add(key, module(), inputs)
-        added += engine.total_of_ranks(len(missing))
+        count = len(missing)
+        while not _encode_all(store, module, missing, plan, at_a_time):
+            at_a_time //= 2
+            print(f"rank {engine.rank} ran out of memory, and now encodes {at_a_time} at a time", flush=True)
+            gc.collect()  # the failed pass's tensors are held by its traceback's cycles
+            cuda.empty_cache()
+        added += engine.total_of_ranks(count)
         if added and stop < len(entries):
             reporter.progress(f"encoder cache: {stop:,} of {len(entries):,} clips")
     store.shards.flush()
@@ -50,3 +51,46 @@ def fill_cache(store: Cache, plan: Plan, engine: Engine, reporter: Reporter) -> 
     message += f"; {counted(damaged, 'damaged shard')} had to be rebuilt" if damaged else ""
     details = {"clips": len(entries), "encoded": added, "damaged": damaged, "seconds": time.perf_counter() - started}
     reporter.event("cache", 0, message, **details)
+
+
+def _encode_all(
+    store: Cache, module: Callable[[], nn.Module], missing: dict[str, Any], plan: Plan, at_a_time: int
+) -> bool:
+    """Store the `missing` entries, and take each out of it. False if a smaller batch must be tried."""
+
+    def load(keys: list[str]) -> tuple[list[str], Any]:
+        read = {}
+        for key in keys:
+            try:
+                read[key] = store.read(missing[key])
+            except AudioError:
+                # If they are to be skipped, its rows are listed in their steps.
+                if plan.stage.data.bad_rows == "error":
+                    raise
+        return list(read), store.collate(list(read.values())) if read else None
+
+    def put(keys: list[str], results: Tensor) -> None:
+        for key, result in zip(keys, results, strict=True):
+            store.put(key, missing.pop(key), result)
+
+    # Clips of like length go together, and the longest first.
+    keys = sorted(missing, key=lambda key: -store.count_bytes(missing[key]))
+    batches = [keys[at : at + at_a_time] for at in range(0, len(keys), at_a_time)]
+    running: tuple[list[str], Tensor] | None = None
+    try:
+        for loaded, inputs in in_background(load, batches, _DECODING_THREADS[plan.device]):
+            if not loaded:
+                continue
+            # One wait for each batch. The device then works on the next while the last is written.
+            finished = running and (running[0], running[1].cpu())
+            del running  # its memory is needed
+            running = loaded, store.encode(module(), inputs)
+            if finished:
+                put(*finished)
+    except RuntimeError as error:
+        if at_a_time == 1 or not cuda.is_out_of_memory(error):
+            raise
+        return False
+    if running:
+        put(running[0], running[1].cpu())
+    return True

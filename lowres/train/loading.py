@@ -18,8 +18,6 @@ from lowres.tasks.protocol import Batcher, MainThreadOnlyError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AHEAD = 2
-
 
 class MicroBatch(NamedTuple):
     batch: Any
@@ -99,14 +97,14 @@ def kin_of(task: Batcher[Any], examples: Sequence[Example], settings: Settings) 
     return [task.kinship(example) for example in examples] if settings.shares_prefixes else None
 
 
-def in_background(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """As `map`, with a thread working ahead. A failure is raised in its turn, so nothing before it is lost."""
+def in_background(function: Callable[[T], R], items: Iterable[T], threads: int = 1) -> Iterator[R]:
+    """As `map`, with threads working ahead. A failure is raised in its turn, so nothing before it is lost."""
     remaining = iter(items)
-    torch.get_num_threads()  # settles this thread's own number, before the other sets one
+    torch.get_num_threads()  # settles this thread's own number, before the others set one
     # With a second team of OpenMP threads, all of the main thread's operations slow down.
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as thread:
-        started = deque((item, thread.submit(function, item)) for item in islice(remaining, _AHEAD))
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        started = deque((item, pool.submit(function, item)) for item in islice(remaining, threads + 1))
         while started:
             item, future = started.popleft()
-            started.extend((item, thread.submit(function, item)) for item in islice(remaining, 1))
+            started.extend((item, pool.submit(function, item)) for item in islice(remaining, 1))
             yield function(item) if isinstance(future.exception(), MainThreadOnlyError) else future.result()

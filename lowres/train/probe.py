@@ -12,6 +12,7 @@ import torch
 from lowres.config.sizes import format_bytes
 from lowres.data.batching import Limits, MemoryBudget
 from lowres.data.index import Index
+from lowres.engines import cuda
 from lowres.engines.base import Engine
 from lowres.engines.reading import Reading
 from lowres.errors import ExitCode, LowresError, counted
@@ -91,12 +92,15 @@ def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Re
             with job.meter.watching() as reading:
                 _run(job.task, job.engine, batch, count)
             return count, reading
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not cuda.is_out_of_memory(error):
+                raise
+            cause = cuda.library_memory_error(error)
             # Under ZeRO the other ranks are inside a collective, and cannot wait for a second try.
-            if job.engine.lockstep or count == 1:
+            if job.engine.lockstep or count == 1 or cause:
                 limits = job.limits.below([tuple(batch.sizes)] * count, None, AFTER_RESTART)
                 rows = _rows_like(job, batch) if count == 1 else []
-                raise OutOfRoomError(0, count, rows, limits, training=batch.phase == "training") from error
+                raise OutOfRoomError(0, count, rows, limits, training=batch.phase == "training", cause=cause) from error
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles
         count //= 2
 

@@ -14,6 +14,7 @@ from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE,
 from lowres.config.run_lock import locked
 from lowres.config.sizes import format_bytes
 from lowres.data.batching import Limits
+from lowres.engines import cuda
 from lowres.engines.base import Engine
 from lowres.engines.meter import Meter, make_meter, watching_if_free
 from lowres.engines.reading import Reading
@@ -34,8 +35,11 @@ from lowres.train.skipping import report_skipped
 from lowres.train.weights import carried_tensors, save_final
 
 
+@cuda.chosen_kernels()
 def run(plan_file: Path, control: Control) -> Engine:
     plan = read_stored(Plan, plan_file)
+    if plan.device == "cuda":  # the cards may be older or newer than the profile's
+        plan = plan.on_cards(cuda.visible_gpus()[: plan.devices])
     if plan.run.finished:
         raise LowresError(
             "this stage has finished already", where=shown(plan.run.path), fix="choose another `output_dir`"

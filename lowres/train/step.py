@@ -24,6 +24,6 @@ def add_gradient(job: Job, number: int, step: Step) -> Losses:
             loss = task.loss(engine.model, batch) * (weight / targets)
         engine.backward(loss, last=last)
         losses.append(loss.detach())
-        # int8 layers hold their inputs for as long as the graph exists, so it must go before the next is built.
+        # Or they would still be on the device while the next batch is sent and computed.
         del loss, batch
     return list(zip(step.parts, losses, strict=True))

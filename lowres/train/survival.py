@@ -4,11 +4,10 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import torch
-
 from lowres.config.rank_status import Shortage
 from lowres.data.batching import Limits
 from lowres.data.index import Example
+from lowres.engines import cuda
 from lowres.errors import counted
 from lowres.tasks.protocol import Batcher
 from lowres.train.job import Job
@@ -27,7 +26,15 @@ class OutOfRoomError(Exception):
     """For the launcher to deal with."""
 
     def __init__(
-        self, step: int, examples: int, rows: list[str], limits: Limits, *, training: bool, answering: bool = False
+        self,
+        step: int,
+        examples: int,
+        rows: list[str],
+        limits: Limits,
+        *,
+        training: bool,
+        answering: bool = False,
+        cause: str | None = None,
     ) -> None:
         super().__init__(f"out of memory on {counted(examples, 'example')} at step {step}")
         room = limits.budget.room_bytes if limits.budget else None
@@ -39,6 +46,7 @@ class OutOfRoomError(Exception):
             rows=rows,
             micro_batch_size=limits.most,
             room_bytes=room,
+            cause=cause or "",
         )
 
 
@@ -82,7 +90,10 @@ def surviving(
             job.control.beat(shared=not failures, state="working", step=number)
             try:
                 result = attempt(number, step._replace(micro_batches=watched(step)))
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not cuda.is_out_of_memory(error):
+                    raise
+                cause = cuda.library_memory_error(error)
                 if warning := fragmentation_warning(job.meter.live(), job.meter.reserved()):
                     print(f"step {number}, rank {engine.rank}: {warning}", flush=True)
                 failures.append(len(in_hand))
@@ -95,14 +106,18 @@ def surviving(
             return
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles
         sizes, kin = [job.task.sizes(example) for example in in_hand], kin_of(job.task, in_hand, engine.settings)
-        job.limits = job.limits.below(sizes, kin, AFTER_RESTART if engine.lockstep else _AFTER_REDO)
+        # A library that has failed to allocate may be left half set up, so only a new process is to be trusted.
+        job.limits = job.limits.below(sizes, kin, AFTER_RESTART if engine.lockstep or cause else _AFTER_REDO)
         if not engine.lockstep:
             engine.discard_gradients()
-            if len(in_hand) > 1:
+            if len(in_hand) > 1 and not cause:
                 continue
+            cuda.empty_cache()  # saving may need what the allocator holds
             _compare_notes(job, number, failures, gave_up=True)
         rows = [job.task.describe(example) for example in in_hand]
-        raise OutOfRoomError(number, len(in_hand), rows, job.limits, training=training, answering=bool(predictor))
+        raise OutOfRoomError(
+            number, len(in_hand), rows, job.limits, training=training, answering=bool(predictor), cause=cause
+        )
 
 
 def _compare_notes(job: Job, step: int, failures: list[int], *, gave_up: bool) -> None:

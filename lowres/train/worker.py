@@ -17,8 +17,7 @@ def work(control: Control) -> dict[str, Any]:
     """How it ended, as fields of the rank's status."""
     # Imported late, so that signals and the launcher's death are seen to meanwhile.
     with heavy_imports():
-        import torch
-
+        from lowres.engines import cuda
         from lowres.models.pretrained import quieten_transformers
         from lowres.train.stage_run import run
         from lowres.train.survival import OutOfRoomError, PeerOutOfRoomError
@@ -33,7 +32,9 @@ def work(control: Control) -> dict[str, Any]:
     except OutOfRoomError as error:
         fix = "use `lowres launch`, which starts again with smaller micro-batches"
         return _failed(LowresError(str(error), fix=fix)) | {"shortage": error.shortage}
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not cuda.is_out_of_memory(error):
+            raise
         return _failed(LowresError(f"out of memory, and not for a micro-batch: {error}", fix=_LESS_MEMORY))
     except LowresError as error:
         return _failed(error)

@@ -38,7 +38,9 @@ class Ctc(lowres.Task):
         if torch.get_default_device().type == "meta":
             model = AutoModelForCTC.from_config(self.config, dtype=torch.float32)
         else:
-            model = AutoModelForCTC.from_pretrained(self.pretrained, config=self.config, dtype=torch.float32)
+            model = AutoModelForCTC.from_pretrained(
+                self.pretrained, config=self.config, dtype=torch.float32, use_kernels=False
+            )
         model.base_model.feature_extractor = ClipByClip(model.base_model.feature_extractor)
         return model
 
@@ -96,7 +98,7 @@ class Ctc(lowres.Task):
         frames = [self.frames(len(wave)) for wave in batch["waves"]]
         hidden = base.feature_projection(base.feature_extractor(batch["waves"]))
         hidden = hidden[0] if isinstance(hidden, tuple) else hidden
-        heard = (torch.arange(max(frames)) < torch.tensor(frames)[:, None]).to(hidden.device)
+        heard = pad_sequence([hidden.new_ones(count, dtype=torch.bool) for count in frames], batch_first=True)
         hidden = base.encoder(hidden, attention_mask=heard).last_hidden_state
         scores = model.lm_head(model.dropout(hidden)).float().log_softmax(-1)
         lengths, blank = list(map(len, labels)), self.config.pad_token_id

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 from lowres.config.heavy_imports import heavy_imports
@@ -14,7 +15,7 @@ from lowres.launch.configs import prepare_launch
 def launch_together(plans, environment=None, extras=None):
     """The plans must agree on the number of processes, and on whether they use ZeRO.
 
-    `extras` has a `cap` or a `pause_after` for the runs with given folder names.
+    `extras` has a `cap` or a `pause_after` for the runs with given folder names, or a row to `ask` the trained model.
     """
     launches = [prepare_launch(plan, plan.run.path) for plan in plans]
     for launch in launches:
@@ -27,6 +28,19 @@ def launch_together(plans, environment=None, extras=None):
     )
     errors = [path.read_text() for launch in launches for path in launch.folder.glob("error.txt")]
     return done.stdout[-3000:] + done.stderr[-8000:] + "".join(errors)
+
+
+def answer_and_export(run, row):
+    """Writes the first tokens of the answers of the run and, where lowres opens it, of its export."""
+    import lowres
+    from lowres.cli.export import export
+    from lowres.config.run_folder import RunFolder
+
+    export(run, run / "export", merge="encoder" in RunFolder(run).read_record().learnt["train"])
+    folders = [run, *(path.parent for path in run.glob("export/lowres.json"))]
+    with warnings.catch_warnings(action="ignore"):
+        answers = [lowres.load(folder).generate(row["audio"], row["prompt"], max_new_tokens=3) for folder in folders]
+    (run / "answers.json").write_text(json.dumps(answers))
 
 
 def main():
@@ -54,6 +68,8 @@ def main():
         os.environ["LOWRES_MEMORY_CAP"] = extra.get("cap", default_cap)
         try:
             engine = run(folder / "plan.json", control)
+            if "ask" in extra:
+                answer_and_export(folder, extra["ask"])
         except Exception:
             (folder / "error.txt").write_text(traceback.format_exc())
             if int(os.environ.get("WORLD_SIZE", 1)) > 1:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 from transformers import PreTrainedConfig, WhisperConfig, WhisperFeatureExtractor
-from transformers.masking_utils import create_bidirectional_mask
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from lowres.config.stage import ModelSpec
 from lowres.data.audio import SAMPLE_RATE
+from lowres.engines.cuda import send
 from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.pretrained import Pretrained
 
@@ -43,8 +43,9 @@ class WhisperFrames(nn.Module):
         hidden = gelu(stock.conv2(gelu(stock.conv1(features)))).transpose(1, 2)
         positions = torch.arange(hidden.shape[1], device=hidden.device)
         hidden = hidden + stock.embed_positions(positions)
-        present = positions < torch.tensor(frames, device=hidden.device)[:, None]
-        mask = create_bidirectional_mask(stock.config, hidden, present)
+        mask = None
+        if min(frames) < len(positions):  # transformers would ask the device that, and wait for it
+            mask = positions < send(torch.tensor(frames), hidden.device)[:, None, None, None]
         for layer in stock.layers:
             hidden = layer(hidden, mask)
         return stock.layer_norm(hidden)

@@ -177,7 +177,7 @@ class Native(Family):
     def _own_template(self) -> str:
         """The whole processor is the last resort, since one that also takes video needs torchvision."""
         with suppress(OSError):
-            if template := ProcessorMixin.get_processor_dict(self.source.name)[0].get("chat_template"):
+            if template := ProcessorMixin.get_processor_dict(self.source.location)[0].get("chat_template"):
                 return template["default"] if isinstance(template, dict) else template
         with suppress(ImportError):
             if template := getattr(self.source.load(AutoProcessor, "processor"), "chat_template", None):

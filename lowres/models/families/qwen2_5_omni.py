@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, Qwen2Config
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as stock_code
 
 from lowres.data.audio import SAMPLE_RATE
+from lowres.engines.cuda import send
 from lowres.models.families.native import Native, Tower
 from lowres.models.families.qwen2_audio import MaskedWhisper, heard_mels
 from lowres.models.pretrained import Pretrained
@@ -30,8 +32,20 @@ class _Tower(MaskedWhisper):
         return heard_mels(samples) + 4
 
     def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
+        """The indices are worked out on the host. The stock model would read them back from the device."""
         length = heard_mels(samples)
-        return stock(mels[:, :length], torch.tensor([length], device=mels.device)).last_hidden_state
+        lengths, window = torch.tensor([length]), 2 * self.config.n_window
+        chunk_lengths = torch.tensor([min(window, length - start) for start in range(0, length, window)])
+        indices = {
+            "chunk_lengths": chunk_lengths,
+            "valid_indices": stock_code.get_valid_indices(chunk_lengths),
+            "pool_indices": stock_code.get_pool_indices(lengths),
+        }
+        return stock(
+            padded_feature=pad_sequence(list(mels[:, :length].T.split(window)), batch_first=True).mT,
+            cu_seqlens=stock_code.get_audio_cu_seqlens(chunk_lengths),
+            **send(indices, mels.device),
+        ).last_hidden_state
 
 
 class Qwen25Omni(Native):

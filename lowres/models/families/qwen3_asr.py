@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu
 from transformers import PreTrainedConfig
 from transformers.models.qwen3_asr import modeling_qwen3_asr as stock_code
 
@@ -38,9 +39,19 @@ class _Tower(Tower):
         return self.extractor(padded, sampling_rate=SAMPLE_RATE, **options).input_features[0]
 
     def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
-        length = self.mel_frames(samples)
-        heard = torch.arange(length, device=mels.device) < _heard_mels(samples)
-        return stock(mels[None, :, :length].contiguous(), heard[None].long()).last_hidden_state
+        """The stock layers. The stock forward() reads its indices back from the device, in every layer."""
+        chunk, frames = 2 * self.config.n_window, self.frames(samples)
+        hidden = mels[:, : self.mel_frames(samples)].unflatten(1, (-1, chunk)).transpose(0, 1)[:, None]
+        for convolution in (stock.conv2d1, stock.conv2d2, stock.conv2d3):
+            hidden = gelu(convolution(hidden))
+        hidden = stock.conv_out(hidden.permute(0, 3, 1, 2).flatten(2))
+        frames_in_chunk = hidden.shape[1]
+        hidden = (hidden + stock.positional_embedding(frames_in_chunk).to(hidden.dtype)).flatten(0, 1)[:frames]
+        window = frames_in_chunk * (self.config.n_window_infer // chunk)
+        starts = torch.tensor([*range(0, frames, window), frames], dtype=torch.int32)
+        for layer in stock.layers:
+            hidden = layer(hidden, starts)[0]
+        return stock.ln_post(hidden)
 
 
 class Qwen3Asr(Native):

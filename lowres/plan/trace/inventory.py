@@ -45,6 +45,7 @@ def take_inventory(model: nn.Module, quantization: Quantization) -> Inventory:
         largest_layer_bytes=max((held_by(layer, children=True) for layer in checkpointed_layers(model)), default=0),
         loaded_whole_bytes=sum(held_by(module, children=True) for module in whole),
         staging_bytes=max((weight.nbytes for weight in quantized), default=0),
+        quantized_layers=len(quantized),
     )
 
 

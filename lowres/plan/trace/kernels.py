@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Settings
 
-FLASH_CAPABILITY = 8.0
 FLASH_MAX_HEAD_WIDTH = 256
 
 # CUDA's autocast runs these in fp32, and the CPU's does not.
@@ -32,10 +31,12 @@ _FP32_ON_CUDA = {
 
 
 class Kernels(TorchFunctionMode):
-    """With no `gpu`, the run is on the CPU."""
+    """With no `gpu`, the run is on the CPU. A `stock` model has bitsandbytes's own int8 layers, not lowres's."""
 
-    def __init__(self, settings: Settings, gpu: Gpu | None) -> None:
+    def __init__(self, settings: Settings, gpu: Gpu | None, *, stock: bool) -> None:
         super().__init__()
+        self._int8 = settings.quantization == "int8"
+        self._keeps_inputs = self._int8 and stock
         self._settings = settings
         self._gpu = gpu
         self.quantized: set[torch.nn.Parameter] = set()
@@ -56,14 +57,14 @@ class Kernels(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight in self.quantized:
-            return _QuantizedProduct.apply(input, weight.t(), self._settings.quantization == "int8")
+            return _QuantizedProduct.apply(input, weight.t(), self._int8, self._keeps_inputs)
         output = functional.linear(input, weight, bias)
         # DeepSpeed's linear layer keeps its input even when its weight is frozen.
         return _Keep.apply(output, input) if self._settings.zero_stage == 3 and output.requires_grad else output
 
     def _addmm(self, bias: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         if weight in self.quantized:  # GPT-2's Conv1D, which bitsandbytes also replaces
-            return _QuantizedProduct.apply(input, weight, self._settings.quantization == "int8")
+            return _QuantizedProduct.apply(input, weight, self._int8, self._keeps_inputs)
         return torch.addmm(bias, input, weight, **options)
 
     def _attention(
@@ -79,7 +80,7 @@ class Kernels(TorchFunctionMode):
         assert self._gpu
         flash = (
             (query.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
-            and self._gpu.compute_capability >= FLASH_CAPABILITY
+            and self._gpu.has_flash_attention
             and attn_mask is None
             and query.shape[-1] <= FLASH_MAX_HEAD_WIDTH
         )
@@ -137,13 +138,13 @@ class _QuantizedProduct(torch.autograd.Function):
     """The allocations of bitsandbytes's MatMul4Bit and MatMul8bitLt. `weight` is (inputs, outputs)."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, int8: bool) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, int8: bool, keeps_input: bool) -> Tensor:
         if int8:
             scratch = [input.to(torch.int8), input.new_empty((*input.shape[:-1], weight.shape[1]), dtype=torch.int32)]
-            # Not through save_for_backward, so checkpointing does not free it.
-            ctx.input = input
         else:
             scratch = [torch.empty_like(weight)]
+        # Not through save_for_backward, so checkpointing does not free it.
+        ctx.input = input if keeps_input else None
         ctx.weight, ctx.dtype = weight, input.dtype
         with torch.autocast("cpu", enabled=False):
             output = (input.to(weight.dtype) @ weight).to(input.dtype)
@@ -151,5 +152,5 @@ class _QuantizedProduct(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ torch.empty_like(ctx.weight, dtype=ctx.dtype).t(), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient @ torch.empty_like(ctx.weight, dtype=ctx.dtype).t(), None, None, None

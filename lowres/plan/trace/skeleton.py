@@ -32,8 +32,9 @@ class Trace:
 
 
 class Skeleton:
-    def __init__(self, model: nn.Module, *, fold: bool = True) -> None:
-        """Takes over a model on the meta device."""
+    def __init__(self, model: nn.Module, *, fold: bool = True, stock: bool = False) -> None:
+        """Takes over a model on the meta device. A `stock` one is as transformers and peft make it."""
+        self._stock = stock
         self.inventories = {name: take_inventory(model, name) for name in get_args(Quantization)}
         self.checkpointed_layers = len(checkpointed_layers(model))
         self._folds = fold_layers(model) if fold else []
@@ -52,7 +53,7 @@ class Skeleton:
         gradients: Gradients,
     ) -> Trace:
         """For a backward pass, `forward` returns the loss, or an object that has it as `loss`."""
-        tracer, kernels = Tracer(), Kernels(settings, gpu)
+        tracer, kernels = Tracer(), Kernels(settings, gpu, stock=self._stock)
         kernels.quantized = quantized_weights(self._model, settings.quantization)
         self._model.train(gradients is not None)
         with tracer, kernels, torch.random.fork_rng(devices=[]), nullcontext() if gradients else torch.no_grad():

@@ -16,6 +16,7 @@ from lowres.engines.seeding import seed_everything
 from lowres.errors import LowresError, first_few
 from lowres.models.checkpointing import checkpoint_any, unwrapped_name
 from lowres.tasks.own.base import Task
+from lowres.tasks.own.recurrent import exempt_recurrent_layers
 
 
 class Runner(nn.Module):
@@ -50,6 +51,8 @@ class Builder:
     def build(self, settings: Settings, device: torch.device) -> Runner:
         model = copy.deepcopy(self._empty) if device.type == "meta" else self._built()
         checkpoint_any(model, self._task.layers(model), settings.gradient_checkpointing)
+        if settings.dtype == "bf16":
+            exempt_recurrent_layers(model)
         return Runner(model, device, settings.dtype)
 
     @cached_property

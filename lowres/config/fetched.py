@@ -1,0 +1,35 @@
+"""What `lowres fetch` has downloaded, so that no later command asks the Hub about it."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from lowres.config import locations
+from lowres.config.file_stamps import digest, model_files
+
+OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
+
+
+def receipt_path(name: str) -> Path:
+    return locations.cache() / "fetched" / f"{digest([name, *map(os.environ.get, ('HF_HOME', 'HF_HUB_CACHE'))])}.json"
+
+
+def receipt(files: list[str]) -> bytes:
+    return json.dumps({"format_version": 1, "files": files}).encode()
+
+
+def is_fetched(name: str) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        return all(Path(file).exists() for file in json.loads(receipt_path(name).read_bytes())["files"])
+    return False
+
+
+def model_location(name: str) -> str:
+    """What to load a model from: its folder in the Hub's cache if it was fetched, and otherwise its name.
+
+    Unlike the variable, this also works in a process that has imported the libraries already.
+    """
+    wants_hub = os.environ.get(OFFLINE_VARIABLE, "1").upper() not in ("1", "ON", "YES", "TRUE")
+    files = model_files(name) if not wants_hub and is_fetched(name) else []
+    return str(files[0].parent) if files else name

@@ -1,0 +1,60 @@
+"""The cards and the driver as nvidia-smi lists them, whether or not torch can use them."""
+
+import os
+import re
+import subprocess
+from typing import NamedTuple
+
+# The oldest driver that runs each major version of CUDA.
+_OLDEST_DRIVER = {12: 525, 13: 580}
+_CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
+_CUDA_13_INDEX = "https://download.pytorch.org/whl/cu130"
+
+
+class Card(NamedTuple):
+    uuid: str
+    name: str
+    driver: str
+    free_bytes: int | None  # None where nvidia-smi does not know, as under MIG
+
+
+class Mismatch(NamedTuple):
+    problem: str
+    fix: str
+
+    @property
+    def warning(self) -> str:
+        """For a command that goes on without the GPU."""
+        return f"warning: the GPU is not used: {self.problem}\n  fix: {self.fix}"
+
+
+def listed_cards() -> list[Card]:
+    command = ["nvidia-smi", "--query-gpu=uuid,name,driver_version,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return [
+        Card(uuid, name, driver, int(mib) * 2**20 if mib.isdigit() else None)
+        for uuid, name, driver, mib in re.findall(r"^(GPU-[\w-]+), (.+), (\d[\d.]*), (.+)$", output, re.MULTILINE)
+    ]
+
+
+def mismatch(torch_version: str, torch_cuda: str | None) -> Mismatch | None:
+    """For a torch that sees no GPU. None if the machine has none, or if the user has hidden them all."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1") or not (cards := listed_cards()):
+        return None
+    driver = int(cards[0].driver.partition(".")[0])
+    found = f"nvidia-smi lists {cards[0].name} with driver {cards[0].driver}, but torch {torch_version}"
+    needed = _OLDEST_DRIVER.get(int(torch_cuda.partition(".")[0]), 0) if torch_cuda else 0
+    if torch_cuda and driver >= needed:
+        hidden = f"check that CUDA_VISIBLE_DEVICES={visible} names a card; " if visible else ""
+        fix = f"{hidden}`python -c 'import torch; torch.cuda.init()'` prints CUDA's own error"
+        return Mismatch(f"{found}, built for CUDA {torch_cuda}, cannot use it", fix)
+    build = f"is built for CUDA {torch_cuda}, which needs driver {needed}" if torch_cuda else "is built without CUDA"
+    if driver < _OLDEST_DRIVER[12]:
+        return Mismatch(f"{found} {build}", f"update the driver to {_OLDEST_DRIVER[13]} or later")
+    index = _CUDA_13_INDEX if driver >= _OLDEST_DRIVER[13] else _CUDA_12_INDEX
+    command = f"pip install --force-reinstall torch=={torch_version.partition('+')[0]} --index-url {index}"
+    return Mismatch(f"{found} {build}", f"run `{command}`" + ", or update the driver" * bool(torch_cuda))

@@ -1,0 +1,62 @@
+"""A tiny model of each family, and what its stock class learns from the same rows."""
+
+import torch
+
+from lowres.models.tensor_names import by_stored_name
+from lowres.tasks.audio_llm import AudioLlmTask
+from tests.support import ltu_reference, native_models, oracle, tiny
+
+NATIVE = list(native_models.CLASSES)
+COMPOSED = ["whisper", "wav2vec2"]
+ALL_PARTS = {"train": ["encoder", "projector", "llm"], "learning_rates": {"encoder": 0.03, "llm": 0.2}}
+MAX_TOKENS = 80
+
+
+def three_rows(assets):
+    return [
+        {"audio": str(assets / f"{clip}.wav"), "prompt": tiny.PROMPTS[at], "response": tiny.RESPONSES[at], "input": ""}
+        for at, clip in enumerate([3, 0, 3])
+    ]
+
+
+def save_model(family, folder):
+    """Returns the stage keys that name it."""
+    if family in NATIVE:
+        saved = native_models.save(family, folder / family)
+        return {"model": {"pretrained": str(saved), "encoder": None, "llm": None, "projector": {"stack": 5}}}
+    if family in COMPOSED:
+        return {"encoder": family}
+    torch.save(ltu_reference.checkpoint(family), folder / f"{family}.bin")
+    model = {"architecture": family, "projector": {"stack": 5}} | ({"encoder": None} if family == "ltu" else {})
+    return {"model": model, "init_from": f"{family}.bin", "max_steps": 1}
+
+
+def trained_stock(plan, family, rows):
+    """With the loss and the gradient norm of each step."""
+    stage = plan.stage
+    if not stage.model.architecture:
+        model = AudioLlmTask.of(stage, plan.record).build(plan.changed(zero_stage=0, dtype="fp32"), torch.device("cpu"))
+        start = {name: value.detach() for name, value in by_stored_name(model).items() if value.requires_grad}
+        stock = (
+            native_models.Stock(family, stage.model.pretrained, start, stage.lora.alpha)
+            if family in NATIVE
+            else oracle.WithEncoder(stage, start)
+        )
+    else:
+        stock = ltu_reference.Reference(stage, ltu_reference.checkpoint(family))
+    rates = {part: getattr(stage.learning_rates, part) or stage.learning_rate for part in stage.train}
+    losses, norms = [], []
+    for _ in range(stage.max_steps):
+        totals, counts = zip(*map(stock.summed_loss, rows), strict=True)
+        losses.append(sum(totals) / sum(counts))
+        gradients = torch.autograd.grad(losses[-1], list(stock.parameters.values()), materialize_grads=True)
+        learning = [it for name, it in zip(stock.parameters, gradients, strict=True) if name.partition(".")[0] in rates]
+        norms.append(torch.nn.utils.get_total_norm(learning).item())
+        for (name, value), gradient in zip(stock.parameters.items(), gradients, strict=True):
+            value.data -= rates.get(name.partition(".")[0], 0) * gradient
+        for part in stage.train:
+            moved = max(
+                it.abs().max() for name, it in zip(stock.parameters, gradients, strict=True) if name.startswith(part)
+            )
+            assert moved * rates[part] > 1e-4, f"the {part} hardly moves, so agreeing within 1e-5 shows nothing"
+    return stock, [loss.item() for loss in losses], norms

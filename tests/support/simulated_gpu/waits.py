@@ -1,0 +1,38 @@
+"""The points at which the host would wait for a GPU. Inside a pass they are errors."""
+
+import sys
+from collections import Counter
+
+import torch
+
+# By file and function, the waits inside a pass that lowres cannot remove. docs/speed.md lists them for users.
+UNAVOIDABLE = {
+    ("bitsandbytes/functional.py", "int8_vectorwise_quant"),  # it asks which columns hold outliers
+    ("torch/nn/functional.py", "ctc_loss"),  # it copies the lengths to the device
+    ("transformers/masking_utils.py", "find_packed_sequence_indices"),  # once a pass, for rows that are not packed
+}
+# The CTC recipe runs the stock wav2vec 2.0 encoder, which asks once a pass whether any frame is padding.
+_STOCK_CTC_MASK = ("ctc_task.py", "listen"), ("transformers/masking_utils.py", "_ignore_bidirectional_mask_sdpa")
+_PASSES = {("torch/nn/modules/module.py", "_call_impl"), ("lowres/train/step.py", "add_gradient")}
+# These decode text, for which they need the values.
+_DECODING = {("lowres/models/composed.py", "_answer"), ("_task.py", "metrics")}
+
+counts = Counter()
+
+
+class WaitInPassError(AssertionError):
+    pass
+
+
+def wait(operation):
+    calls, frame = [], sys._getframe()
+    while frame := frame.f_back:
+        calls.append((frame.f_code.co_filename, frame.f_code.co_name))
+
+    def inside(functions):
+        return any(path.endswith(file) and name == own for path, name in calls for file, own in functions)
+
+    counts[operation] += 1
+    in_pass = inside(_PASSES) or torch._C._current_graph_task_id() != -1
+    if in_pass and not inside(UNAVOIDABLE | _DECODING) and not all(inside([call]) for call in _STOCK_CTC_MASK):
+        raise WaitInPassError(f"`{operation}` waits for the device inside a pass")
