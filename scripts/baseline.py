@@ -4,10 +4,13 @@ From lowres it takes only what makes the work the same: token ids, starting weig
 """
 
 import argparse
+import gc
 import json
 import math
+import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import peft
@@ -21,7 +24,8 @@ from lowres.data.audio import SAMPLE_RATE, read_clip
 from lowres.data.examples import clips_of
 from lowres.data.index import Index
 from lowres.data.order import steps_of
-from lowres.engines.meter import make_meter
+from lowres.engines import cuda
+from lowres.engines.meter import Meter, make_meter
 from lowres.engines.precision import TORCH_DTYPES, autocast
 from lowres.models.pretrained import quieten_transformers
 from lowres.plan.plan import Plan
@@ -35,19 +39,32 @@ AUDIO = -1
 class AudioLlm(nn.Module):
     accepts_loss_kwargs = True  # so that Trainer divides by the targets of the whole step
 
-    def __init__(self, plan: Plan, start: nn.Module) -> None:
+    def __init__(self, plan: Plan, projector: nn.Module, adapters: dict[str, Tensor]) -> None:
         super().__init__()
         spec, lora, dtype = plan.stage.model, plan.record.lora, TORCH_DTYPES[plan.dtype]
         self.stack = spec.projector.stack
-        self.encoder = hf.WhisperModel.from_pretrained(spec.encoder, dtype=dtype).encoder.requires_grad_(False)
-        self.projector = nn.Sequential(start.projector.hidden, nn.GELU(), start.projector.output)
+        self.encoder = hf.WhisperModel.from_pretrained(spec.encoder, dtype=dtype, use_kernels=False).encoder
+        self.encoder.requires_grad_(False)
+        self.projector = nn.Sequential(projector.hidden, nn.GELU(), projector.output)
+        llm = hf.AutoModelForCausalLM.from_pretrained(
+            spec.llm,
+            dtype=dtype,
+            device_map={"": cuda.torch_device(plan.device)},
+            quantization_config=quantization_config(plan),
+            use_kernels=False,
+        )
         config = peft.LoraConfig(
             r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=lora.targets
         )
-        self.llm = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(spec.llm, dtype=dtype), config)
-        for name, value in start.llm.named_parameters():
-            if value.requires_grad:
-                self.llm.base_model.model.get_parameter(name).data.copy_(value)
+        self.llm = peft.get_peft_model(llm, config)
+        for name, value in adapters.items():
+            llm.get_parameter(name).data.copy_(value)
+
+    def set_checkpointing(self, on: bool) -> None:
+        if on:
+            self.llm.activation_checkpointing_enable({"use_reentrant": False})
+        else:
+            self.llm.activation_checkpointing_disable()
 
     def forward(
         self, mels: Tensor, frames: Tensor, input_ids: Tensor, labels: Tensor, num_items_in_batch: Tensor | None = None
@@ -62,6 +79,13 @@ class AudioLlm(nn.Module):
         # Padding on the right needs no mask, which leaves the baseline the fastest kernel.
         output = self.llm(inputs_embeds=inputs, labels=labels, use_cache=False, num_items_in_batch=num_items_in_batch)
         return {"loss": output.loss}
+
+
+def quantization_config(plan: Plan) -> hf.BitsAndBytesConfig | None:
+    if plan.quantization == "nf4":
+        nf4 = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": TORCH_DTYPES[plan.dtype]}
+        return hf.BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{key}": value for key, value in nf4.items()})
+    return hf.BitsAndBytesConfig(load_in_8bit=True) if plan.quantization == "int8" else None
 
 
 class Collator:
@@ -111,31 +135,70 @@ def rows_of(plan: Plan, opening: list[int], *, same_steps: bool) -> list[dict]:
     return rows
 
 
+def starting_weights(plan: Plan, task: AudioLlmTask, *, with_adapters: bool) -> tuple[nn.Module, dict[str, Tensor]]:
+    """lowres's projector and adapters. The latter take a whole model on the CPU, and do not change the first loss."""
+    if with_adapters:
+        start = task.build(plan.changed(encoder_cache=True), torch.device("cpu"))
+        return start.projector, {name: value for name, value in start.llm.named_parameters() if value.requires_grad}
+    width = hf.AutoConfig.from_pretrained(plan.stage.model.llm).hidden_size
+    torch.manual_seed(plan.stage.seed)
+    return task.blueprint.family.projector(width, weights=True), {}
+
+
+def pass_seconds(model: AudioLlm, batch: dict[str, Tensor], plan: Plan) -> float:
+    device, started = cuda.torch_device(plan.device), time.perf_counter()
+    with autocast(device, plan.dtype):
+        loss = model(**{name: value.to(device) for name, value in batch.items()})["loss"]
+    loss.backward()
+    model.projector[0].bias.grad.sum().item()  # waits for the device
+    model.zero_grad()
+    return time.perf_counter() - started
+
+
+def fastest_way(model: AudioLlm, collate: Collator, rows: list[dict], plan: Plan, meter: Meter) -> tuple[int, bool]:
+    """The faster of the largest micro-batches that fit with and without checkpointing, as a careful user finds it."""
+    longest, seconds = sorted(rows, key=lambda row: -len(row["input_ids"])), {}
+    for checkpointing in (False, True):
+        model.set_checkpointing(checkpointing)
+        for size in (size for size in (32, 16, 8, 4, 2, 1) if plan.stage.batch_size % size == 0):
+            batch = collate(longest[:size])
+            with suppress(torch.OutOfMemoryError), meter.watching():
+                pass_seconds(model, batch, plan)  # the first warms up
+                seconds[size, checkpointing] = pass_seconds(model, batch, plan) / size
+                break
+            model.zero_grad()
+            gc.collect()
+    if not seconds:
+        sys.exit("out of memory on one example, with checkpointing")
+    return min(seconds, key=seconds.get)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plan", type=Path)
-    parser.add_argument("--micro-batch", type=int, required=True)
+    parser.add_argument("--micro-batch", type=int, help="by default, the fastest that fits, perhaps checkpointed")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--same-steps", action="store_true", help="lowres's steps, each sorted by length")
+    parser.add_argument("--own-adapters", action="store_true", help="peft's first values, not lowres's")
     parser.add_argument("--memory", action="store_true", help="count it, which slows a CPU down")
     given = parser.parse_args()
     quieten_transformers()
     plan = read_stored(Plan, given.plan)
-    stage, device = plan.stage, torch.device(plan.device)
+    stage, device = plan.stage, cuda.torch_device(plan.device)
     meter = make_meter(device)
     task = AudioLlmTask(stage, plan.record.lora)
-    model = AudioLlm(plan, task.build(plan.changed(encoder_cache=True), torch.device("cpu"))).to(device)
+    model = AudioLlm(plan, *starting_weights(plan, task, with_adapters=not given.own_adapters)).to(device).train()
     rows = rows_of(plan, task.blueprint.chat.before_audio, same_steps=given.same_steps)
     collate, clock = Collator(model.encoder.config), Clock(given.steps)
-    with autocast(device, plan.dtype):  # a pass to warm up, as lowres has its probe
-        model(**{name: value.to(device) for name, value in collate(rows[: given.micro_batch]).items()})[
-            "loss"
-        ].backward()
-    model.zero_grad()
+    micro_batch, checkpointing = (
+        (given.micro_batch, False) if given.micro_batch else fastest_way(model, collate, rows, plan, meter)
+    )
+    model.set_checkpointing(checkpointing)
+    pass_seconds(model, collate(rows[:micro_batch]), plan)  # to warm up, as lowres has its probe
     arguments = hf.TrainingArguments(
         output_dir=str(given.plan.parent / "trainer"),
-        per_device_train_batch_size=given.micro_batch,
-        gradient_accumulation_steps=stage.batch_size // given.micro_batch,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=stage.batch_size // micro_batch,
         num_train_epochs=1,
         learning_rate=stage.learning_rate,
         lr_scheduler_type=stage.schedule,
@@ -159,6 +222,10 @@ def main() -> None:
         "examples": min(len(rows), len(clock.losses) * stage.batch_size),
         "seconds": clock.times[-1] - clock.times[0],
         "losses": clock.losses,
+        "micro_batch": micro_batch,
+        "checkpointing": checkpointing,
+        "step_seconds": [end - start for start, end in pairwise(clock.times)],
+        "peak_bytes": reading and reading.peak,
         "above_weights": reading and reading.peak - weights,
     }
     print(json.dumps(figures))

@@ -104,15 +104,20 @@ def _random_values(name: str, shape: torch.Size, device: str) -> torch.Tensor:
     return torch.ones(shape) if is_norm else torch.randn(shape, device=device) * 0.02
 
 
-def save_rows(folder: Path, rows: int, seconds: float, tokens: int) -> Path:
-    """Rows of one size, each with a clip of noise of its own. A quarter of the tokens are the prompt."""
+def save_rows(folder: Path, rows: int, seconds: float, tokens: int, shortest: float = 1) -> Path:
+    """Each has a clip of noise of its own, and a quarter of its tokens are the prompt.
+
+    The first has the full size, and the others are drawn from down to the `shortest` share of it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    noise = np.random.default_rng(0).normal(0, 0.1, round(seconds * 16_000))
-    text = {"prompt": "a " * (tokens // 4), "response": "b " * (tokens - tokens // 4 - 1)}
+    random = np.random.default_rng(0)
+    noise = random.normal(0, 0.1, round(seconds * 16_000))
     manifest = folder / "rows.jsonl"
     with manifest.open("w") as file:
-        for number in range(rows):
-            soundfile.write(folder / f"{number}.wav", noise, 16_000)
+        for number, share in enumerate([1, *random.uniform(shortest, 1, rows - 1)]):
+            soundfile.write(folder / f"{number}.wav", noise[: round(share * len(noise))], 16_000)
+            own = round(share * tokens)
+            text = {"prompt": "a " * (own // 4), "response": "b " * (own - own // 4 - 1)}
             print(json.dumps({"audio": f"{number}.wav", **text}), file=file)
     return manifest
 

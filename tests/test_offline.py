@@ -12,6 +12,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.project import set_flags
+from tests.support.selection import slow
+
 COMMIT = "0" * 40
 
 
@@ -64,7 +67,11 @@ def hub(assets, tmp_path):
         server.shutdown()
 
 
-def test_after_a_fetch_a_launch_asks_nothing_of_the_network(project, hub):
+LOAD = "import lowres, sys; lowres.load('runs/stage').generate(sys.argv[1], max_new_tokens=1)"
+
+
+@pytest.mark.parametrize("every_command", [False, slow(True)])
+def test_after_a_fetch_nothing_asks_the_network_even_on_a_gpu(project, hub, gpu, every_command):
     environment, asked = hub
     stage = project.stage(model={"encoder": "lab/whisper", "llm": "lab/llama"}, max_steps=1)
     project.lowres("fetch", stage, env=environment)
@@ -72,9 +79,25 @@ def test_after_a_fetch_a_launch_asks_nothing_of_the_network(project, hub):
     assert asked
     assert indexes
     asked.clear()
-    log = project.lowres("launch", "--profile", "cpu", stage, env=environment).stderr
+    environment |= gpu("a100-80g")
+    profile = ["--profile", "1x8g", *set_flags(quantization="nf4")]
+    log = project.lowres("launch", *profile, stage, env=environment).stderr
+    clip, rows = project.assets / "0.wav", project.assets / "eval.jsonl"
+    subprocess.run([sys.executable, "-c", LOAD, clip], cwd=project.folder, env=environment, check=True)
     assert asked == []
     assert indexes == {path: path.stat().st_ino for path in (project.folder / "cache").rglob("*.arrow")}
+    others = [
+        ["generate", "runs/stage", clip, "--max-new-tokens", "1"],
+        ["eval", "runs/stage", "--data", rows, *profile],
+        ["export", "runs/stage", "exported"],
+        ["launch", "--dry-run", *profile, stage],
+        ["compare", stage],
+        ["data", "check", stage],
+        ["estimate", "lab/llama"],
+    ]
+    for arguments in others * every_command:
+        project.lowres(*arguments, env=environment)
+        assert asked == [], arguments
     assert "step 1/1" in log
     assert not {"\r", "\x1b"} & set(log)  # as a job's log must be
 

@@ -10,6 +10,7 @@ import transformers as hf
 
 import lowres
 from lowres.config.loading import load_stage
+from lowres.config.rank_status import FOLDER_VARIABLE
 from lowres.config.script_settings import SETTINGS_VARIABLE, trainer_keywords
 from lowres.config.settings import Settings
 from lowres.errors import LowresError
@@ -37,6 +38,23 @@ def own_stage(project, *edits, **changes):
     }
     (project.folder / "stage.yaml").write_text(json.dumps(values | changes, indent=1))
     return project.folder / "stage.yaml"
+
+
+def test_workers_start_again_when_cublas_runs_out_of_memory(project):
+    failure = 'raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")'
+    in_worker = f"'{FOLDER_VARIABLE}' in __import__('os').environ"
+    stage = own_stage(project)
+    code = f"""
+class Failing(Classifier):
+    def loss(self, model, batch):
+        if {in_worker} and len(batch["frames"]) > 3:
+            {failure}
+        return super().loss(model, batch)
+"""
+    (project.folder / "classifier.py").write_text(TASK + code)
+    log = project.lowres("launch", "--profile", "cpu", stage, "--set", "task=classifier:Failing").stderr
+    assert re.search(r"out of memory on 5 examples \(CUDA error: CUBLAS_STATUS_ALLOC_FAILED.*starting again", log)
+    assert [line["step"] for line in log_lines(project.folder / "run")] == [1, 2]
 
 
 NET = "nn.Linear(64, len(self.labels))"

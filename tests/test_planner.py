@@ -81,6 +81,12 @@ def test_selective_checkpointing_spares_whole_layers(plan):
     assert not plan("1x80g").selective_checkpointing
 
 
+def test_int8_with_checkpointing_needs_about_the_activations_of_nf4(plan):
+    fixed = {"gradient_checkpointing": True, "micro_batch_size": 16}
+    int8, nf4 = (plan("1x80g", quantization=name, **fixed).memory.parts["activations"] for name in ("int8", "nf4"))
+    assert int8 <= 1.5 * nf4
+
+
 def test_the_cache_keeps_the_encoder_off_the_device(plan):
     cached, uncached = (plan("1x80g", encoder_cache=on) for on in (True, False))
     assert cached.parameters.cached == pytest.approx(637e6, rel=0.01)

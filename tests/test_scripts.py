@@ -1,6 +1,7 @@
 """The scripts behind the manual's figures, at toy size."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -11,11 +12,10 @@ from tests.support.project import REPOSITORY
 pytestmark = pytest.mark.slow
 
 
-def run_script(name, *arguments, cwd):
-    done = subprocess.run(
-        [sys.executable, REPOSITORY / "scripts" / name, *arguments], cwd=cwd, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+def run_script(name, *arguments, cwd, code=0, **variables):
+    command = [sys.executable, REPOSITORY / "scripts" / name, *arguments]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == code, done.stdout + done.stderr
     return done.stdout
 
 
@@ -26,6 +26,16 @@ def test_gpu_check_predicts_what_it_measures(tmp_path):
     assert sharded["predicted_bytes"] == pytest.approx(sharded["measured_bytes"], rel=0.1)
     assert alone["samples_per_second"] > 0
     assert absent["outcome"].startswith("skipped")
+    for case in (alone, sharded):
+        assert case["first_loss"] == pytest.approx(case["stock"]["losses"][0], rel=1e-5)
+
+
+def test_gpu_check_gives_a_failures_reason(tmp_path):
+    output = run_script("gpu_check.py", "--toy", "cpu compile=true", cwd=tmp_path, code=1, CXX="/bin/false")
+    (case,) = json.loads((tmp_path / "gpu_check.json").read_text())["cases"]
+    assert "C++ compiler" in case["reason"]
+    assert "FAILED: " in output
+    assert case["stock"]["samples_per_second"] > 0
 
 
 def test_the_benchmark_finds_the_losses_of_trainer_and_peft(tmp_path, assets):

@@ -22,6 +22,8 @@ from lowres.tasks.audio_llm import AudioLlmTask
 from lowres.tasks.protocol import MainThreadOnlyError
 from lowres.train.loading import in_background
 from tests.support import oracle, tiny
+from tests.support.activations import activation_bytes
+from tests.support.packed_rows import assert_rows_attend_alone, random_rows
 
 CPU = torch.device("cpu")
 PACKED = Settings(device="cpu", packing=True)
@@ -87,37 +89,11 @@ def test_other_llms_are_padded_and_the_plan_says_so(project, model_type, reason)
     assert_stock_loss_and_gradients(project, stage, plan)
 
 
-def random_rows(chance):
-    rows = [[chance.randrange(3) for _ in range(chance.randint(1, 30))]]
-    for _ in range(chance.randrange(25)):
-        stem = chance.choice(rows)
-        rows.append(
-            stem[: chance.randint(0, len(stem))] + [chance.randrange(3) for _ in range(chance.choice([0, 3, 90]))]
-        )
-    return [row for row in rows if row]
-
-
 def test_a_packed_token_attends_to_its_own_row_and_no_other():
-    chance, attend = random.Random(0), hf.AttentionInterface()[attention.NAME]
+    chance = random.Random(0)
     torch.manual_seed(0)
     for _ in range(100):
-        rows, share, window = random_rows(chance), chance.random() < 0.8, chance.choice([None, 5, 50])
-        packed = pack(rows, share=share)
-        tokens, places = packed.tokens, packed.places
-        packing = attention.Packing.of(packed, chance.choice([0, 30]), varlen=False)
-        beginnings = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
-        assert len(tokens) == (len(beginnings) if share else sum(map(len, rows)))
-        assert all(block.keys.numel() <= len(tokens) for block in packing.attention.masked)
-
-        query, key, value = (torch.randn(1, heads, len(tokens), 4) for heads in (4, 2, 2))
-        result, _ = attend(None, query, key, value, None, packing=packing, sliding_window=window)
-        for row, at in zip(rows, places, strict=True):
-            assert [tokens[place] for place in at] == row
-            assert packing.positions[at].tolist() == list(range(len(row)))
-            mask = torch.ones(len(row), len(row), dtype=torch.bool).tril().triu(1 - (window or len(row)))
-            alone = [states[:, :, at] for states in (query, key, value)]
-            expected = functional.scaled_dot_product_attention(*alone, mask, enable_gqa=True)
-            torch.testing.assert_close(result[:, at], expected.transpose(1, 2))
+        assert_rows_attend_alone(random_rows(chance), chance, CPU, varlen=False)
 
 
 def test_rows_that_share_only_their_opening_need_no_mask():
@@ -166,6 +142,11 @@ def test_selective_checkpointing_keeps_less_and_repeats_no_large_product(project
     assert whole[0] < selective[0] < plain[0]
     assert selective[1] - plain[1] < 0.05 * (whole[1] - plain[1])
     torch.testing.assert_close(selective[2], plain[2])
+
+
+def test_checkpointing_frees_the_inputs_of_int8_layers_as_it_does_nf4s(tmp_path):
+    int8, nf4 = activation_bytes(tmp_path, Settings(device="cpu"), ["int8", "nf4"])
+    assert int8 <= 1.5 * nf4
 
 
 def test_generation_after_a_training_pass_runs_the_last_layer_everywhere(project):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from lowres.config.schema import Schema
+from lowres.errors import counted
 
 FOLDER_VARIABLE = "LOWRES_STATUS_FOLDER"
 LAUNCHER_VARIABLE = "LOWRES_LAUNCHER_PID"
@@ -22,6 +23,10 @@ class Shortage(Schema):
     micro_batch_size: int
     room_bytes: int | None
     cause: str = ""  # the error, if it came from cuBLAS, cuDNN or the driver, and not from torch's allocator
+
+    @property
+    def described(self) -> str:
+        return f"out of memory on {counted(self.examples, 'example')}" + f" ({self.cause})" * bool(self.cause)
 
 
 class RankStatus(Schema):

@@ -1,4 +1,4 @@
-"""All that lowres asks of CUDA directly. The tests put a simulated GPU in its place by changing `DEVICE_TYPE`."""
+"""All that lowres asks of CUDA directly."""
 
 import copy
 import re
@@ -12,10 +12,9 @@ import torch
 
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Device
-from lowres.engines import nvidia_driver
+from lowres.engines import DEVICE_TYPE, nvidia_driver
 from lowres.engines.reading import Reading
 
-DEVICE_TYPE = "cuda"
 # cuBLAS, cuDNN and NCCL allocate beside torch, some of it only at the first backward pass.
 LIBRARY_BYTES = 300 * 2**20
 # How those libraries and the driver say that memory has run out. cuBLAS and cuDNN often do not name the cause.

@@ -6,7 +6,7 @@ from lowres.config import metrics_log
 from lowres.config.checkpoints import latest_state
 from lowres.config.locations import shown
 from lowres.config.rank_status import Shortage
-from lowres.errors import ExitCode, LowresError, counted, first_few
+from lowres.errors import ExitCode, LowresError, first_few
 from lowres.launch.crew import Crew
 from lowres.plan.plan import Plan
 
@@ -23,16 +23,12 @@ def supervise(plan: Plan, say: Callable[[str], None], crew: Crew) -> None:
         leaner, how = _leaner(plan, shortage)
         if restarts == MAX_RESTARTS:
             leaner, how = None, f"{MAX_RESTARTS} restarts have not helped"
-        say(f"step {shortage.step}: {_described(shortage)}; {how}")
+        say(f"step {shortage.step}: {shortage.described}; {how}")
         event = {"event": "oom", **shortage.model_dump(), "restart": leaner is not None}
         metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
         if leaner is None:
             raise _give_up(plan, shortage, say, crew)
         plan, restarts = leaner, restarts + 1
-
-
-def _described(shortage: Shortage) -> str:
-    return f"out of memory on {counted(shortage.examples, 'example')}" + f" ({shortage.cause})" * bool(shortage.cause)
 
 
 def _leaner(plan: Plan, shortage: Shortage) -> tuple[Plan | None, str]:
@@ -68,7 +64,7 @@ def _give_up(plan: Plan, shortage: Shortage, say: Callable[[str], None], crew: C
         ways.insert(0, "pass `--set eval.metrics=loss`, which generates no answers")
     kept = f"the run is saved at step {state.progress.step}, and the same command resumes it. " if state else ""
     return LowresError(
-        f"{_described(shortage)}:{first_few(shortage.rows)}",
+        f"{shortage.described}:{first_few(shortage.rows)}",
         where=shown(plan.run.path),
         fix=f"{kept}The ways out:{first_few(ways)}",
         exit_code=ExitCode.WRONG_MACHINE,

@@ -1,5 +1,6 @@
 """Watch the workers of all nodes, until they have ended or one has gone wrong."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -17,18 +18,20 @@ _SETTLE_SECONDS = 0.5
 _STALL_SECONDS = 540
 
 
-def stall_seconds() -> float:
-    text = os.environ.get("LOWRES_STALL_SECONDS") or str(_STALL_SECONDS)
+def stall_seconds(default: float = _STALL_SECONDS) -> float:
+    text = os.environ.get("LOWRES_STALL_SECONDS") or str(default)
     with suppress(ValueError):
         if float(text) > 0:
             return float(text)
     raise LowresError(f"LOWRES_STALL_SECONDS cannot be `{text}`", fix="give a number of seconds, such as 3600")
 
 
-def run_workers(launch: Launch, *, pause_after: int = 0, others: Sequence[Node] = ()) -> Shortage | None:
-    """None if they got to the end, or to the pause."""
+def run_workers(
+    launch: Launch, *, pause_after: int = 0, others: Sequence[Node] = (), time_limit: float = math.inf
+) -> Shortage | None:
+    """None if they got to the end, or to the pause. Raises TimeoutError after `time_limit` seconds."""
     with running_here(launch, pause_after) as here:
-        _watch([here, *others])
+        _watch([here, *others], time_limit)
         last = _of_all([here, *others])
     return post_mortem.verdict(last.statuses, _silently_dead(last), last.stop_signals, last.log)
 
@@ -52,8 +55,8 @@ def _silently_dead(report: NodeReport) -> list[RankStatus]:
     return [status for status in report.statuses if status.rank not in report.alive and not status.ended]
 
 
-def _watch(nodes: Sequence[Node]) -> None:
-    patience, looks, last_seen = stall_seconds(), 0, None
+def _watch(nodes: Sequence[Node], time_limit: float) -> None:
+    patience, looks, last_seen, started = stall_seconds(), 0, None, time.monotonic()
     while True:
         report = _of_all(nodes)
         statuses = report.statuses
@@ -65,6 +68,8 @@ def _watch(nodes: Sequence[Node]) -> None:
         # With no step begun there is nothing to save; a second signal asks not to wait.
         if len(report.stop_signals) > any(status.state != "starting" for status in statuses):
             return
+        if time.monotonic() - started > time_limit:
+            raise TimeoutError(f"it has not ended after {time_limit:g} s")
         # Counted in looks, not by the clock, which also runs while the machine sleeps.
         looks, last_seen = (looks + 1 if statuses == last_seen else 0), statuses
         if looks * POLL_SECONDS > patience and any(status.state == "working" for status in statuses):

@@ -1,0 +1,147 @@
+"""Tests that need the simulated GPU in their own process. test_simulated_gpu.py starts that process."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers as hf
+
+from lowres.config.settings import Settings
+from lowres.engines import cuda
+from lowres.models.packing.attention import Packing
+from lowres.models.packing.rows import pack
+from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.train.caching import fill_cache
+from lowres.train.reporting import Reporter
+from scripts import count_kernels
+from tests.support import oracle
+from tests.support.activations import activation_bytes
+from tests.support.on_gpu import gpu_profile
+from tests.support.packed_rows import assert_rows_attend_alone, random_rows
+from tests.support.simulated_gpu import operations, waits
+from tests.support.simulated_gpu.runtime import CARD, CONTEXT_BYTES, MIB, RUNTIME
+
+GPU = cuda.torch_device("cuda")
+HALF = "bf16" if CARD.has_bf16 else "fp16"
+newer_card = pytest.mark.skipif(not CARD.has_flash_attention, reason="once is enough, or it needs FlashAttention")
+
+
+@pytest.fixture(autouse=True)
+def _whole_card():
+    yield
+    RUNTIME.total = CARD.memory_bytes
+    RUNTIME.set_per_process_memory_fraction(1)
+
+
+@newer_card
+def test_two_devices_in_one_operation_are_refused():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device=GPU) + torch.ones(2)
+    assert (torch.ones(2, device=GPU) + torch.tensor(1)).tolist() == [2, 2]
+
+
+@newer_card
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        lambda values: values.sum().item(),
+        lambda values: values.cpu(),
+        lambda values: values[values > 0],
+        lambda values: torch.tensor([1, 2], device=values.device),
+    ],
+    ids=["item", "cpu", "mask", "list"],
+)
+def test_a_wait_is_an_error_only_inside_a_pass(waiting):
+    layer, values = torch.nn.Linear(2, 2).to(GPU), torch.ones(2, device=GPU)
+    waiting(values)
+    layer.weight.register_hook(lambda gradient: (waiting(gradient), gradient)[1])
+    with pytest.raises(waits.WaitInPassError):
+        layer(values).sum().backward()
+    layer.register_forward_hook(lambda _, __, output: waiting(output))
+    with pytest.raises(waits.WaitInPassError):
+        layer(values)
+
+
+@newer_card
+def test_transformers_takes_it_for_cuda_and_would_ask_the_hub_for_kernels(assets):
+    with pytest.raises(Exception, match="kernels-community"):
+        hf.AutoModelForCausalLM.from_pretrained(assets / "llama", device_map={"": GPU})
+
+
+def test_a_packed_layer_launches_few_more_kernels_than_the_stock_one_and_never_waits(tmp_path):
+    found = count_kernels.counts(tmp_path, HALF, key_heads=4)
+    for way in ("", ", checkpointed"):
+        own, stock = found[f"packed{way}"], found[f"stock{way}"]
+        assert 100 < own["launches"] <= stock["launches"] * (1.25 if CARD.has_flash_attention else 1.5)
+        assert own["waits"] == 0
+
+
+@newer_card
+def test_flash_attention_keeps_rows_apart():
+    chance = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(25):
+        assert_rows_attend_alone(random_rows(chance), chance, GPU, varlen=True)
+
+
+@newer_card
+def test_rows_of_any_lengths_take_one_call_of_flash_attention():
+    packed = pack([[0] * 20 + [clip] * (5 * clip) for clip in range(1, 40)], share=True)
+    attention = cuda.send(Packing.of(packed, 20, varlen=True), GPU).attention
+    states = torch.randn(len(packed.tokens), 2, 8).to(GPU, torch.float16)
+    operations.kernels.clear()
+    attention.attend(states, states, states, None, 0.0, None)
+    assert operations.kernels["_flash_attention_forward"] == 1
+
+
+@newer_card
+def test_a_full_allocator_leaves_cublas_its_room(monkeypatch):
+    def product_on_a_full_card():
+        monkeypatch.setattr(RUNTIME, "_has_cublas", False)
+        held = []
+        with pytest.raises(torch.OutOfMemoryError):
+            held.extend(torch.empty(MIB, device=GPU) for _ in range(1000))
+        square = held[0][:4].view(2, 2)
+        with pytest.raises(RuntimeError) as failure:
+            square @ square
+        held.clear()
+        return failure.value
+
+    RUNTIME.total = RUNTIME.memory_allocated() + CONTEXT_BYTES + 400 * MIB
+    assert "CUBLAS_STATUS_ALLOC_FAILED" in cuda.library_memory_error(product_on_a_full_card())
+    cuda.empty_cache()
+    cuda.CudaMeter(cap=None)
+    assert isinstance(product_on_a_full_card(), torch.OutOfMemoryError)  # from which a rank recovers by itself
+
+
+@newer_card
+@pytest.mark.parametrize("window", ["full", "trim"])
+def test_the_cache_is_filled_in_batches_that_shrink_to_fit(project, monkeypatch, capsys, window):
+    plan = project.plan(project.stage(model={"encoder_window": window}), **gpu_profile())
+    engine = SimpleNamespace(rank=0, device=GPU, total_of_ranks=lambda count: count)
+
+    def filled(folder, cap=None):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / folder))
+        cache = AudioLlmTask(plan.stage, None).cache(plan)
+        waits.counts.clear()
+        with cuda.chosen_kernels(), cuda.CudaMeter(cap).watching() as reading, Reporter(None, 1) as reporter:
+            fill_cache(cache, plan, engine, reporter)
+        copies_back = waits.counts["a copy from sim to cpu"]
+        for clip in cache.entries(plan.examples_used()):
+            expected = oracle.stock_frames(project.assets / "whisper", cache.read(clip), window)
+            torch.testing.assert_close(cache.frames(clip), expected, rtol=1e-4, atol=1e-4)
+        return reading, copies_back
+
+    torch.ones(2, 2, device=GPU) @ torch.ones(2, 2, device=GPU)  # cuBLAS takes its workspace
+    roomy, copies_back = filled("roomy")
+    assert copies_back == 1  # for 11 clips
+    assert 1 < filled("cramped", cap=(roomy.before + 2 * roomy.peak) // 3)[1] < 11
+    assert "ran out of memory, and now encodes" in capsys.readouterr().out
+
+
+@newer_card
+def test_checkpointing_frees_the_inputs_of_int8_layers_as_it_does_nf4s(tmp_path):
+    settings = Settings(device="cuda", dtype=HALF).on_cards([CARD])
+    int8, nf4 = activation_bytes(tmp_path, settings, ["int8", "nf4"])
+    assert int8 <= 1.5 * nf4

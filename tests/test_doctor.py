@@ -1,0 +1,113 @@
+"""`lowres doctor --train`, and what is said about a GPU that torch cannot use."""
+
+import os
+
+import pytest
+
+from lowres.config import locations
+from lowres.config.loading import known_profiles, load_profile
+from lowres.engines import nvidia_driver
+from lowres.launch.training_check.checking import ways_to_check
+
+# Python runs it in every process. Only the workers have a RANK.
+BROKEN_ALL_REDUCE = """
+import os
+if "RANK" in os.environ:
+    import torch.distributed as dist
+    all_reduce = dist.all_reduce
+    def broken(tensor, *args, **options):
+        if tensor.numel() > 1000 and os.environ["RANK"] == "1":
+            {fault}
+        return all_reduce(tensor, *args, **options)
+    dist.all_reduce = broken
+"""
+
+
+def trainings(project, profile, code=0, **variables):
+    (project.folder / "own.yaml").write_text(profile)
+    done = project.lowres("doctor", "--train", "--profile", "own.yaml", code=code, env=os.environ | variables)
+    return [line for line in done.stdout.splitlines() if "training on" in line]
+
+
+def test_it_passes_on_a_gpu_and_leaves_nothing_behind(project, gpu):
+    before = set(locations.cache().rglob("*"))
+    (line,) = trainings(project, "gpu: a100-80g\ndtype: bf16\nmemory: 7GiB", **gpu("a100-80g"))
+    assert line.startswith("ok      training on 1 x cuda (one process, bf16")
+    assert set(locations.cache().rglob("*")) == before
+    assert os.listdir(project.folder) == ["own.yaml"]  # noqa: PTH208
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["lora\nquantization: [none, int8, nf4]", "full"])
+def test_it_passes_on_each_engine(project, tuning):
+    lines = trainings(project, f"extends: cpu\ndevices: 2\ndtype: bf16\nzero_stage: [0, 2, 3]\ntuning: {tuning}")
+    assert [line.split()[0] for line in lines] == ["ok"] * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "expected"),
+    [
+        ("tensor.zero_()", "", "differs from a plain loop on the CPU: the updates by"),
+        pytest.param("__import__('time').sleep(600)", "40", "has not ended after 40 s", marks=pytest.mark.slow),
+    ],
+)
+def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expected):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN_ALL_REDUCE.format(fault=fault))
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    (line,) = trainings(project, "extends: cpu\ndevices: 2", code=3, PYTHONPATH=path, LOWRES_STALL_SECONDS=seconds)
+    assert line.startswith("error   training on 2 x cpu (DDP")
+    assert expected in line
+
+
+@pytest.mark.parametrize("name", known_profiles())
+def test_a_few_ways_cover_all_that_a_profile_lists(name):
+    profile = load_profile(name).profile
+    ways = ways_to_check(profile)
+    assert len(ways) <= 3
+    for key in ("dtype", "zero_stage", "offload", "quantization"):
+        assert {value for way in ways for value in getattr(way, key)} == set(getattr(profile, key))
+    assert ways[0].choices()[0].engine == profile.choices()[0].engine
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    def install(version):
+        (tmp_path / "nvidia-smi").write_text(
+            f"#!/bin/sh\necho 'GPU-1a-2b, NVIDIA GeForce RTX 3090, {version}, 24000'\n"
+        )
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("version", "build", "problem", "fix"),
+    [
+        ("550.54.15", "13.0", "CUDA 13.0, which needs driver 580", "torch==2.13.0 --index-url"),
+        ("550.54.15", None, "is built without CUDA", "/cu126"),
+        ("580.65", None, "is built without CUDA", "/cu130"),
+        ("470.42", "12.6", "needs driver 525", "update the driver"),
+        ("580.65", "13.0", "cannot use it", "torch.cuda.init()"),
+    ],
+)
+def test_a_driver_and_a_build_that_do_not_go_together_are_named(driver, monkeypatch, version, build, problem, fix):
+    driver(version)
+    found = nvidia_driver.mismatch("2.13.0+local", build)
+    assert f"RTX 3090 with driver {version}" in found.problem
+    assert problem in found.problem
+    assert fix in found.fix
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert nvidia_driver.mismatch("2.13.0", build) is None
+
+
+@pytest.mark.skipif("config.getoption('--cuda')", reason="torch must see no GPU")
+def test_such_a_card_is_not_taken_for_no_card(project, driver, monkeypatch):
+    driver("470.42")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")  # so that a real card stays hidden
+    done = project.lowres("doctor", "--train", code=3)
+    assert "error   GPUs: nvidia-smi lists NVIDIA GeForce RTX 3090 with driver 470.42" in done.stdout
+    assert "nothing was trained" in done.stderr
+    assert "driver 470.42" in project.lowres("launch", "--profile", "1x24g", project.stage(), code=3).stderr
+    assert "the GPU is not used" in project.lowres("profile", "new", "here", "--detect").stderr

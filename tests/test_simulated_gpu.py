@@ -1,0 +1,49 @@
+"""What only the simulated GPU can show, and the one seam through which lowres reaches any GPU."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lowres.engines import cuda
+from tests.support.project import REPOSITORY
+
+
+@pytest.mark.parametrize("card", ["a100-80g", "v100-32g"])
+def test_inside(simulated, tmp_path, card):
+    tests = REPOSITORY / "tests" / "inside_simulated_gpu.py"
+    command = [sys.executable, "-m", "pytest", "--cuda", "-q", "-pno:cacheprovider", f"--basetemp={tmp_path}", tests]
+    done = subprocess.run(command, env=os.environ | simulated(card), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_only_the_seam_names_cuda_to_torch():
+    """Any other such line would be skipped on the simulated GPU."""
+    direct = re.compile(r"""torch\.cuda\.(?!init)|\.cuda\(|is_cuda|\.type [=!]= "cuda"|(device|autocast|to)\("cuda""")
+    files = [*REPOSITORY.glob("lowres/**/*.py"), *REPOSITORY.glob("recipes/*/*.py")]
+    assert len(files) > 100
+    assert [path.name for path in files if direct.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), True),
+        (torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors might be reported later"), True),
+        (torch.OutOfMemoryError("CUDA out of memory"), True),
+        (torch.AcceleratorError("CUDA error: device-side assert triggered"), False),
+        (ValueError("out of memory"), False),
+    ],
+)
+def test_out_of_memory_is_known_whichever_library_says_it(error, expected):
+    assert cuda.is_out_of_memory(error) == expected
+
+
+def test_the_callers_choice_of_kernels_comes_back():
+    with cuda.chosen_kernels():
+        assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.cudnn_sdp_enabled()) == (False, False)
+    assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.cudnn_sdp_enabled()) == (True, True)
