@@ -16,3 +16,4 @@ micro_batch_size: auto
 optimizer: adamw                         # LoRA's state is small; paged_adamw_8bit quarters it
 encoder_cache: true
 packing: true
+compile: false

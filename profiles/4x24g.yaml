@@ -17,3 +17,4 @@ micro_batch_size: auto
 optimizer: adamw
 encoder_cache: true
 packing: true
+compile: false

@@ -16,3 +16,4 @@ micro_batch_size: auto
 optimizer: adamw
 encoder_cache: true
 packing: true
+compile: false

@@ -8,6 +8,7 @@ Each run is a process of its own, on one device. Speeds leave out starting up an
 
 import argparse
 import json
+import operator
 import os
 import shutil
 import statistics
@@ -36,7 +37,7 @@ SPEEDUPS = {
     "background_loading": "+ loading in the background",
 }
 PEER_LOSS_TOLERANCE = 0.02
-PARTS = ("memory", "gains")
+PARTS = ("memory", "gains", "compile")
 LOSS_TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 5e-2}
 
 
@@ -47,6 +48,7 @@ class Run:
     losses: list[float]
     above_weights: int | None
     wall_seconds: float
+    steps: tuple[tuple[int, float], ...] = ()  # the examples and the seconds of each
 
     @property
     def speed(self) -> float:
@@ -104,6 +106,7 @@ class Contest:
             losses=[line["loss"] for line in trained],
             above_weights=events["memory"]["measured_bytes"] - weights if memory else None,
             wall_seconds=wall,
+            steps=tuple((line["examples"], line["seconds"]) for line in trained),
         )
 
     def baseline(self, micro_batch: int, steps: int, *flags: str) -> Run:
@@ -114,7 +117,8 @@ class Contest:
         card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
         command = [*script, f"--micro-batch={micro_batch}", f"--steps={steps}", *flags]
         output, wall = _timed(launch, command, card if self.epoch.device == "cuda" else {})
-        return Run(**json.loads(output.splitlines()[-1]), wall_seconds=wall)
+        figures = json.loads(output.splitlines()[-1])
+        return Run(*(figures[name] for name in ("examples", "seconds", "losses", "above_weights")), wall_seconds=wall)
 
 
 def _timed(launch: Launch, command: list[str], environment: dict[str, str]) -> tuple[str, float]:
@@ -153,6 +157,23 @@ def median_run(runs: tuple[Run, ...]) -> Run:
     return replace(runs[0], **medians)
 
 
+def compile_table(contest: Contest, repeats: int) -> list[Run]:
+    """Each run compiles from nothing."""
+    print("\n| One epoch, warm cache | First step | Samples/s after it | Over not compiled |\n|---|---|---|---|")
+    runs = []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+            pair = {"Not compiled": contest.lowres(), "Compiled": contest.lowres(compile=True)}
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+        speeds = {name: operator.truediv(*map(sum, zip(*run.steps[1:], strict=True))) for name, run in pair.items()}
+        for name, run in pair.items():
+            ratio = speeds[name] / speeds["Not compiled"]
+            print(f"| {name} | {run.steps[0][1]:.0f} s | {speeds[name]:.2f} | {ratio:.2f}x |")
+        runs += pair.values()
+    return runs
+
+
 def compete(contest: Contest, given: argparse.Namespace) -> bool:
     """Whether the losses agree."""
     plan = contest.epoch
@@ -188,6 +209,8 @@ def compete(contest: Contest, given: argparse.Namespace) -> bool:
         runs["All, with every layer checkpointed"] = contest.lowres(steps, gradient_checkpointing=True)
         speed_table(f"The first {steps} steps", runs)
         compared += runs.values()
+    if "compile" not in given.skip and plan.steps > 1:
+        compared += compile_table(contest, given.repeats)
     if "memory" not in given.skip:
         size = given.memory_micro_batch
         plain = {"micro_batch_size": size, "gradient_checkpointing": False, "selective_checkpointing": False}

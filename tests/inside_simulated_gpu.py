@@ -56,8 +56,9 @@ def test_a_wait_is_an_error_only_inside_a_pass(waiting):
     layer, values = torch.nn.Linear(2, 2).to(GPU), torch.ones(2, device=GPU)
     waiting(values)
     layer.weight.register_hook(lambda gradient: (waiting(gradient), gradient)[1])
+    layer(values).sum().backward()
     with pytest.raises(waits.WaitInPassError):
-        layer(values).sum().backward()
+        layer.weight.grad.norm()
     layer.register_forward_hook(lambda _, __, output: waiting(output))
     with pytest.raises(waits.WaitInPassError):
         layer(values)

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache, partial
+from itertools import product
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.support.families import ALL_PARTS, COMPOSED, NATIVE, save_model, thre
 from tests.support.many_plans import launch_together
 from tests.support.on_gpu import gpu_profile, launch_on
 from tests.support.project import Project, final_weights, log_lines
-from tests.support.selection import selected_parameters
+from tests.support.selection import selected_parameters, slow
 
 # The relative error allowed in a step's loss and gradient norm.
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
@@ -52,8 +53,11 @@ def runs(tmp_path_factory, assets, gpu, request):
     return lambda name, dtype: tasks[name] if dtype is None else finished(plans[name, dtype])
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("name", FAMILIES)
+# LTU's encoder has a fixed size, and takes as long as all the other families together.
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [slow(*case) if case in [("ltu", "fp32"), ("ltu", "fp16")] else case for case in product(FAMILIES, TOLERANCES)],
+)
 def test_a_family_trains_answers_and_exports_as_its_stock_model(runs, assets, name, dtype):
     plan, rows = runs(name, dtype), three_rows(assets)
     stock, (loss,), (norm,) = trained_stock(plan, name, rows)

@@ -61,6 +61,12 @@ def test_an_export_still_opens(tmp_path, assets):
 def test_a_plan_still_opens(stored):
     plan = read_stored(Plan, stored.folder / "run" / "plan.json")
     assert (plan.zero_stage, plan.stage) == (2, load_stage(stored.folder / "stage.yaml").stage)
+    assert (plan.compile, plan.flash_attention, plan.clips_at_a_time) == (False, False, 1)
+
+
+def test_a_plan_of_version_2_still_opens():
+    plan = read_stored(Plan, V1.with_name("plan-v2") / "plan.json")
+    assert (plan.format_version, plan.compile, plan.flash_attention, plan.clips_at_a_time) == (2, False, True, 16)
 
 
 def test_a_checkpoint_still_opens(tmp_path):

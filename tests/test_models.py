@@ -58,7 +58,7 @@ def test_a_clip_of_a_few_samples_still_makes_a_token(project, encoder):
     assert task.loss(model, batch).isfinite()
 
 
-@pytest.mark.parametrize(("quantization", "layer"), [("int8", "Linear8bitLt"), ("nf4", "Linear4bit")])
+@pytest.mark.parametrize(("quantization", "layer"), [("int8", "FrozenInt8Linear"), ("nf4", "Linear4bit")])
 def test_quantized_layers_are_really_quantized(project, quantization, layer):
     _, model = build(project, {"quantization": quantization})
     linear = model.llm.model.layers[0].mlp.up_proj

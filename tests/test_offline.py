@@ -67,7 +67,7 @@ def hub(assets, tmp_path):
         server.shutdown()
 
 
-LOAD = "import lowres, sys; lowres.load('runs/stage').generate(sys.argv[1], max_new_tokens=1)"
+LOAD = "import lowres, sys; lowres.load('runs/stage').generate(sys.argv[1], '', max_new_tokens=1)"
 
 
 @pytest.mark.parametrize("every_command", [False, slow(True)])
@@ -87,7 +87,7 @@ def test_after_a_fetch_nothing_asks_the_network_even_on_a_gpu(project, hub, gpu,
     assert asked == []
     assert indexes == {path: path.stat().st_ino for path in (project.folder / "cache").rglob("*.arrow")}
     others = [
-        ["generate", "runs/stage", clip, "--max-new-tokens", "1"],
+        ["generate", "runs/stage", clip, "--prompt", "", "--max-new-tokens", "1"],
         ["eval", "runs/stage", "--data", rows, *profile],
         ["export", "runs/stage", "exported"],
         ["launch", "--dry-run", *profile, stage],

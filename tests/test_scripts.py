@@ -41,7 +41,7 @@ def test_gpu_check_gives_a_failures_reason(tmp_path):
 def test_the_benchmark_finds_the_losses_of_trainer_and_peft(tmp_path, assets):
     models = f"--encoder={assets / 'whisper'}", f"--llm={assets / 'llama'}"
     stage = "--set=data.max_seconds=1", "--set=learning_rate=0.01", "--batch-size=4", "--group-by-audio"
-    brief = "--micro-batches=2", "--memory-micro-batch=2", "--skip", "gains", "memory"
+    brief = "--micro-batches=2", "--memory-micro-batch=2", "--skip", "gains", "memory", "compile"
     output = run_script("benchmark.py", assets / "questions.jsonl", *models, *stage, *brief, cwd=tmp_path)
     assert "lowres, warm cache" in output
     assert "The losses agree" in output

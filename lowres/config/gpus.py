@@ -9,7 +9,7 @@ from pathlib import Path
 from lowres.config.sizes import GIB
 from lowres.errors import LowresError, suggest
 
-# torch.cuda.is_bf16_supported() also counts slow emulation, so the capability decides.
+# torch's is_bf16_supported() also counts slow emulation, so the capability decides.
 BF16_CAPABILITY = 8.0
 FLASH_CAPABILITY = 8.0
 

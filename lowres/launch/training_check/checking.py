@@ -3,14 +3,12 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.utils.cpp_extension import get_default_build_root
 
 from lowres.config import metrics_log
 from lowres.config.loading import ProfileFile, load_stage
@@ -49,7 +47,7 @@ def check_training(source: ProfileFile, note: Callable[[str], None]) -> Iterator
         note("only this node's devices are checked, and not the network between nodes")
     source = require_machine(replace(source, profile=source.profile.changed(nodes=1)), lambda _: None)
     with tempfile.TemporaryDirectory(prefix="lowres-") as folder:
-        _move_cache(Path(folder))
+        os.environ["XDG_CACHE_HOME"] = folder  # its index and frames are of no use afterwards
         stage_file, first = tiny_stage.save_stage(Path(folder), source.profile.devices), Path(folder, "start")
         stage = load_stage(stage_file).stage
         start = _save_starting_weights(stage, source.profile.tuning, RunFolder(first))
@@ -94,15 +92,6 @@ def ways_to_check(profile: Profile) -> list[Profile]:
         )
         for number, settings in enumerate(picked)
     ]
-
-
-def _move_cache(folder: Path) -> None:
-    """The tiny stage's index and frames are of no use afterwards. What DeepSpeed has compiled stays where it is."""
-    extensions = Path(get_default_build_root())
-    with suppress(OSError):  # it is then compiled again
-        extensions.mkdir(parents=True, exist_ok=True)
-        (folder / extensions.name).symlink_to(extensions)
-    os.environ["XDG_CACHE_HOME"] = str(folder)
 
 
 def _save_starting_weights(stage: Stage, tuning: Tuning, run: RunFolder) -> dict[str, Tensor]:

@@ -5,10 +5,9 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.simulated_gpu.runtime import NAME, RUNTIME
-from tests.support.simulated_gpu.waits import wait
+from tests.support.simulated_gpu.waits import report, wait
 
 aten = torch.ops.aten
 ATEN, OTHERS = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
@@ -45,18 +44,28 @@ def _point_at(tensor, storage, like):
     return aten.set_.source_Storage_storage_offset.redispatch(_CPU_KERNEL, tensor, storage, *layout)
 
 
+def _mapped(function, value):
+    """Over the tensors and devices in a nest of arguments. torch's pytrees would take most of the tests' time."""
+    if isinstance(value, (torch.Tensor, torch.device)):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)([_mapped(function, item) for item in value])
+    return {name: _mapped(function, item) for name, item in value.items()} if isinstance(value, dict) else value
+
+
 def run(operation, *args, **kwargs):
     name = operation._schema.name.partition("::")[2]
     if operation.is_view or name in ("set_", "as_strided_"):
         return operation.redispatch(_CPU_KERNEL, *args, **kwargs)
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    report()
+    leaves = []
+    _mapped(leaves.append, (args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     _check(operation, name, args, tensors)
     if not name.startswith(("empty", "resize")):
         kernels[name] += 1
     shared = {id(tensor): on_host(tensor) for tensor in tensors}
-    args, kwargs = tree_map_only(
-        (torch.Tensor, torch.device), lambda it: shared[id(it)] if isinstance(it, torch.Tensor) else CPU, (args, kwargs)
-    )
+    args, kwargs = _mapped(lambda it: shared[id(it)] if isinstance(it, torch.Tensor) else CPU, (args, kwargs))
     if not torch._C._should_allow_numbers_as_tensors(name):
         args = [_as_declared(*pair) for pair in zip(args, operation._schema.arguments, strict=False)]
     with RUNTIME.drawing() if torch.Tag.nondeterministic_seeded in operation.tags else nullcontext():
@@ -66,7 +75,7 @@ def run(operation, *args, **kwargs):
         plain = shared[id(tensor)]
         if (plain.shape, plain.stride()) != (tensor.shape, tensor.stride()):  # `out=` was resized
             _point_at(tensor, on_device(plain).untyped_storage(), plain)
-    return tree_map_only(torch.Tensor, lambda it: given[id(it)] if id(it) in given else on_device(it), result)
+    return _mapped(lambda it: given[id(it)] if id(it) in given else on_device(it), result)
 
 
 def _summed_in_fp32(operation, args, kwargs):
@@ -74,8 +83,8 @@ def _summed_in_fp32(operation, args, kwargs):
     dtypes = {value.dtype for value in args if isinstance(value, torch.Tensor)}
     if "out" in kwargs or dtypes not in ({torch.float16}, {torch.bfloat16}):
         return operation(*args, **kwargs)
-    result = operation(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(*dtypes), result)
+    result = operation(*_mapped(torch.Tensor.float, args), **kwargs)
+    return _mapped(lambda tensor: tensor.to(*dtypes), result)
 
 
 def _as_declared(value, argument):
@@ -103,7 +112,8 @@ def _check(operation, name, args, tensors):
 
 def _check_indexing(name, args):
     indices, values = [index for index in args[1] if index is not None], args[2] if name != "index" else None
-    is_number = values is not None and not (isinstance(values, torch.Tensor) and (values.dim() or values.device != CPU))
+    # For CUDA, torch leaves a number on the CPU. For this device it makes a tensor with no dimensions.
+    is_number = values is not None and not (isinstance(values, torch.Tensor) and values.dim())
     masks = [index for index in indices if index.dtype == torch.bool]
     if isinstance(values, torch.Tensor) and values.device == CPU and not is_number:
         raise RuntimeError(f"{name}: Expected all tensors to be on the same device, but found {NAME}:0 and cpu")

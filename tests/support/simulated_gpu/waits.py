@@ -1,6 +1,7 @@
 """The points at which the host would wait for a GPU. Inside a pass they are errors."""
 
 import sys
+import traceback
 from collections import Counter
 
 import torch
@@ -18,6 +19,7 @@ _PASSES = {("torch/nn/modules/module.py", "_call_impl"), ("lowres/train/step.py"
 _DECODING = {("lowres/models/composed.py", "_answer"), ("_task.py", "metrics")}
 
 counts = Counter()
+_unreported = []
 
 
 class WaitInPassError(AssertionError):
@@ -33,6 +35,19 @@ def wait(operation):
         return any(path.endswith(file) and name == own for path, name in calls for file, own in functions)
 
     counts[operation] += 1
-    in_pass = inside(_PASSES) or torch._C._current_graph_task_id() != -1
+    in_pass = inside(_PASSES) or _in_backward()
     if in_pass and not inside(UNAVOIDABLE | _DECODING) and not all(inside([call]) for call in _STOCK_CTC_MASK):
-        raise WaitInPassError(f"`{operation}` waits for the device inside a pass")
+        where = "".join(traceback.format_stack(limit=12))
+        _unreported.append(WaitInPassError(f"`{operation}` waits for the device inside a pass:\n{where}"))
+        report()
+
+
+def report():
+    """An error from Python inside a backward pass would abort the process, so it is raised at the next operation."""
+    if _unreported and not _in_backward():
+        first, _unreported[:] = _unreported[0], []
+        raise first
+
+
+def _in_backward():
+    return torch._C._current_graph_task_id() != -1
