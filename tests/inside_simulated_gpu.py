@@ -1,6 +1,8 @@
 """Tests that need the simulated GPU in their own process. test_simulated_gpu.py starts that process."""
 
 import random
+import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -116,6 +118,14 @@ def test_a_full_allocator_leaves_cublas_its_room(monkeypatch):
     assert isinstance(product_on_a_full_card(), torch.OutOfMemoryError)  # from which a rank recovers by itself
 
 
+def _slowly_in_half_precision(build, device):
+    """While transformers loads a large model, every thread has the model's dtype as its default."""
+    torch.set_default_dtype(torch.bfloat16)
+    time.sleep(0.3)
+    torch.set_default_dtype(torch.float32)
+    return build(device)
+
+
 @newer_card
 @pytest.mark.parametrize("window", ["full", "trim"])
 def test_the_cache_is_filled_in_batches_that_shrink_to_fit(project, monkeypatch, capsys, window):
@@ -125,6 +135,7 @@ def test_the_cache_is_filled_in_batches_that_shrink_to_fit(project, monkeypatch,
     def filled(folder, cap=None):
         monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / folder))
         cache = AudioLlmTask(plan.stage, None).cache(plan)
+        monkeypatch.setattr(cache, "build", partial(_slowly_in_half_precision, cache.build))
         waits.counts.clear()
         with cuda.chosen_kernels(), cuda.CudaMeter(cap).watching() as reading, Reporter(None, 1) as reporter:
             fill_cache(cache, plan, engine, reporter)

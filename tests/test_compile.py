@@ -1,5 +1,7 @@
 """`compile: true` against the plain loop, and that it compiles once."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from lowres.engines.precision import autocast
 from lowres.errors import LowresError
 from lowres.launch.preflight import require_room
 from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.train.loading import in_background
 from scripts.model_shapes import llama, save_random_model
 from tests.support.against_plain_loop import distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
@@ -55,7 +58,11 @@ def test_the_layers_share_their_graphs_at_every_length(project, changes):
         torch.manual_seed(0)
         with autocast(CPU, settings.dtype):
             loss = task.loss(model, batch)
-        return torch.autograd.grad(loss, [value for value in model.parameters() if value.requires_grad])
+        trained = [value for value in model.parameters() if value.requires_grad]
+        if not counts:
+            return torch.autograd.grad(loss, trained)
+        # As on a GPU, where the backward pass has a thread of its own.
+        return next(in_background(partial(torch.autograd.grad, inputs=trained), [loss]))
 
     def counting(graph, _):
         graphs.append(graph)

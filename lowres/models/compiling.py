@@ -14,10 +14,14 @@ from lowres.models.checkpointing import transformer_layers, wrap_training_forwar
 def compile_layers(llm: nn.Module) -> None:
     """For training on packed rows, whose attention stays out of the graphs. All layers share the compiled code."""
     compiled = torch.compile(_call, dynamic=True)
+    threads = torch.get_num_threads()
 
     def run(forward: Callable[..., Any], *args: Any) -> Any:
         if in_dispatch_mode():  # the CPU's memory meter, which must see each operation
             return forward(*args)
+        # A GPU's backward pass has a thread of its own. Another number of threads there would compile all anew.
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
         with independent_sizes():
             return compiled(forward, *args)
 

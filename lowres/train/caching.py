@@ -2,7 +2,6 @@
 
 import gc
 import time
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -33,7 +32,8 @@ def fill_cache(store: Cache, plan: Plan, engine: Engine, reporter: Reporter) -> 
         own = {store.key(entry): entry for entry in entries[start + engine.rank : stop : plan.world_size]}
         missing = {key: entry for key, entry in own.items() if key not in store.shards}
         count = len(missing)
-        while not _encode_all(store, module, missing, plan, at_a_time):
+        # Built before any thread decodes, since loading a model changes torch's default dtype for all threads.
+        while missing and not _encode_all(store, module(), missing, plan, at_a_time):
             at_a_time //= 2
             print(f"rank {engine.rank} ran out of memory, and now encodes {at_a_time} at a time", flush=True)
             gc.collect()  # the failed pass's tensors are held by its traceback's cycles
@@ -53,9 +53,7 @@ def fill_cache(store: Cache, plan: Plan, engine: Engine, reporter: Reporter) -> 
     reporter.event("cache", 0, message, **details)
 
 
-def _encode_all(
-    store: Cache, module: Callable[[], nn.Module], missing: dict[str, Any], plan: Plan, at_a_time: int
-) -> bool:
+def _encode_all(store: Cache, module: nn.Module, missing: dict[str, Any], plan: Plan, at_a_time: int) -> bool:
     """Store the `missing` entries, and take each out of it. False if a smaller batch must be tried."""
 
     def load(keys: list[str]) -> tuple[list[str], Any]:
@@ -84,7 +82,7 @@ def _encode_all(
             # One wait for each batch. The device then works on the next while the last is written.
             finished = running and (running[0], running[1].cpu())
             del running  # its memory is needed
-            running = loaded, store.encode(module(), inputs)
+            running = loaded, store.encode(module, inputs)
             if finished:
                 put(*finished)
     except RuntimeError as error:
