@@ -29,6 +29,7 @@ from lowres.config.sizes import format_bytes
 from lowres.engines import cuda
 from lowres.errors import LowresError
 from lowres.launch.configs import prepare_launch
+from lowres.launch.post_mortem import error_line
 from lowres.launch.preflight import require_machine
 from lowres.launch.stages import plan_stages
 from lowres.launch.workers import run_workers
@@ -146,13 +147,13 @@ def failed(reason: str) -> dict:
     return {"outcome": "FAILED", "reason": reason}
 
 
-def last_line(text: str) -> str:
-    return text.splitlines()[-1].replace("|", "/")
+def reason_cell(reason: str) -> str:
+    return error_line(reason).replace("|", "/")
 
 
 def stock_cell(stock: dict) -> str:
     if "reason" in stock:
-        return last_line(stock["reason"])
+        return reason_cell(stock["reason"])
     way = f"micro-batch {stock['micro_batch']}" + ", checkpointed" * stock["checkpointing"]
     return f"{stock['samples_per_second']:.1f} ({way})"
 
@@ -167,7 +168,7 @@ def table_row(result: dict) -> str:
         f"{sizes[0] / sizes[1] - 1:+.1%}" if ran else "",
         f"{result['samples_per_second']:.1f}" if ran else "",
         stock_cell(result["stock"]) if "stock" in result else "",
-        result["outcome"] + (f": {last_line(result['reason'])}" if "reason" in result else ""),
+        result["outcome"] + (f": {reason_cell(result['reason'])}" if "reason" in result else ""),
     ]
     return f"| {' | '.join(cells)} |"
 

@@ -1,6 +1,6 @@
 """The tables of docs/memory.md, but for the sweep, made with the `lowres` command.
 
-python -m scripts.memory_tables [published] [fits] [recipes] [speed]
+python -m scripts.memory_tables [published] [fits] [recipes] [int8] [speed]
 """
 
 import csv
@@ -14,11 +14,13 @@ from pathlib import Path
 
 from lowres.config import locations
 from lowres.config.loading import load_profile, load_stage
+from lowres.config.settings import Settings
 from lowres.config.sizes import format_bytes
 from lowres.launch.stages import plan_on_profiles
 from lowres.models.pretrained import quieten_transformers
 from lowres.plan.explain import micro_batches
 from scripts.model_shapes import SHAPES, save_config, save_stage
+from tests.support.activations import activation_bytes
 
 LOWRES = [sys.executable, "-m", "lowres"]
 
@@ -70,6 +72,21 @@ def recipes(folder: Path) -> None:
         )
 
 
+def int8(folder: Path) -> None:
+    def planned(quantization: str) -> int:
+        settings = f"quantization={quantization}", "gradient_checkpointing=true", "micro_batch_size=16"
+        flags = [f"--set=profile.{setting}" for setting in settings]
+        stage = stage_for(folder, "Vicuna-7B")
+        (plan,) = json.loads(lowres("launch", "--profile", "1x80g", stage, "--dry-run", "--no-data", "--json", *flags))
+        return plan["memory"]["parts"]["activations"]
+
+    names = "int8", "nf4"
+    rows = {"Planned": map(planned, names), "Measured": activation_bytes(folder, Settings(device="cpu"), names)}
+    print("| Activations | int8 | NF4 | int8 over NF4 |\n|---|---|---|---|")
+    for name, (own, nf4) in rows.items():
+        print(f"| {name} | {format_bytes(own)} | {format_bytes(nf4)} | {own / nf4:.2f} |")
+
+
 def speed(folder: Path) -> None:
     print("| Dry run of 7B on 4x24g | Seconds | Peak resident memory |\n|---|---|---|")
     command = [*LOWRES, "launch", "--profile", "4x24g", stage_for(folder, "Vicuna-7B"), "--dry-run", "--no-data"]
@@ -83,7 +100,7 @@ def speed(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (published, fits, recipes, speed)}
+    tables = {table.__name__: table for table in (published, fits, recipes, int8, speed)}
     for chosen in sys.argv[1:] or tables:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["XDG_CACHE_HOME"] = scratch

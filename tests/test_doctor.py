@@ -1,14 +1,18 @@
 """`lowres doctor --train`, and what is said about a GPU that torch cannot use."""
 
 import os
+import traceback
 
 import pytest
 
 from lowres.config import locations
 from lowres.config.loading import known_profiles, load_profile
 from lowres.engines import nvidia_driver
+from lowres.errors import LowresError
+from lowres.launch.post_mortem import error_line
 from lowres.launch.training_check.checking import ways_to_check
 
+CUDA_ERROR = "CUDA error: an illegal memory access\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1"
 # Python runs it in every process. Only the workers have a RANK.
 BROKEN_ALL_REDUCE = """
 import os
@@ -48,6 +52,7 @@ def test_it_passes_on_each_engine(project, tuning):
     ("fault", "seconds", "expected"),
     [
         ("tensor.zero_()", "", "differs from a plain loop on the CPU: the updates by"),
+        pytest.param(f"raise RuntimeError({CUDA_ERROR!r})", "", "failed: RuntimeError: CUDA", marks=pytest.mark.slow),
         pytest.param("__import__('time').sleep(600)", "40", "has not ended after 40 s", marks=pytest.mark.slow),
     ],
 )
@@ -57,6 +62,14 @@ def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expecte
     (line,) = trainings(project, "extends: cpu\ndevices: 2", code=3, PYTHONPATH=path, LOWRES_STALL_SECONDS=seconds)
     assert line.startswith("error   training on 2 x cpu (DDP")
     assert expected in line
+
+
+def test_a_failure_is_named_by_its_error_and_not_by_the_advice_after_it():
+    try:
+        raise RuntimeError(CUDA_ERROR) from ValueError("an earlier one")
+    except RuntimeError:
+        assert error_line(traceback.format_exc()) == "RuntimeError: CUDA error: an illegal memory access"
+    assert error_line(str(LowresError("the loss is NaN", fix="lower `lr`"))) == "the loss is NaN"
 
 
 @pytest.mark.parametrize("name", known_profiles())

@@ -35,3 +35,9 @@ def verdict(statuses: list[RankStatus], silent: list[RankStatus], stop_signals: 
         last_words = "\n".join(log.strip().splitlines()[-_LOG_LINES:])
         raise LowresError(f"the workers did not start:\n{last_words}", exit_code=ExitCode.RUN_FAILED)
     return None
+
+
+def error_line(report: str) -> str:
+    """The line that names the error. It is not a traceback's last: CUDA and NCCL end theirs with general advice."""
+    lines = report.rpartition("Traceback (most recent call last):")[2].splitlines()
+    return next((line for line in lines if line and not line.startswith(" ")), report.strip())

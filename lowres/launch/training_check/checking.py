@@ -19,6 +19,7 @@ from lowres.config.stage import Stage
 from lowres.errors import ExitCode, LowresError
 from lowres.launch.configs import prepare_launch
 from lowres.launch.findings import Finding
+from lowres.launch.post_mortem import error_line
 from lowres.launch.preflight import libraries_for, require_machine
 from lowres.launch.stages import plan_stages
 from lowres.launch.training_check import plain_loop, tiny_stage
@@ -66,8 +67,8 @@ def check_training(source: ProfileFile, note: Callable[[str], None]) -> Iterator
             except LowresError as error:
                 if error.exit_code != ExitCode.RUN_FAILED:
                     raise
-                *traceback, reason = error.problem.splitlines()
-                if traceback:
+                reason = error_line(error.problem)
+                if reason != error.problem:
                     note(error.problem)
                 yield Finding(topic, "error", f"it failed: {reason}", _advice(plan))
 
