@@ -77,7 +77,7 @@ def int8(folder: Path) -> None:
         settings = f"quantization={quantization}", "gradient_checkpointing=true", "micro_batch_size=16"
         flags = [f"--set=profile.{setting}" for setting in settings]
         stage = stage_for(folder, "Vicuna-7B")
-        (plan,) = json.loads(lowres("launch", "--profile", "1x80g", stage, "--dry-run", "--no-data", "--json", *flags))
+        plan = json.loads(lowres("launch", "--profile", "1x80g", stage, "--dry-run", "--no-data", "--json", *flags))
         return plan["memory"]["parts"]["activations"]
 
     names = "int8", "nf4"

@@ -11,6 +11,7 @@ import transformers as hf
 
 from lowres.config.settings import Settings
 from lowres.engines import cuda
+from lowres.engines.precision import TORCH_DTYPES, autocast
 from lowres.models.packing.attention import Packing
 from lowres.models.packing.rows import pack
 from lowres.tasks.audio_llm import AudioLlmTask
@@ -153,7 +154,21 @@ def test_the_cache_is_filled_in_batches_that_shrink_to_fit(project, monkeypatch,
 
 
 @newer_card
-def test_checkpointing_frees_the_inputs_of_int8_layers_as_it_does_nf4s(tmp_path):
+def test_checkpointing_frees_the_inputs_of_int8_layers_as_it_does_nf4s(tmp_path, caplog):
     settings = Settings(device="cuda", dtype=HALF).on_cards([CARD])
     int8, nf4 = activation_bytes(tmp_path, settings, ["int8", "nf4"])
     assert int8 <= 1.5 * nf4
+    assert "will be cast" not in caplog.text  # which bitsandbytes would log at every call
+
+
+@newer_card
+def test_an_adapters_input_is_not_copied_to_fp32(project):
+    plan = project.plan(project.stage(), **gpu_profile(dtype=HALF))
+    task, dtypes = AudioLlmTask(plan.stage, plan.stage.lora), set()
+    model = task.build(plan, GPU).to(GPU)
+    for name, module in model.named_modules():
+        if ".lora_A." in name:
+            module.register_forward_pre_hook(lambda _, inputs: dtypes.add(inputs[0].dtype))
+    with autocast(GPU, HALF):
+        task.loss(model, task.dummy_batch((4000, 9, 3, 1), 2, plan).to(GPU))
+    assert dtypes == {TORCH_DTYPES[HALF]}

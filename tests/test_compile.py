@@ -9,6 +9,7 @@ from lowres.config.loading import load_profile, load_stage
 from lowres.config.settings import Settings
 from lowres.engines.precision import autocast
 from lowres.errors import LowresError
+from lowres.launch.findings import about_compiler
 from lowres.launch.preflight import require_room
 from lowres.tasks.audio_llm import AudioLlmTask
 from lowres.train.loading import in_background
@@ -28,8 +29,10 @@ def test_compiled_training_follows_the_plain_loop(project, settings):
     stage = project.stage(**stage_changes("grouped", project.assets))
     plan = project.plan(stage, compile=True, optimizer="sgd", **settings)
     kernels = project.folder / "inductor"
-    output = launch_together([plan], {"TORCHINDUCTOR_CACHE_DIR": str(kernels)})
+    output = launch_together([plan], {"TORCHINDUCTOR_CACHE_DIR": str(kernels), "TORCH_LOGS": "dynamo"})
     assert plan.run.finished, output
+    before, _, after = output.partition("step 1/")
+    assert ["torchdynamo start tracing" in part for part in (before, after)] == [True, False]
     assert list(kernels.rglob("*.cpp")), "nothing was compiled"
     _, expected = plain_loop(plan)
     assert distance(final_weights(plan.run.path), expected.weights) < 1e-5
@@ -89,6 +92,10 @@ def test_it_is_off_by_default_and_says_where_it_cannot_be_had(project, monkeypat
         assert any(note.startswith("`compile` is off") for note in plan.notes)
     with pytest.raises(LowresError, match="cannot go with `compile`"):
         load_profile("cpu", ["profile.compile=true", "profile.selective_checkpointing=true"])
+    assert about_compiler("cpu").level == "ok"
+    with monkeypatch.context() as patch:
+        patch.setattr("sysconfig.get_path", lambda _: project.folder)
+        assert "needs Python.h" in about_compiler("cpu").text
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(LowresError, match="needs no-such-compiler"):
         require_room(project.plan(stage, compile=True), print)

@@ -11,6 +11,7 @@ from lowres.engines import nvidia_driver
 from lowres.errors import LowresError
 from lowres.launch.post_mortem import error_line
 from lowres.launch.training_check.checking import ways_to_check
+from tests.support.selection import slow
 
 CUDA_ERROR = "CUDA error: an illegal memory access\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1"
 # Python runs it in every process. Only the workers have a RANK.
@@ -52,8 +53,8 @@ def test_it_passes_on_each_engine(project, tuning):
     ("fault", "seconds", "expected"),
     [
         ("tensor.zero_()", "", "differs from a plain loop on the CPU: the updates by"),
-        pytest.param(f"raise RuntimeError({CUDA_ERROR!r})", "", "failed: RuntimeError: CUDA", marks=pytest.mark.slow),
-        pytest.param("__import__('time').sleep(600)", "40", "has not ended after 40 s", marks=pytest.mark.slow),
+        slow(f"raise RuntimeError({CUDA_ERROR!r})", "", "failed: RuntimeError: CUDA error: an illegal"),
+        slow("__import__('time').sleep(600)", "40", "has not ended after 40 s"),
     ],
 )
 def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expected):
@@ -84,10 +85,10 @@ def test_a_few_ways_cover_all_that_a_profile_lists(name):
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
-    def install(version):
-        (tmp_path / "nvidia-smi").write_text(
-            f"#!/bin/sh\necho 'GPU-1a-2b, NVIDIA GeForce RTX 3090, {version}, 24000'\n"
-        )
+    def install(version, capability=8.6):
+        card = f"GPU-1a-2b, NVIDIA GeForce RTX 3090, {version}, 24000"
+        script = f"#!/bin/sh\ncase $1 in *compute_cap) echo {capability};; *) echo '{card}';; esac\n"
+        (tmp_path / "nvidia-smi").write_text(script)
         (tmp_path / "nvidia-smi").chmod(0o755)
 
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
@@ -113,6 +114,15 @@ def test_a_driver_and_a_build_that_do_not_go_together_are_named(driver, monkeypa
     assert fix in found.fix
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert nvidia_driver.mismatch("2.13.0", build) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "fix"),
+    [("580.65", 7.0, "/cu126"), ("580.65", 12.0, "/cu130"), ("575.57", 12.0, "update the driver to 580")],
+)
+def test_the_advised_build_runs_on_the_card(driver, version, capability, fix):
+    driver(version, capability)
+    assert fix in nvidia_driver.mismatch("2.13.0+cpu", None).fix
 
 
 @pytest.mark.skipif("config.getoption('--cuda')", reason="torch must see no GPU")

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from lowres.config.library_environment import library_environment
 from lowres.engines import cuda
 from tests.support.project import REPOSITORY
 
@@ -43,7 +44,23 @@ def test_out_of_memory_is_known_whichever_library_says_it(error, expected):
     assert cuda.is_out_of_memory(error) == expected
 
 
+def test_a_worker_gets_none_of_torchs_triton_kernels():
+    check = "from torch._native.common_utils import check_native_jit_disabled as off; assert off()"
+    subprocess.run([sys.executable, "-c", check], env=library_environment(), check=True)
+
+
 def test_the_callers_choice_of_kernels_comes_back():
     with cuda.chosen_kernels():
         assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.cudnn_sdp_enabled()) == (False, False)
     assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.cudnn_sdp_enabled()) == (True, True)
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_a_caller_may_have_used_torchs_newer_precision_switches(monkeypatch, precision):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
+    monkeypatch.setattr(torch.backends, "fp32_precision", precision)
+    with cuda.chosen_kernels():
+        assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.allow_tf32) == ("ieee", False)
+    assert torch.backends.cudnn.conv.fp32_precision == precision
+    monkeypatch.undo()
+    torch.backends.cudnn.allow_tf32 = True

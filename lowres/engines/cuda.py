@@ -69,16 +69,24 @@ def empty_cache() -> None:
 def chosen_kernels() -> Iterator[None]:
     """Keep torch from two of cuDNN's kernels. The caller's own settings come back afterwards."""
     backends = torch.backends
-    before = backends.cudnn.allow_tf32, backends.cuda.cudnn_sdp_enabled()
+    before = backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision
+    attention_before = backends.cuda.cudnn_sdp_enabled()
     # A convolution in fp32 would keep only 10 bits of its inputs, and the card would change what is learnt.
-    backends.cudnn.allow_tf32 = False
+    _set_cudnn_precision("ieee", "ieee")
     # SDPA prefers it from the H100 on, where it takes about a second to prepare for each new length.
     backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        backends.cudnn.allow_tf32 = before[0]
-        backends.cuda.enable_cudnn_sdp(before[1])
+        _set_cudnn_precision(*before)
+        backends.cuda.enable_cudnn_sdp(attention_before)
+
+
+def _set_cudnn_precision(convolutions: str, recurrent: str) -> None:
+    cudnn: Any = torch.backends.cudnn
+    # torch has an old switch and new ones, and reading the old one raises unless they agree.
+    cudnn.allow_tf32 = convolutions == "tf32"
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = convolutions, recurrent
 
 
 def library_memory_error(error: BaseException) -> str | None:

@@ -1,5 +1,6 @@
 """The cards and the driver as nvidia-smi lists them, whether or not torch can use them."""
 
+import math
 import os
 import re
 import subprocess
@@ -7,8 +8,8 @@ from typing import NamedTuple
 
 # The oldest driver that runs each major version of CUDA.
 _OLDEST_DRIVER = {12: 525, 13: 580}
-_CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
-_CUDA_13_INDEX = "https://download.pytorch.org/whl/cu130"
+# torch's builds, the newest first: the CUDA version, the index, and the compute capabilities that each runs on.
+_BUILDS = [(13, "cu130", 7.5, math.inf), (12, "cu126", 5.0, 9.0)]
 
 
 class Card(NamedTuple):
@@ -28,12 +29,16 @@ class Mismatch(NamedTuple):
         return f"warning: the GPU is not used: {self.problem}\n  fix: {self.fix}"
 
 
-def listed_cards() -> list[Card]:
-    command = ["nvidia-smi", "--query-gpu=uuid,name,driver_version,memory.free", "--format=csv,noheader,nounits"]
+def _query(fields: str) -> str:
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=False).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return []
+        return ""
+
+
+def listed_cards() -> list[Card]:
+    output = _query("uuid,name,driver_version,memory.free")
     return [
         Card(uuid, name, driver, int(mib) * 2**20 if mib.isdigit() else None)
         for uuid, name, driver, mib in re.findall(r"^(GPU-[\w-]+), (.+), (\d[\d.]*), (.+)$", output, re.MULTILINE)
@@ -53,8 +58,17 @@ def mismatch(torch_version: str, torch_cuda: str | None) -> Mismatch | None:
         fix = f"{hidden}`python -c 'import torch; torch.cuda.init()'` prints CUDA's own error"
         return Mismatch(f"{found}, built for CUDA {torch_cuda}, cannot use it", fix)
     build = f"is built for CUDA {torch_cuda}, which needs driver {needed}" if torch_cuda else "is built without CUDA"
-    if driver < _OLDEST_DRIVER[12]:
+    if not (index := _index_for(driver)):
         return Mismatch(f"{found} {build}", f"update the driver to {_OLDEST_DRIVER[13]} or later")
-    index = _CUDA_13_INDEX if driver >= _OLDEST_DRIVER[13] else _CUDA_12_INDEX
     command = f"pip install --force-reinstall torch=={torch_version.partition('+')[0]} --index-url {index}"
-    return Mismatch(f"{found} {build}", f"run `{command}`" + ", or update the driver" * bool(torch_cuda))
+    return Mismatch(f"{found} {build}", f"run `{command}`")
+
+
+def _index_for(driver: int) -> str | None:
+    """Where to get the newest build of torch that the driver and all the cards can run."""
+    # Asked apart from the rest, since an old driver refuses the whole query.
+    capabilities = [float(text) for text in re.findall(r"^\d+\.\d+$", _query("compute_cap"), re.MULTILINE)]
+    for version, name, oldest, newest in _BUILDS:
+        if driver >= _OLDEST_DRIVER[version] and all(oldest <= it <= newest for it in capabilities):
+            return f"https://download.pytorch.org/whl/{name}"
+    return None

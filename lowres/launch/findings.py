@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -133,10 +134,14 @@ def about_compiler(device: Device) -> Finding:
     """Triton builds its launchers with a C compiler, and torch's kernels for the CPU are C++."""
     variable, names = ("CC", ["gcc", "clang"]) if device == "cuda" else ("CXX", ["g++"])
     wanted = [os.environ[variable]] if os.environ.get(variable) else names
-    if found := next(filter(None, map(shutil.which, wanted)), None):
-        return Finding("compiler", "ok", found)
-    fix = f"install it, set {variable} to one, or pass `--set profile.compile=false`"
-    return Finding("compiler", "error", f"`compile` needs {' or '.join(wanted)}, which is not on the PATH", fix)
+    without = "or pass `--set profile.compile=false`"
+    if not (found := next(filter(None, map(shutil.which, wanted)), None)):
+        text = f"`compile` needs {' or '.join(wanted)}, which is not on the PATH"
+        return Finding("compiler", "error", text, f"install it, set {variable} to one, {without}")
+    if not (header := Path(sysconfig.get_path("include"), "Python.h")).exists():
+        fix = f"install Python's headers (python3-dev on Debian and Ubuntu), {without}"
+        return Finding("compiler", "warning", f"`compile` needs Python.h, and there is no {header}", fix)
+    return Finding("compiler", "ok", found)
 
 
 def about_library(name: str) -> Finding:

@@ -114,8 +114,9 @@ def _save_starting_weights(stage: Stage, tuning: Tuning, run: RunFolder) -> dict
 def _trained(plan: Plan) -> Trained:
     launch = prepare_launch(plan, plan.run.path)
     launch.write()
-    if run_workers(launch, time_limit=stall_seconds(_SECONDS_ALLOWED)):
-        raise LowresError("it ran out of memory", exit_code=ExitCode.RUN_FAILED)
+    if shortage := run_workers(launch, time_limit=stall_seconds(_SECONDS_ALLOWED)):
+        # With models this small, a library's failure to allocate more likely means that it is broken.
+        raise LowresError(shortage.cause or shortage.described, exit_code=ExitCode.RUN_FAILED)
     steps = [line for line in metrics_log.read(plan.run.metrics) if "event" not in line]
     losses, norms = ([float(line[key] or "nan") for line in steps] for key in ("loss", "grad_norm"))
     return Trained(load_file(plan.run.weights), losses, norms)
