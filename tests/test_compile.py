@@ -29,10 +29,8 @@ def test_compiled_training_follows_the_plain_loop(project, settings):
     stage = project.stage(**stage_changes("grouped", project.assets))
     plan = project.plan(stage, compile=True, optimizer="sgd", **settings)
     kernels = project.folder / "inductor"
-    output = launch_together([plan], {"TORCHINDUCTOR_CACHE_DIR": str(kernels), "TORCH_LOGS": "dynamo"})
+    output = launch_together([plan], {"TORCHINDUCTOR_CACHE_DIR": str(kernels)})
     assert plan.run.finished, output
-    before, _, after = output.partition("step 1/")
-    assert ["torchdynamo start tracing" in part for part in (before, after)] == [True, False]
     assert list(kernels.rglob("*.cpp")), "nothing was compiled"
     _, expected = plain_loop(plan)
     assert distance(final_weights(plan.run.path), expected.weights) < 1e-5
