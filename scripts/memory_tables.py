@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from lowres.config import locations
+from lowres.config.library_environment import built_in_kernels_only
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.settings import Settings
 from lowres.config.sizes import format_bytes
@@ -81,7 +82,10 @@ def int8(folder: Path) -> None:
         return plan["memory"]["parts"]["activations"]
 
     names = "int8", "nf4"
-    rows = {"Planned": map(planned, names), "Measured": activation_bytes(folder, Settings(device="cpu"), names)}
+    quieten_transformers()
+    with built_in_kernels_only():
+        measured = list(activation_bytes(folder, Settings(device="cpu"), names))
+    rows = {"Planned": list(map(planned, names)), "Measured": measured}
     print("| Activations | int8 | NF4 | int8 over NF4 |\n|---|---|---|---|")
     for name, (own, nf4) in rows.items():
         print(f"| {name} | {format_bytes(own)} | {format_bytes(nf4)} | {own / nf4:.2f} |")

@@ -60,7 +60,7 @@ def test_7b_on_8_gb_is_quantized_and_says_so(plan):
 
 def test_13b_is_sharded_before_it_is_quantized(plan):
     made = plan("4x24g", "Llama-13B")
-    assert (made.fits, made.quantization, made.zero_stage) == (True, "none", 3)
+    assert (made.fits, made.quantization, made.zero_stage, made.offload) == (True, "none", 3, "none")
     assert any(line.startswith("DDP") for line in made.rejected)
     assert any("will not fit on one of these devices" in note for note in made.notes)
 

@@ -11,6 +11,8 @@ CPU = Gpu("CPU", 0, 0, flops=2.5e11, bandwidth=2e10)
 WRONG_DTYPE_SLOWDOWN = 8
 INT8_SLOWDOWN = 2
 DEEPSPEED_SLOWDOWN = 1.05
+# Beyond its traffic, offload makes the host and the device wait for each other.
+OFFLOAD_SLOWDOWN = 1.05
 # What selective checkpointing recomputes, as a share of the forward pass's time.
 SELECTIVE_PASS = 0.2
 # A larger micro-batch makes a CPU no busier, and outgrows its caches.
@@ -34,7 +36,8 @@ def step_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example:
     passes = max(host, device) if gpu and settings.quantization != "int8" else host + device
     once, for_each = _traffic(settings, model)
     seconds = passes + (once + micro_batches * for_each) / LINK_BYTES_PER_SECOND
-    return seconds * (DEEPSPEED_SLOWDOWN if settings.zero_stage else 1)
+    seconds *= DEEPSPEED_SLOWDOWN if settings.zero_stage else 1
+    return seconds * (OFFLOAD_SLOWDOWN if settings.offload != "none" else 1)
 
 
 def _passes(settings: Settings, model: Inventory, checkpointed: float, selective: float) -> float:
