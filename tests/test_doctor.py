@@ -26,6 +26,14 @@ if "RANK" in os.environ:
         return all_reduce(tensor, *args, **options)
     dist.all_reduce = broken
 """
+BROKEN_CUDNN = """
+import os
+if "LOWRES_STATUS_FOLDER" in os.environ:
+    import torch
+    def broken(*_):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED")
+    torch.nn.Conv1d.forward = broken
+"""
 
 
 def trainings(project, profile, code=0, **variables):
@@ -63,6 +71,14 @@ def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expecte
     (line,) = trainings(project, "extends: cpu\ndevices: 2", code=3, PYTHONPATH=path, LOWRES_STALL_SECONDS=seconds)
     assert line.startswith("error   training on 2 x cpu (DDP")
     assert expected in line
+
+
+@pytest.mark.slow
+def test_a_broken_cudnn_is_not_called_a_lack_of_memory(project, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN_CUDNN)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    (line,) = trainings(project, "extends: cpu", code=3, PYTHONPATH=path)
+    assert "a CUDA library failed, perhaps for lack of memory: cuDNN error" in line
 
 
 def test_a_failure_is_named_by_its_error_and_not_by_the_advice_after_it():

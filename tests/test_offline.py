@@ -99,6 +99,7 @@ def test_after_a_fetch_nothing_asks_the_network_even_on_a_gpu(project, hub, gpu,
         project.lowres(*arguments, env=environment)
         assert asked == [], arguments
     assert "step 1/1" in log
+    assert "is lowered" not in log  # cuBLAS's workspace is more than this model's pass, and the card has room for both
     assert not {"\r", "\x1b"} & set(log)  # as a job's log must be
 
 

@@ -1,5 +1,6 @@
 """Environment variables that keep the libraries from downloading or compiling kernels of their own accord."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,11 +20,17 @@ def library_environment() -> dict[str, str]:
     return {name: os.environ.get(name) or value for name, value in _DEFAULTS.items()}
 
 
+def quieten_bitsandbytes() -> None:
+    """It warns, on import, that it lacks the kernel that LOCAL_KERNELS keeps from it."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+
 @contextmanager
 def built_in_kernels_only() -> Iterator[None]:
     """Set the variables for a while. The libraries read them as they are imported, and as a model loads."""
     added = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
     os.environ.update(added)
+    quieten_bitsandbytes()
     try:
         yield
     finally:

@@ -1,7 +1,6 @@
 """Hugging Face models by name or folder, with failures put in the user's terms."""
 
 import json
-import logging
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
@@ -25,6 +24,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from lowres.config.fetched import model_location
+from lowres.config.library_environment import quieten_bitsandbytes
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
 
@@ -170,5 +170,4 @@ def quieten_transformers() -> None:
     """Its load reports and progress bars would repeat on every rank; `Pretrained.model` checks what matters in them."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    # It warns, on import, of an optional CPU kernel that only inference would use.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    quieten_bitsandbytes()

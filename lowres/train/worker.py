@@ -11,6 +11,7 @@ from lowres.errors import ExitCode, LowresError
 from lowres.train.control import Control, Stopped
 
 _LESS_MEMORY = "free the device of other programs, or plan for less of it with `--set profile.memory=...`"
+_OR_BROKEN = f"{_LESS_MEMORY}. If `lowres doctor --train` fails too, reinstall torch"
 
 
 def work(control: Control) -> dict[str, Any]:
@@ -33,6 +34,8 @@ def work(control: Control) -> dict[str, Any]:
         fix = "use `lowres launch`, which starts again with smaller micro-batches"
         return _failed(LowresError(str(error), fix=fix)) | {"shortage": error.shortage}
     except RuntimeError as error:
+        if cause := cuda.library_memory_error(error):
+            return _failed(LowresError(f"a CUDA library failed, perhaps for lack of memory: {cause}", fix=_OR_BROKEN))
         if not cuda.is_out_of_memory(error):
             raise
         return _failed(LowresError(f"out of memory, and not for a micro-batch: {error}", fix=_LESS_MEMORY))
