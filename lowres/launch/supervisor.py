@@ -62,6 +62,8 @@ def _give_up(plan: Plan, shortage: Shortage, say: Callable[[str], None], crew: C
         ways.insert(0, "pass `--set profile.gradient_checkpointing=auto`")
     if shortage.answering:
         ways.insert(0, "pass `--set eval.metrics=loss`, which generates no answers")
+    if shortage.cause:
+        ways.insert(0, "run `lowres doctor --train`, since a badly installed CUDA library gives this error too")
     kept = f"the run is saved at step {state.progress.step}, and the same command resumes it. " if state else ""
     return LowresError(
         f"{shortage.described}:{first_few(shortage.rows)}",

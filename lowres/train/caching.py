@@ -88,6 +88,8 @@ def _encode_all(store: Cache, module: nn.Module, missing: dict[str, Any], plan: 
     except RuntimeError as error:
         if at_a_time == 1 or not cuda.is_out_of_memory(error):
             raise
+        if cause := cuda.library_memory_error(error):
+            print(cause, flush=True)
         return False
     if running:
         put(running[0], running[1].cpu())
