@@ -68,7 +68,7 @@ def empty_cache() -> None:
 @contextmanager
 def chosen_kernels() -> Iterator[None]:
     """Keep torch from two of cuDNN's kernels. The caller's own settings come back afterwards."""
-    backends = torch.backends
+    backends: Any = torch.backends
     before = backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision
     attention_before = backends.cuda.cudnn_sdp_enabled()
     # A convolution in fp32 would keep only 10 bits of its inputs, and the card would change what is learnt.
