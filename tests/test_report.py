@@ -89,7 +89,7 @@ def test_runs_that_were_moved_and_killed_are_reported(runs, tmp_path):
 
 
 def test_a_run_of_the_first_format_is_reported():
-    (plan,) = (REPOSITORY / "tests/fixtures").rglob("plan.json")
+    (plan,) = (REPOSITORY / "tests/fixtures/v1").rglob("plan.json")
     assert "Training loss" in Page(render(histories([RunFolder(plan.parent)], print))).charts
 
 

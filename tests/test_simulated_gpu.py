@@ -56,11 +56,12 @@ def test_the_callers_choice_of_kernels_comes_back():
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_a_caller_may_have_used_torchs_newer_precision_switches(monkeypatch, precision):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
-    monkeypatch.setattr(torch.backends, "fp32_precision", precision)
-    with cuda.chosen_kernels():
-        assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.allow_tf32) == ("ieee", False)
-    assert torch.backends.cudnn.conv.fp32_precision == precision
-    monkeypatch.undo()
-    torch.backends.cudnn.allow_tf32 = True
+def test_a_caller_may_have_used_torchs_newer_precision_switches(precision):
+    cudnn = torch.backends.cudnn
+    try:
+        torch.backends.fp32_precision = cudnn.conv.fp32_precision = precision
+        with cuda.chosen_kernels():
+            assert (cudnn.conv.fp32_precision, cudnn.allow_tf32) == ("ieee", False)
+        assert cudnn.conv.fp32_precision == precision
+    finally:
+        torch.backends.fp32_precision, cudnn.allow_tf32 = "none", True
