@@ -134,7 +134,7 @@ def run_stock(plan: Plan) -> dict:
     command += ["--same-steps", "--own-adapters", *["--memory"] * (plan.device == "cuda")]
     # With more than one card in sight, Trainer would spread over them.
     first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0] if plan.device == "cuda" else ""
-    environment = os.environ | library_environment() | {"CUDA_VISIBLE_DEVICES": first_card}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": first_card}
     done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         return {"reason": done.stderr.strip() or f"exit code {done.returncode}"}
@@ -185,6 +185,7 @@ def main() -> None:
     gpus = [gpu.name for gpu in cuda.visible_gpus()]
     if not gpus and not arguments.toy:
         parser.error("torch sees no GPU; --toy runs on the CPU")
+    os.environ.update(library_environment())
     quieten_transformers()
     report = {"gpus": gpus, "torch": torch.__version__, "toy": arguments.toy, "cases": []}
     print("| Case | Plan | Predicted | Measured | Reserved | Error | Samples/s | Stock, on one device | Outcome |")

@@ -1,6 +1,8 @@
 """`lowres doctor --train`, and what is said about a GPU that torch cannot use."""
 
 import os
+import subprocess
+import sys
 import traceback
 
 import pytest
@@ -11,9 +13,9 @@ from lowres.engines import nvidia_driver
 from lowres.errors import LowresError
 from lowres.launch.post_mortem import error_line
 from lowres.launch.training_check.checking import ways_to_check
+from tests.support.broken_cuda import ILLEGAL_ACCESS, broken_workers
 from tests.support.selection import slow
 
-CUDA_ERROR = "CUDA error: an illegal memory access\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1"
 # Python runs it in every process. Only the workers have a RANK.
 BROKEN_ALL_REDUCE = """
 import os
@@ -25,14 +27,6 @@ if "RANK" in os.environ:
             {fault}
         return all_reduce(tensor, *args, **options)
     dist.all_reduce = broken
-"""
-BROKEN_CUDNN = """
-import os
-if "LOWRES_STATUS_FOLDER" in os.environ:
-    import torch
-    def broken(*_):
-        raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED")
-    torch.nn.Conv1d.forward = broken
 """
 
 
@@ -61,7 +55,6 @@ def test_it_passes_on_each_engine(project, tuning):
     ("fault", "seconds", "expected"),
     [
         ("tensor.zero_()", "", "differs from a plain loop on the CPU: the updates by"),
-        slow(f"raise RuntimeError({CUDA_ERROR!r})", "", "failed: RuntimeError: CUDA error: an illegal"),
         slow("__import__('time').sleep(600)", "40", "has not ended after 40 s"),
     ],
 )
@@ -74,16 +67,24 @@ def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expecte
 
 
 @pytest.mark.slow
-def test_a_broken_cudnn_is_not_called_a_lack_of_memory(project, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(BROKEN_CUDNN)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    (line,) = trainings(project, "extends: cpu", code=3, PYTHONPATH=path)
-    assert "a CUDA library failed, perhaps for lack of memory: cuDNN error" in line
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        (ILLEGAL_ACCESS, "RuntimeError: CUDA error: an illegal memory access"),
+        ("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED", "a CUDA library failed, perhaps for lack of memory: cuDNN error"),
+    ],
+)
+def test_it_names_the_error_of_a_crash(tmp_path, message, expected):
+    command = [sys.executable, "-m", "lowres", "doctor", "--train", "--profile", "cpu"]
+    environment = os.environ | broken_workers(tmp_path, message)
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 3, done.stderr
+    assert f"it failed: {expected}" in done.stdout
 
 
 def test_a_failure_is_named_by_its_error_and_not_by_the_advice_after_it():
     try:
-        raise RuntimeError(CUDA_ERROR) from ValueError("an earlier one")
+        raise RuntimeError(ILLEGAL_ACCESS) from ValueError("an earlier one")
     except RuntimeError:
         assert error_line(traceback.format_exc()) == "RuntimeError: CUDA error: an illegal memory access"
     assert error_line(str(LowresError("the loss is NaN", fix="lower `lr`"))) == "the loss is NaN"

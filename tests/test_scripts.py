@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.broken_cuda import ILLEGAL_ACCESS, broken_workers
 from tests.support.project import REPOSITORY
 
 pytestmark = pytest.mark.slow
@@ -31,10 +32,12 @@ def test_gpu_check_predicts_what_it_measures(tmp_path):
 
 
 def test_gpu_check_gives_a_failures_reason(tmp_path):
-    output = run_script("gpu_check.py", "--toy", "cpu compile=true", cwd=tmp_path, code=1, CXX="/bin/false")
+    output = run_script(
+        "gpu_check.py", "--toy", "cpu", cwd=tmp_path, code=1, **broken_workers(tmp_path, ILLEGAL_ACCESS)
+    )
     (case,) = json.loads((tmp_path / "gpu_check.json").read_text())["cases"]
-    assert "C++ compiler" in case["reason"]
-    assert "FAILED: " in output
+    assert ILLEGAL_ACCESS in case["reason"]
+    assert "FAILED: RuntimeError: CUDA error: an illegal memory access |" in output
     assert case["stock"]["samples_per_second"] > 0
 
 
