@@ -80,7 +80,7 @@ def test_after_a_fetch_nothing_asks_the_network_even_on_a_gpu(project, hub, gpu,
     assert indexes
     asked.clear()
     environment |= gpu("a100-80g")
-    profile = ["--profile", "1x8g", *set_flags(quantization="nf4")]
+    profile = ["--profile", "1x80g", *set_flags(quantization="nf4")]
     log = project.lowres("launch", *profile, stage, env=environment).stderr
     clip, rows = project.assets / "0.wav", project.assets / "eval.jsonl"
     subprocess.run([sys.executable, "-c", LOAD, clip], cwd=project.folder, env=environment, check=True)

@@ -56,7 +56,7 @@ def probe(job: Job) -> None:
     with torch.no_grad():
         for buffer, value in buffers:
             buffer.copy_(value)
-    # Room that even the fullest micro-batch would not use is no loss.
+    # A lower budget is reported only if it can make a micro-batch smaller.
     usable = max((most * budget.cost(tuple(batch.sizes)) for batch in plan.probes), default=0) if budget else 0
     if budget and plan.budget and budget.room_bytes < min(plan.budget.room_bytes, usable):
         change = f"{format_bytes(plan.budget.room_bytes)} to {format_bytes(max(budget.room_bytes, 0))}"

@@ -11,7 +11,7 @@ from lowres.errors import ExitCode, LowresError
 from lowres.train.control import Control, Stopped
 
 _LESS_MEMORY = "free the device of other programs, or plan for less of it with `--set profile.memory=...`"
-_OR_BROKEN = f"{_LESS_MEMORY}. If `lowres doctor --train` fails too, reinstall torch"
+_LESS_MEMORY_OR_REINSTALL = f"{_LESS_MEMORY}. If `lowres doctor --train` fails too, reinstall torch"
 
 
 def work(control: Control) -> dict[str, Any]:
@@ -35,7 +35,8 @@ def work(control: Control) -> dict[str, Any]:
         return _failed(LowresError(str(error), fix=fix)) | {"shortage": error.shortage}
     except RuntimeError as error:
         if cause := cuda.library_memory_error(error):
-            return _failed(LowresError(f"a CUDA library failed, perhaps for lack of memory: {cause}", fix=_OR_BROKEN))
+            problem = f"a CUDA library failed, perhaps for lack of memory: {cause}"
+            return _failed(LowresError(problem, fix=_LESS_MEMORY_OR_REINSTALL))
         if not cuda.is_out_of_memory(error):
             raise
         return _failed(LowresError(f"out of memory, and not for a micro-batch: {error}", fix=_LESS_MEMORY))
