@@ -2,7 +2,7 @@
 
 from lowres.api import load, training_arguments
 from lowres.data.rows import BadRowError
-from lowres.tasks.own.base import Task
+from lowres.tasks.user.base import Task
 from lowres.version import __version__
 
 __all__ = ["BadRowError", "Task", "__version__", "load", "training_arguments"]

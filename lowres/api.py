@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lowres.tasks.trained import TrainedModel
+    from lowres.inference.model import TrainedModel
 
 
 def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: bool = False) -> "TrainedModel":
@@ -14,12 +14,12 @@ def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: boo
 
     The result has `generate(audio, prompt=None, *, max_new_tokens=None)`.
     """
-    from lowres.config.exports import find_trained
-    from lowres.config.library_environment import built_in_kernels_only
+    from lowres.libraries import built_in_kernels_only
+    from lowres.run.exports import find_trained
 
     record, weights = find_trained(Path(path), trusted=trust_remote_code)
     with built_in_kernels_only():
-        from lowres.tasks.trained import TrainedModel, settings_for
+        from lowres.inference.model import TrainedModel, settings_for
 
         return TrainedModel(record, weights, settings_for(record, warnings.warn, cpu=cpu))
 
@@ -31,6 +31,6 @@ def training_arguments(kind: Any = None, *, batch_size: int | None = None, **arg
     """
     from transformers import TrainingArguments
 
-    from lowres.config.script_settings import trainer_keywords
+    from lowres.launch.trainer_arguments import trainer_keywords
 
     return (kind or TrainingArguments)(**trainer_keywords(batch_size, arguments))

@@ -19,17 +19,17 @@ import transformers as hf
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lowres.config.run_folder import read_stored
 from lowres.data.audio import SAMPLE_RATE, read_clip
 from lowres.data.examples import clips_of
 from lowres.data.index import Index
 from lowres.data.order import steps_of
-from lowres.engines import cuda
-from lowres.engines.meter import Meter, make_meter
-from lowres.engines.precision import TORCH_DTYPES, autocast
-from lowres.models.pretrained import quieten_transformers
+from lowres.device import cuda
+from lowres.device.meters import Meter, make_meter
+from lowres.device.precision import TORCH_DTYPES, autocast
+from lowres.models.pretrained import silence_transformers
 from lowres.plan.plan import Plan
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.run.folder import read_stored
+from lowres.tasks.audio_llm.task import AudioLlmTask
 
 SAMPLES_PER_FRAME = 320
 IGNORED = -100
@@ -142,7 +142,7 @@ def starting_weights(plan: Plan, task: AudioLlmTask, *, with_adapters: bool) -> 
         return start.projector, {name: value for name, value in start.llm.named_parameters() if value.requires_grad}
     width = hf.AutoConfig.from_pretrained(plan.stage.model.llm).hidden_size
     torch.manual_seed(plan.stage.seed)
-    return task.blueprint.family.projector(width, weights=True), {}
+    return task.builder.family.projector(width, weights=True), {}
 
 
 def pass_seconds(model: AudioLlm, batch: dict[str, Tensor], plan: Plan) -> float:
@@ -182,13 +182,13 @@ def main() -> None:
     parser.add_argument("--own-adapters", action="store_true", help="peft's first values, not lowres's")
     parser.add_argument("--memory", action="store_true", help="count it, which slows a CPU down")
     given = parser.parse_args()
-    quieten_transformers()
+    silence_transformers()
     plan = read_stored(Plan, given.plan)
     stage, device = plan.stage, cuda.torch_device(plan.device)
     meter = make_meter(device)
     task = AudioLlmTask(stage, plan.record.lora)
     model = AudioLlm(plan, *starting_weights(plan, task, with_adapters=not given.own_adapters)).to(device).train()
-    rows = rows_of(plan, task.blueprint.chat.before_audio, same_steps=given.same_steps)
+    rows = rows_of(plan, task.builder.chat.before_audio, same_steps=given.same_steps)
     collate, clock = Collator(model.encoder.config), Clock(given.steps)
     micro_batch, checkpointing = (
         (given.micro_batch, False) if given.micro_batch else fastest_way(model, collate, rows, plan, meter)

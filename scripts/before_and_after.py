@@ -4,16 +4,16 @@ import json
 import sys
 from pathlib import Path
 
-from lowres.config.run_folder import RunFolder
 from lowres.config.settings import Settings
-from lowres.models.pretrained import quieten_transformers
-from lowres.tasks.trained import TrainedModel
+from lowres.inference.model import TrainedModel
+from lowres.models.pretrained import silence_transformers
+from lowres.run.folder import RunFolder
 
 ANSWER_TOKENS = 8
 
 
 def main(run: RunFolder, manifest: Path) -> None:
-    quieten_transformers()
+    silence_transformers()
     record = run.read_record()
     models = [TrainedModel(record, weights, Settings(device="cpu")) for weights in (None, run.weights)]
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]

@@ -21,13 +21,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lowres.config import locations
 from lowres.config.loading import load_profile, load_stage
-from lowres.config.run_folder import PLAN_FILE
 from lowres.config.sizes import format_bytes
+from lowres.files import locations
 from lowres.launch.configs import Launch, prepare_launch
-from lowres.launch.stages import plan_stages
+from lowres.launch.planning import plan_stages
 from lowres.plan.plan import Plan
+from lowres.run.folder import PLAN_FILE
 from scripts.model_shapes import save_small_qwen2_audio
 
 SPEEDUPS = {

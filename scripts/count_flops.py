@@ -15,8 +15,8 @@ from lowres.config.settings import Settings
 from lowres.data.index import Example
 from lowres.data.order import shares_of, shuffled_steps
 from lowres.models.batches import AudioTextBatch, Clips
-from lowres.models.pretrained import quieten_transformers
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.models.pretrained import silence_transformers
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from scripts.model_shapes import SHAPES, save_config, save_stage
 
 META = torch.device("meta")
@@ -31,16 +31,16 @@ def task_of(folder: Path, encoder: Path | str, llm: Path | str, data: Path) -> A
 
 
 def batch_of(task: AudioLlmTask, opening: int, rows: list[Example], settings: Settings) -> AudioTextBatch:
-    blueprint = task.blueprint
+    builder = task.builder
     owners = [row["group"] for row in rows] if settings.packing else list(range(len(rows)))
     samples = {owner: row["samples"] for owner, row in zip(owners, rows, strict=True)}
-    frames = [blueprint.encoder.frames(count) for count in samples.values()]
+    frames = [builder.encoder.frames(count) for count in samples.values()]
     if settings.encoder_cache:
-        clips = blueprint.encoded([torch.zeros(count, blueprint.encoder.width) for count in frames])
+        clips = builder.encoded([torch.zeros(count, builder.encoder.width) for count in frames])
     else:
-        clips = Clips(blueprint.encoder.blank_features(len(rows), 1), list(samples.values()), frames)
+        clips = Clips(builder.encoder.blank_features(len(rows), 1), list(samples.values()), frames)
     turns = [([list(samples).index(owner)], row["pieces"]) for owner, row in zip(owners, rows, strict=True)]
-    return blueprint.batch(clips, opening, turns, settings).to(META)
+    return builder.batch(clips, opening, turns, settings).to(META)
 
 
 def main() -> None:
@@ -48,16 +48,16 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--group-by-audio", action="store_true")
     given = parser.parse_args()
-    quieten_transformers()
+    silence_transformers()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # The small models give the tokens, and the large ones only their shapes.
         small = task_of(folder, "openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", given.data)
         shapes = (save_config(folder / model, SHAPES[model]) for model in ("whisper-large-v1", "Vicuna-7B"))
         large = task_of(folder, *shapes, given.data)
-    index, opening = small.read("train").index, len(small.blueprint.chat.before_audio)
+    index, opening = small.read("train").index, len(small.builder.chat.before_audio)
     rows = index.take(next(shuffled_steps(shares_of(index), BATCH, 0, index.groups if given.group_by_audio else None)))
-    rows.sort(key=lambda row: small.blueprint.audio_tokens(row["samples"]) + sum(small.sizes(row)[1:]))
+    rows.sort(key=lambda row: small.builder.audio_tokens(row["samples"]) + sum(small.sizes(row)[1:]))
 
     model = large.build(PLAIN, META).train()
     with FlopCounterMode(display=False) as baseline:
@@ -65,7 +65,7 @@ def main() -> None:
             batch = batch_of(large, opening, rows[start : start + MICRO_BATCH], PLAIN)
             model.llm(inputs_embeds=model.embed(batch), use_cache=True).logits.sum().backward()
     with FlopCounterMode(display=False) as encoding:
-        model.frozen(large.blueprint.encoder.blank_features(1, 1).to(META), [1])
+        model.frozen(large.builder.encoder.blank_features(1, 1).to(META), [1])
     model = large.build(LEAN, META).train()
     with FlopCounterMode(display=False) as lean:
         model(batch_of(large, opening, rows, LEAN)).backward()

@@ -23,11 +23,11 @@ import transformers as hf
 
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
-from lowres.engines import cuda
-from lowres.engines.precision import TORCH_DTYPES, autocast
-from lowres.models.blueprint import Blueprint
+from lowres.device import cuda
+from lowres.device.precision import TORCH_DTYPES, autocast
 from lowres.models.chat import AUDIO
-from lowres.models.pretrained import quieten_transformers
+from lowres.models.model_builder import ModelBuilder
+from lowres.models.pretrained import silence_transformers
 from scripts.model_shapes import llama, save_random_model, save_stage, whisper
 from tests.support import simulated_gpu
 
@@ -64,11 +64,11 @@ class Workload:
         return _one_pass(model, lambda: model(inputs_embeds=inputs, use_cache=False).logits.sum(), settings)
 
     def packed(self, settings: Settings) -> Callable[[], None]:
-        blueprint, device = Blueprint(self._stage.model, self._stage.lora), cuda.torch_device(settings.device)
-        model = blueprint.build(settings, self._stage.train, 0, device).to(device).train()
+        builder, device = ModelBuilder(self._stage.model, self._stage.lora), cuda.torch_device(settings.device)
+        model = builder.build(settings, self._stage.train, 0, device).to(device).train()
         text = [length - OPENING - 1 for length in self._lengths]
         rows = [([row], [[2] * OPENING + [AUDIO], [3] * tokens]) for row, tokens in enumerate(text)]
-        batch = blueprint.batch(blueprint.blank_clips(ROWS, 320, settings), OPENING, rows, settings)
+        batch = builder.batch(builder.blank_clips(ROWS, 320, settings), OPENING, rows, settings)
         return _one_pass(model, lambda: model(batch.to(device)), settings)
 
 
@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--dtype", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
-    quieten_transformers()
+    silence_transformers()
     if given.dtype:
         kinds = {"ungrouped": 4, "grouped": 2}
         print(json.dumps({name: counts(given.folder, given.dtype, heads) for name, heads in kinds.items()}))

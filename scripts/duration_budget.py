@@ -12,13 +12,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lowres.config import metrics_log
-from lowres.config.run_folder import PLAN_FILE, RunFolder, read_stored
 from lowres.data.audio import SAMPLE_RATE
 from lowres.data.batching import MemoryBudget, Sizes, split_step
 from lowres.data.index import Index
 from lowres.data.order import steps_of
 from lowres.plan.plan import Plan
+from lowres.run import metrics_log
+from lowres.run.folder import PLAN_FILE, RunFolder, read_stored
 
 Batch = list[Sizes]
 DURATIONS: dict[str, Callable[[Batch], int]] = {

@@ -21,21 +21,20 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lowres.config import metrics_log
-from lowres.config.library_environment import library_environment
 from lowres.config.loading import load_profile, load_stage
-from lowres.config.run_folder import PLAN_FILE
 from lowres.config.sizes import format_bytes
-from lowres.engines import cuda
+from lowres.device import cuda
 from lowres.errors import LowresError
 from lowres.launch.configs import prepare_launch
-from lowres.launch.post_mortem import error_line
-from lowres.launch.preflight import require_machine
-from lowres.launch.stages import plan_stages
-from lowres.launch.workers import run_workers
-from lowres.models.pretrained import quieten_transformers
+from lowres.launch.machine.preflight import require_machine
+from lowres.launch.planning import plan_stages
+from lowres.launch.supervision.watchdog import error_line, run_workers
+from lowres.libraries import library_environment
+from lowres.models.pretrained import silence_transformers
 from lowres.plan.hardware import Hardware
 from lowres.plan.plan import Plan
+from lowres.run import metrics_log
+from lowres.run.folder import PLAN_FILE
 from scripts.model_shapes import SHAPES, llama, save_random_model, save_rows, save_stage, whisper
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -107,12 +106,12 @@ def run_lowres(plan: Plan) -> dict:
     launch = prepare_launch(plan, plan.run.path)
     launch.write()
     try:
-        shortage = run_workers(launch)
+        oom = run_workers(launch)
     except LowresError as error:
         if error.exit_code > 128:
             raise
         return failed(error.problem)
-    return failed(f"step {shortage.step}: {shortage.described}") if shortage else measurements(plan)
+    return failed(f"step {oom.step}: {oom.described}") if oom else measurements(plan)
 
 
 def measurements(plan: Plan) -> dict:
@@ -186,7 +185,7 @@ def main() -> None:
     if not gpus and not arguments.toy:
         parser.error("torch sees no GPU; --toy runs on the CPU")
     os.environ.update(library_environment())
-    quieten_transformers()
+    silence_transformers()
     report = {"gpus": gpus, "torch": torch.__version__, "toy": arguments.toy, "cases": []}
     print("| Case | Plan | Predicted | Measured | Reserved | Error | Samples/s | Stock, on one device | Outcome |")
     print("|---" * 9 + "|")

@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from lowres.config.loading import load_profile, load_stage
-from lowres.launch.stages import plan_stages
-from lowres.models.pretrained import quieten_transformers
+from lowres.launch.planning import plan_stages
+from lowres.models.pretrained import silence_transformers
 from lowres.plan.plan import Plan
 from scripts.model_shapes import llama, save_random_model, save_rows, save_stage, whisper
 from tests.support.many_plans import launch_together
@@ -83,7 +83,7 @@ def errors_of(folder: Path, engine: str, cases: int, seed: int) -> list[float]:
 
 
 def main(cases: int = 10, seed: int = 4) -> None:
-    quieten_transformers()
+    silence_transformers()
     os.environ["OMP_NUM_THREADS"] = "1"
     print("| Engine | Runs | Median error | Most under | Most over |\n|---|---|---|---|---|")
     for engine in ENGINES:

@@ -12,13 +12,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from lowres.config import locations
-from lowres.config.library_environment import built_in_kernels_only
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.settings import Settings
 from lowres.config.sizes import format_bytes
-from lowres.launch.stages import plan_on_profiles
-from lowres.models.pretrained import quieten_transformers
+from lowres.files import locations
+from lowres.launch.planning import plan_on_profiles
+from lowres.libraries import built_in_kernels_only
+from lowres.models.pretrained import silence_transformers
 from lowres.plan.explain import micro_batches
 from scripts.model_shapes import SHAPES, save_config, save_stage
 from tests.support.activations import activation_bytes
@@ -59,7 +59,7 @@ def fits(folder: Path) -> None:
 def recipes(folder: Path) -> None:
     profiles = "1x8g", "1x24g", "4x24g", "1x32g-v100", "2x32g-v100"
     print(f"| Stage | Trains | {' | '.join(f'`{name}`' for name in profiles)} |\n" + "|---" * (2 + len(profiles)) + "|")
-    quieten_transformers()
+    silence_transformers()
     for stage in (
         path for name in ("ltu-as", "ltu") for path in sorted(locations.shipped("recipes").glob(f"{name}/stage*"))
     ):
@@ -82,7 +82,7 @@ def int8(folder: Path) -> None:
         return plan["memory"]["parts"]["activations"]
 
     names = "int8", "nf4"
-    quieten_transformers()
+    silence_transformers()
     with built_in_kernels_only():
         measured = list(activation_bytes(folder, Settings(device="cpu"), names))
     rows = {"Planned": list(map(planned, names)), "Measured": measured}

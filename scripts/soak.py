@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from lowres.models.pretrained import quieten_transformers
+from lowres.models.pretrained import silence_transformers
 from tests.support import tiny
 from tests.support.project import Project, final_weights, log_lines, set_flags
 from tests.support.running import Running, are_gone
@@ -104,7 +104,7 @@ def soak(project: Project, kills: int, seed: int) -> bool:
 
 
 def main(kills: int = 20, seed: int = 0) -> None:
-    quieten_transformers()
+    silence_transformers()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -10,12 +10,12 @@ import torch
 import transformers as hf
 
 from lowres.config.settings import Settings
-from lowres.engines import cuda
-from lowres.engines.precision import TORCH_DTYPES, autocast
+from lowres.device import cuda
+from lowres.device.precision import TORCH_DTYPES, autocast
 from lowres.models.packing.attention import Packing
 from lowres.models.packing.rows import pack
-from lowres.tasks.audio_llm import AudioLlmTask
-from lowres.train.caching import fill_cache
+from lowres.tasks.audio_llm.task import AudioLlmTask
+from lowres.train.cache_filling import fill_cache
 from lowres.train.reporting import Reporter
 from scripts import count_kernels
 from tests.support import oracle
@@ -131,7 +131,7 @@ def _slowly_in_half_precision(build, device):
 @pytest.mark.parametrize("window", ["full", "trim"])
 def test_the_cache_is_filled_in_batches_that_shrink_to_fit(project, monkeypatch, capsys, window):
     plan = project.plan(project.stage(model={"encoder_window": window}), **gpu_profile())
-    engine = SimpleNamespace(rank=0, device=GPU, total_of_ranks=lambda count: count)
+    engine = SimpleNamespace(rank=0, device=GPU, all_reduce_sum=lambda count: count)
 
     def filled(folder, cap=None):
         monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / folder))

@@ -6,7 +6,7 @@ from itertools import groupby, islice, pairwise
 
 import numpy as np
 
-from lowres.data.batching import Kinship, MemoryBudget, split_step
+from lowres.data.batching import MemoryBudget, SharedPrefix, split_step
 from lowres.data.order import shuffled_steps
 
 
@@ -45,11 +45,13 @@ def test_a_packed_micro_batch_pays_for_each_clip_once():
         room, ranks = chance.randint(60, 300), chance.randint(1, 4)
         budget = MemoryBudget(room_bytes=room, grid=[[0, 50], [1, 9]], example_bytes=[1, 9, 51, 59], padded=False)
         clips = [chance.randint(1, 50) for _ in range(chance.randint(1, 12))]
-        kin = [Kinship(chance.randrange(len(clips)), (0, chance.randint(1, 9))) for _ in range(40)]
-        shares = split_step([(clips[clip], text) for clip, (_, text) in kin], ranks, 64, budget, kin)
+        prefixes = [SharedPrefix(chance.randrange(len(clips)), (0, chance.randint(1, 9))) for _ in range(40)]
+        shares = split_step([(clips[clip], text) for clip, (_, text) in prefixes], ranks, 64, budget, prefixes)
 
-        def cost(part, clips=clips, kin=kin):
-            return sum(clips[clip] for clip in {kin[at].family for at in part}) + sum(kin[at].rest[1] for at in part)
+        def cost(part, clips=clips, prefixes=prefixes):
+            return sum(clips[clip] for clip in {prefixes[at].family for at in part}) + sum(
+                prefixes[at].rest[1] for at in part
+            )
 
         assert sorted(at for share in shares for part in share for at in part) == list(range(40))
         assert all(shares), "a rank is idle"

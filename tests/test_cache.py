@@ -12,13 +12,13 @@ import pytest
 import soundfile
 import torch
 
-from lowres.config import locations
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
 from lowres.data.audio import Clip
 from lowres.data.shards import ABANDONED_SECONDS, Shards
-from lowres.launch.cache_room import cache_shortfall
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.files import locations
+from lowres.launch.machine.preflight import cache_shortfall
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from tests.support import oracle, tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import final_weights, log_lines

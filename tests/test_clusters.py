@@ -13,10 +13,11 @@ import torch
 from accelerate.utils.other import get_free_port
 
 from lowres.config.loading import load_profile
-from lowres.config.nodes import Place, find_place
 from lowres.config.slurm import seconds_of
 from lowres.errors import LowresError
-from lowres.launch.slurm import sbatch_script
+from lowres.launch.cluster.placement import find_address
+from lowres.launch.cluster.slurm import sbatch_script
+from lowres.launch.configs import NodeAddress
 from tests.support.many_plans import launch_together
 from tests.support.project import final_weights, log_lines, set_flags
 from tests.support.running import Running
@@ -77,18 +78,18 @@ def slurm(tmp_path, monkeypatch):
 
 
 def test_a_node_finds_its_place(slurm, monkeypatch):
-    assert find_place(2, 1, "gpu01:1234") == Place(1, "gpu01", 1234)
+    assert find_address(2, 1, "gpu01:1234") == NodeAddress(1, "gpu01", 1234)
     mistakes = {(2, None, "a"): "its place", (2, 1, None): "its place", (2, 2, "a"): "0 to 1", (1, 1, None): "several"}
     for arguments, expected in (mistakes | {(2, 0, "a b"): "cannot be", (2, 0, "a:99999"): "cannot be"}).items():
         with pytest.raises(LowresError, match=expected):
-            find_place(*arguments)
+            find_address(*arguments)
     slurm("scontrol", "gpu07\nNodeAddr=10.0.0.7")
     for name, value in {"JOB_NODELIST": "gpu[07-08]", "JOB_ID": "5", "NODEID": "1"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     with pytest.raises(LowresError, match="srun"):  # the batch script itself, on one node
-        find_place(2, None, None)
+        find_address(2, None, None)
     monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
-    assert find_place(2, None, None) == Place(1, "10.0.0.7", 20_005)
+    assert find_address(2, None, None) == NodeAddress(1, "10.0.0.7", 20_005)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import torch
 
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.settings import Settings
-from lowres.engines.precision import autocast
+from lowres.device.precision import autocast
 from lowres.errors import LowresError
-from lowres.launch.findings import about_compiler
-from lowres.launch.preflight import require_room
-from lowres.tasks.audio_llm import AudioLlmTask
-from lowres.train.loading import in_background
+from lowres.launch.machine.checks import check_compiler
+from lowres.launch.machine.preflight import require_room
+from lowres.tasks.audio_llm.task import AudioLlmTask
+from lowres.train.dataloader import in_background
 from scripts.model_shapes import llama, save_random_model
 from tests.support.against_plain_loop import distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
@@ -90,10 +90,10 @@ def test_it_is_off_by_default_and_says_where_it_cannot_be_had(project, monkeypat
         assert any(note.startswith("`compile` is off") for note in plan.notes)
     with pytest.raises(LowresError, match="cannot go with `compile`"):
         load_profile("cpu", ["profile.compile=true", "profile.selective_checkpointing=true"])
-    assert about_compiler("cpu").level == "ok"
+    assert check_compiler("cpu").level == "ok"
     with monkeypatch.context() as patch:
         patch.setattr("sysconfig.get_path", lambda _: project.folder)
-        assert "needs Python.h" in about_compiler("cpu").text
+        assert "needs Python.h" in check_compiler("cpu").text
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(LowresError, match="needs no-such-compiler"):
         require_room(project.plan(stage, compile=True), print)

@@ -10,10 +10,10 @@ from deepspeed.runtime.config import DeepSpeedConfig
 
 from lowres.config.gpus import find_gpu
 from lowres.config.loading import load_profile
-from lowres.engines import cuda
+from lowres.device import cuda
 from lowres.errors import LowresError
 from lowres.launch.configs import prepare_launch
-from lowres.launch.preflight import require_machine
+from lowres.launch.machine.preflight import require_machine
 
 MAIN = {"1x48g": (1, "bf16"), "4x24g": (4, "bf16"), "2x32g-v100": (2, "fp16"), "1x80g": (1, "bf16")}
 

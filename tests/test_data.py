@@ -11,7 +11,7 @@ import soundfile
 from lowres.config.settings import Settings
 from lowres.data.index import Index
 from lowres.errors import LowresError
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from tests.support.tiny import tone, write_rows
 
 GOOD = {"audio": "short.wav", "prompt": "Pitch?", "response": "low"}
@@ -85,7 +85,7 @@ def test_truncation_cuts_to_the_limits_and_adds_no_end_token(plan_rows):
     (example,) = examples(plan)
     assert (example["samples"], example["context"] + example["targets"]) == (16_000, 30)
     assert task.collate([example], Settings(device="cpu")).clips.samples == [16_000]
-    assert example["pieces"][-1][-1] not in task.blueprint.chat.stop_ids
+    assert example["pieces"][-1][-1] not in task.builder.chat.stop_ids
     assert any("1 row is too long and will be truncated" in note for note in plan.notes)
 
 

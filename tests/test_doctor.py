@@ -7,12 +7,12 @@ import traceback
 
 import pytest
 
-from lowres.config import locations
 from lowres.config.loading import known_profiles, load_profile
-from lowres.engines import nvidia_driver
+from lowres.device import nvidia_driver
 from lowres.errors import LowresError
-from lowres.launch.post_mortem import error_line
-from lowres.launch.training_check.checking import ways_to_check
+from lowres.files import locations
+from lowres.launch.machine.training_check import ways_to_check
+from lowres.launch.supervision.watchdog import error_line
 from tests.support.broken_cuda import ILLEGAL_ACCESS, broken_workers
 from tests.support.selection import slow
 

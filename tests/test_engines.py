@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lowres.config.loading import load_profile, load_stage
-from lowres.plan.planner import Planner
+from lowres.launch.planning import make_planner
 from tests.support.against_plain_loop import distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines, profile_overrides
@@ -146,7 +146,7 @@ def trained(tmp_path_factory, assets, request):
         settings = {"optimizer": "sgd", "micro_batch_size": 2, **ENGINES[case.engine], **case.settings}
         source = load_profile("cpu", profile_overrides(**settings))
         stage = load_stage(project.stage(name, **changes)).stage
-        return Planner(stage, source.profile.tuning, parent, no_data=False).plan(source)
+        return make_planner(stage, source.profile.tuning, parent, no_data=False).plan(source)
 
     @cache
     def launch(group):

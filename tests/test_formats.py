@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import save_file
 
 import lowres
-from lowres.config.checkpoints import Checkpoint
 from lowres.config.loading import load_profile, load_stage
-from lowres.config.run_folder import RunFolder, read_stored
 from lowres.data.shards import Shards
 from lowres.errors import LowresError
-from lowres.launch.stages import plan_stages
+from lowres.launch.planning import plan_stages
 from lowres.plan.plan import Plan
-from lowres.train.checkpoints import Saved
+from lowres.run.checkpoints import Checkpoint
+from lowres.run.folder import RunFolder, read_stored
+from lowres.train.checkpoints import OpenCheckpoint
 from tests.support import tiny
 from tests.support.project import REPOSITORY, Project
 
@@ -74,7 +74,7 @@ def test_a_checkpoint_still_opens(tmp_path):
     tensors = bytes.fromhex((checkpoint.path / "tensors-0.hex").read_text())
     (checkpoint.path / "tensors-0.safetensors").write_bytes(tensors)
     checkpoint.verify()
-    saved = Saved(checkpoint)
+    saved = OpenCheckpoint(checkpoint)
     assert (saved.state.progress.step, saved.state.counters.optimizer_steps) == (3, 2)
     assert saved.tensor("projector.output.bias", "exp_avg").tolist() == [2, -1]
 

@@ -11,23 +11,23 @@ import torch
 from pyarrow import feather
 from safetensors.torch import load_file
 
-from lowres.config import metrics_log
-from lowres.config.checkpoints import Progress, latest_state, newest_first
-from lowres.config.run_folder import RunFolder
 from lowres.data import index
 from lowres.data.batching import Limits
-from lowres.engines.meter import CpuMeter
-from lowres.engines.selection import join
+from lowres.device.meters import CpuMeter
+from lowres.engines.registry import join
 from lowres.errors import LowresError
 from lowres.plan.plan import PlannedData
+from lowres.run import metrics_log
+from lowres.run.checkpoints import Progress, latest_state, newest_first
+from lowres.run.folder import RunFolder
 from lowres.train.checkpoints import find_saved, restore_optimizer
 from lowres.train.control import Control
 from lowres.train.job import Job
-from lowres.train.leaks import fragmentation_warning
 from lowres.train.loop import train
+from lowres.train.memory_warnings import fragmentation_warning
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
-from lowres.train.schedule import learning_rate
+from lowres.train.step import learning_rate
 from lowres.train.weights import save_final
 from tests.support.project import log_lines
 
@@ -76,7 +76,9 @@ def fit(project):
         stage = project.stage(**{"max_steps": 30, "schedule": "constant"} | stage)
         plan = project.plan(stage, dtype=dtype, optimizer=optimizer, packing=False, micro_batch_size=2)
         feather.write_feather(pa.table({"x": [-1.0, 1.0]}), project.folder / "points.arrow", "uncompressed")
-        data = PlannedData(index=str(index.store([index.Part(str(project.folder / "points.arrow"), "")])), examples=2)
+        data = PlannedData(
+            index=str(index.store([index.IndexPart(str(project.folder / "points.arrow"), "")])), examples=2
+        )
         plan = plan.model_copy(update={"train_data": data})
         engine = join(plan)
         meter = CpuMeter(cap=2**30)

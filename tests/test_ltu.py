@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.settings import Settings
 from lowres.errors import LowresError
-from lowres.launch.stages import plan_stages
+from lowres.launch.planning import plan_stages
 from lowres.models.encoders.cav_mae import fbank
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from scripts.model_shapes import SHAPES, save_config
 from tests.support import ltu_reference, tiny
 from tests.support.project import REPOSITORY, final_weights

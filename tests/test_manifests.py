@@ -21,7 +21,7 @@ from lowres.errors import LowresError
 from lowres.models.chat import AUDIO, ChatFormat
 from lowres.models.chat_template import read_chat_spec
 from lowres.models.pretrained import Pretrained
-from lowres.tasks.audio_llm_data import TextRules, check_split
+from lowres.tasks.audio_llm.tokenization import TextRules, check_split
 from tests.support.manifests import PROMPT, conversation, cut, in_every_format, lines
 from tests.support.project import REPOSITORY
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lowres.engines.meter import CpuMeter
+from lowres.device.meters import CpuMeter
 from tests.support.many_plans import launch_together
 from tests.support.project import final_weights, log_lines
 

@@ -14,7 +14,7 @@ from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError
 from lowres.models.encoders.registry import find_encoder
 from lowres.models.encoders.wav2vec2 import Wav2Vec2
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from lowres.train.weights import write_final
 from tests.support import oracle, tiny
 
@@ -52,8 +52,8 @@ def test_every_waveform_encoder_gives_its_stock_frames(tmp_path, model_type):
 @pytest.mark.parametrize("encoder", ["whisper", "wav2vec2"])
 def test_a_clip_of_a_few_samples_still_makes_a_token(project, encoder):
     task, model = build(project, {"encoder_cache": False}, encoder=encoder, model={"encoder_window": "trim"})
-    clips = task.blueprint.heard([tiny.tone(0.001)])
-    batch = task.blueprint.batch(clips, 0, [([0], [task.blueprint.chat.question(""), [5]])], Settings(device="cpu"))
+    clips = task.builder.heard([tiny.tone(0.001)])
+    batch = task.builder.batch(clips, 0, [([0], [task.builder.chat.question(""), [5]])], Settings(device="cpu"))
     assert len(batch.audio_places) == 1
     assert task.loss(model, batch).isfinite()
 

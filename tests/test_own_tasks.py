@@ -10,11 +10,11 @@ import transformers as hf
 
 import lowres
 from lowres.config.loading import load_stage
-from lowres.config.rank_status import FOLDER_VARIABLE
-from lowres.config.script_settings import SETTINGS_VARIABLE, trainer_keywords
 from lowres.config.settings import Settings
 from lowres.errors import LowresError
 from lowres.launch.task_check import checked_rules
+from lowres.launch.trainer_arguments import SETTINGS_VARIABLE, trainer_keywords
+from lowres.run.rank_status import FOLDER_VARIABLE
 from tests.support import trainer_script
 from tests.support.project import REPOSITORY, final_weights, log_lines, set_flags
 
@@ -85,7 +85,9 @@ LOGITS = 'model(batch["frames"])'
     ],
 )
 def test_the_contract_check_names_a_mistake(project, edits, expected):
-    problems = [breach.problem for _, breach in checked_rules(load_stage(own_stage(project, *edits))) if breach]
+    problems = [
+        violation.problem for _, violation in checked_rules(load_stage(own_stage(project, *edits))) if violation
+    ]
     assert any(re.search(expected, problem) for problem in problems), problems
 
 

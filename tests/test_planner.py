@@ -11,9 +11,9 @@ import soundfile
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.sizes import GIB
 from lowres.data.batching import split_step
+from lowres.launch.planning import make_planner
 from lowres.plan.explain import describe
-from lowres.plan.planner import Planner
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from scripts.model_shapes import SHAPES, save_config, save_stage
 from tests.support import tiny
 from tests.support.project import profile_overrides, set_flags
@@ -28,7 +28,7 @@ def plan(tmp_path_factory):
         models = [save_config(folder / name, SHAPES[name]) for name in ("whisper-large-v1", llm)]
         data = {"train": "unread.jsonl", "max_seconds": 10, "max_tokens": 108}
         file = save_stage(folder / "stage.yaml", *models, data=data, batch_size=256)
-        return Planner(load_stage(file, assignments, need_data=False).stage, tuning, None, no_data=True)
+        return make_planner(load_stage(file, assignments, need_data=False).stage, tuning, None, no_data=True)
 
     def plan(profile, llm="Vicuna-7B", assignments=(), **settings):
         source = load_profile(profile, [*profile_overrides(**settings), *assignments])

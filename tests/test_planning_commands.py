@@ -11,7 +11,7 @@ from lowres.cli.app import app
 from lowres.config.gpus import Gpu
 from lowres.config.loading import known_profiles, load_profile
 from lowres.config.sizes import GIB
-from lowres.engines import cuda
+from lowres.device import cuda
 from lowres.errors import LowresError
 from scripts.model_shapes import SHAPES, llama, save_config
 from tests.support.project import REPOSITORY

@@ -12,12 +12,12 @@ import pytest
 from lowres.config.gpus import find_gpu
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.sizes import GIB
-from lowres.engines import cuda
+from lowres.device import cuda
 from lowres.errors import LowresError
-from lowres.launch import findings
-from lowres.launch.findings import about_host_memory, about_library
-from lowres.launch.preflight import require_machine, require_room
-from lowres.launch.stages import plan_stages
+from lowres.launch.machine import checks
+from lowres.launch.machine.checks import check_host_memory, check_library
+from lowres.launch.machine.preflight import require_machine, require_room
+from lowres.launch.planning import plan_stages
 from scripts.model_shapes import SHAPES, save_config
 from tests.support.project import profile_overrides
 
@@ -85,16 +85,16 @@ def test_eight_ranks_of_13b_are_weighed_against_64_gb_of_host_memory(project, mo
     source = load_profile("4x24g", profile_overrides(devices=8, zero_stage=3, offload=offload, quantization="none"))
     (planned,) = plan_stages([load_stage(project.stage(llm=llm))], source, rehearse=False, dry_run=True, no_data=True)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * 10**9))
-    monkeypatch.setattr(findings, "_CGROUP_LIMITS", ())
+    monkeypatch.setattr(checks, "_CGROUP_LIMITS", ())
     notes = []
     require_room(planned.plan, notes.append)
     assert any("host memory" in note and "-9" in note for note in notes) == warned
 
 
 def test_host_memory_and_libraries():
-    assert "-9" in about_host_memory(2**50).fix
-    assert about_host_memory(1).level == "ok"
-    assert about_library("no_such_library").fix == "pip install no_such_library"
+    assert "-9" in check_host_memory(2**50).fix
+    assert check_host_memory(1).level == "ok"
+    assert check_library("no_such_library").fix == "pip install no_such_library"
 
 
 def test_doctor_lists_each_finding_with_its_fix(project):

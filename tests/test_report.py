@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lowres.config.run_folder import RunFolder
 from lowres.report.history import histories
 from lowres.report.page import render
-from lowres.train.tracking import Trackers
+from lowres.run.folder import RunFolder
+from lowres.train.trackers import Trackers
 from tests.support import tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import REPOSITORY, Project, log_lines

@@ -7,11 +7,11 @@ import shutil
 import pytest
 import torch
 
-from lowres.config.checkpoints import latest_state
 from lowres.config.loading import load_profile, load_stage
-from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
-from lowres.launch.stages import plan_stages
+from lowres.launch.planning import plan_stages
+from lowres.run.checkpoints import latest_state
+from lowres.run.folder import RunFolder
 from tests.support import oracle, tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines

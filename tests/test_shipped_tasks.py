@@ -9,10 +9,10 @@ import torch
 import transformers as hf
 
 from lowres.config.loading import load_profile, load_stage
-from lowres.engines.meter import CpuMeter
+from lowres.device.meters import CpuMeter
 from lowres.errors import LowresError
 from lowres.launch.configs import prepare_launch
-from lowres.launch.stages import plan_stages
+from lowres.launch.planning import plan_stages
 from lowres.launch.task_check import checked_rules
 from lowres.train.control import Control
 from lowres.train.stage_run import run
@@ -132,7 +132,7 @@ def test_flow_learns_and_its_live_memory_stays_flat(runs):
 
 
 def test_flows_noise_belongs_to_the_example_and_the_step(project):
-    from lowres.tasks.selection import open_task
+    from lowres.tasks.registry import open_task
 
     task = open_task(load_stage(stage(project, "flow")).stage)
     first, second = task.read("train").index.take(np.arange(2))

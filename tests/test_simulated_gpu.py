@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from lowres.config.library_environment import library_environment
-from lowres.engines import cuda
+from lowres.device import cuda
+from lowres.libraries import library_environment
 from tests.support.project import REPOSITORY
 
 

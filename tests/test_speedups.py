@@ -11,16 +11,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
-from lowres.engines.meter import CpuMeter
-from lowres.engines.precision import autocast
+from lowres.device.meters import CpuMeter
+from lowres.device.precision import autocast
 from lowres.models.chunked_head import CHUNK, ChunkedHead
 from lowres.models.llm import LEAN_FAMILIES
+from lowres.models.lora import by_stored_name
 from lowres.models.packing import attention
 from lowres.models.packing.rows import pack
-from lowres.models.tensor_names import by_stored_name
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from lowres.tasks.protocol import MainThreadOnlyError
-from lowres.train.loading import in_background
+from lowres.train.dataloader import in_background
 from tests.support import oracle, tiny
 from tests.support.activations import activation_bytes
 from tests.support.packed_rows import assert_rows_attend_alone, random_rows

@@ -3,10 +3,10 @@
 import pytest
 
 from lowres.config.loading import load_profile, load_stage
-from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
-from lowres.launch.sequence import check_sequence
-from lowres.launch.stages import plan_stages
+from lowres.launch.planning import plan_stages
+from lowres.launch.stage_order import check_sequence
+from lowres.run.folder import RunFolder
 
 
 def two_stages(project, second, first=None):

@@ -8,10 +8,10 @@ import psutil
 import pytest
 import torch
 
-from lowres.config.checkpoints import newest_first
-from lowres.config.rank_status import RankStatus
 from lowres.errors import LowresError
-from lowres.launch.post_mortem import verdict
+from lowres.launch.supervision.watchdog import verdict
+from lowres.run.checkpoints import newest_first
+from lowres.run.rank_status import RankStatus
 from tests.support import tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import final_weights, log_lines, set_flags

@@ -6,13 +6,13 @@ import torch
 from lowres.config.gpus import find_gpu
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
-from lowres.engines.meter import CpuMeter
-from lowres.engines.precision import autocast
-from lowres.engines.replicated import share_gradient_buffer
-from lowres.plan.forecast import Forecaster
-from lowres.plan.trace.hollow import UntraceableError
-from lowres.plan.trace.skeleton import Skeleton
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.device.meters import CpuMeter
+from lowres.device.precision import autocast
+from lowres.engines.replicated.engine import share_gradient_buffer
+from lowres.plan.trace.fake_tensor import UntraceableError
+from lowres.plan.trace.meta_model import MetaModel
+from lowres.plan.trace_cache import TraceCache
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from scripts.model_shapes import llama, save_random_model, save_rows, save_stage, whisper
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -59,7 +59,7 @@ def task_with(tmp_path_factory):
 )
 def test_a_trace_gives_the_peak_of_the_real_pass(task_with, encoder, changes):
     task, settings = task_with(encoder), Settings(device="cpu", **changes)
-    forecaster = Forecaster(task)
+    traces = TraceCache(task)
     meter = CpuMeter(cap=None)
     model = task.build(settings, CPU).train()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -70,10 +70,10 @@ def test_a_trace_gives_the_peak_of_the_real_pass(task_with, encoder, changes):
             loss = task.loss(model, batch)
         loss.backward()
 
-    assert forecaster.trace("training", settings, None, SIZES, 4).peak_bytes == pytest.approx(
+    assert traces.trace("training", settings, None, SIZES, 4).peak_bytes == pytest.approx(
         real.peak - real.before, rel=0.03
     )
-    inventory = forecaster.inventory(settings)
+    inventory = traces.inventory(settings)
     stored = inventory.frozen_bytes + inventory.unshardable_bytes + 4 * inventory.trainable + gradients.nbytes
     # Each real tensor is rounded up to 512 bytes, and NF4 keeps two small tables for each layer.
     assert stored == pytest.approx(real.before, rel=0.1 if settings.quantization == "nf4" else 0.03)
@@ -85,7 +85,7 @@ def test_folded_layers_give_the_peak_and_the_work_of_all(task_with, share, kind)
     task, settings = task_with(), Settings(device="cuda", dtype="bf16", gradient_checkpointing=share, packing=True)
     settings = settings.changed(selective_checkpointing=share == 0.5)
     folded, whole = (
-        Skeleton(task.build(settings, META), fold=fold).trace(
+        MetaModel(task.build(settings, META), fold=fold).trace(
             lambda: task.dummy_batch(SIZES, 4, settings),
             getattr(task, kind),
             settings,
@@ -100,11 +100,11 @@ def test_folded_layers_give_the_peak_and_the_work_of_all(task_with, share, kind)
 
 
 def test_grouped_heads_make_attention_quadratic_only_when_padded_on_old_cards(task_with):
-    forecaster, settings = Forecaster(task_with()), Settings(device="cuda", dtype="fp16")
+    traces, settings = TraceCache(task_with()), Settings(device="cuda", dtype="fp16")
 
     def growth(gpu, settings=settings):
         short, long = (
-            forecaster.trace("training", settings, find_gpu(gpu), (320, 0, tokens, 1), 1) for tokens in (1000, 2000)
+            traces.trace("training", settings, find_gpu(gpu), (320, 0, tokens, 1), 1) for tokens in (1000, 2000)
         )
         return long.peak_bytes / short.peak_bytes
 
@@ -115,8 +115,8 @@ def test_grouped_heads_make_attention_quadratic_only_when_padded_on_old_cards(ta
 
 def trace_function(forward, gpu=None):
     model = torch.nn.Linear(256, 256, bias=False, device="meta")
-    skeleton, settings = Skeleton(model), Settings(device="cpu")
-    return skeleton.trace(
+    meta_model, settings = MetaModel(model), Settings(device="cpu")
+    return meta_model.trace(
         lambda: torch.zeros(1024, 256), forward, settings, gpu, autocast_to="fp32", gradients="buffered"
     )
 

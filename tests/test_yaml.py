@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from lowres.config import locations
 from lowres.config.loading import known_profiles, load_profile, load_stage
 from lowres.config.profile import Profile
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError
+from lowres.files import locations
 
 STAGE = """\
 model:

@@ -20,8 +20,8 @@ from lowres.cli.output import say
 from lowres.cli.report import report
 from lowres.cli.run import run
 from lowres.cli.schema import schema
-from lowres.config.library_environment import built_in_kernels_only
 from lowres.errors import LowresError
+from lowres.libraries import built_in_kernels_only
 from lowres.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

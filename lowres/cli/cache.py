@@ -6,10 +6,10 @@ from pathlib import Path
 
 import typer
 
-from lowres.config import locations
 from lowres.config.sizes import format_bytes
 from lowres.data.shards import Shards
 from lowres.errors import LowresError, counted
+from lowres.files import locations
 
 app = typer.Typer(help="The encoder cache.", no_args_is_help=True)
 

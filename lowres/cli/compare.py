@@ -10,8 +10,8 @@ from lowres.cli.output import note, print_table
 from lowres.config.loading import ProfileFile, known_profiles, load_profile, load_stage
 from lowres.config.sizes import format_bytes
 from lowres.errors import LowresError
-from lowres.launch.fetching import go_offline_if_fetched
-from lowres.launch.stages import plan_on_profiles
+from lowres.launch.fetch import go_offline_if_fetched
+from lowres.launch.planning import plan_on_profiles
 from lowres.plan.explain import micro_batches
 from lowres.plan.plan import Plan
 

@@ -13,17 +13,17 @@ import typer
 from lowres.cli.options import Assignments
 from lowres.cli.output import note
 from lowres.config.loading import load_stage
-from lowres.config.locations import shown
 from lowres.config.stage import Stage
-from lowres.data.checking import OWN_FORMAT, CheckedData
+from lowres.data.checking import TASK_FORMAT, CheckedData
 from lowres.data.order import epoch_length
 from lowres.data.statistics import Statistics, in_both, note_on_overlap, statistics
 from lowres.errors import counted
-from lowres.launch.fetching import go_offline_if_fetched
-from lowres.tasks.audio_llm_data import check_split
-from lowres.tasks.own.data import read_examples
-from lowres.tasks.own.finding import blaming_task, make_task
-from lowres.tasks.text_rules_cache import text_rules
+from lowres.files.locations import shown
+from lowres.launch.fetch import go_offline_if_fetched
+from lowres.tasks.audio_llm.text_rules_cache import text_rules
+from lowres.tasks.audio_llm.tokenization import check_split
+from lowres.tasks.user.data import read_examples
+from lowres.tasks.user.loading import locating_task_errors, make_task
 
 app = typer.Typer(help="A stage's data.", no_args_is_help=True)
 _BAR_WIDTH = 40
@@ -39,7 +39,7 @@ def check(
     file = load_stage(stage, assignments or ())
     go_offline_if_fetched([file.stage], note)
     spec = file.stage.data
-    with file.document.locating_errors(), blaming_task(file.stage):
+    with file.document.locating_errors(), locating_task_errors(file.stage):
         read, notes = _reader(file.stage)
         splits = {name: read(name) for name in ("train", "eval") if getattr(spec, name)}
     shared = in_both(splits["train"].index, splits["eval"].index) if spec.eval else []
@@ -87,7 +87,7 @@ def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:
 
 
 def _described(name: str, data: CheckedData, found: Statistics) -> Iterator[str]:
-    heard = data.manifests[0].format != OWN_FORMAT
+    heard = data.manifests[0].format != TASK_FORMAT
     yield f"data.{name}: {counted(found.rows, 'usable row')}" + f", with {_duration(found.seconds)} of audio" * heard
     for manifest, weight in zip(data.manifests, data.weights, strict=True):
         weighted = f", weight {weight:g}" if weight != 1 else ""

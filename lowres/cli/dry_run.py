@@ -4,22 +4,21 @@ import json
 from pathlib import Path
 
 from lowres.cli.output import note
-from lowres.config.locations import absolute, shown
-from lowres.config.nodes import Place
-from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
-from lowres.launch.cache_room import cache_shortfall
-from lowres.launch.configs import prepare_launch, scratch_folder
-from lowres.launch.stages import PlannedStage
+from lowres.files.locations import absolute, shown
+from lowres.launch.configs import NodeAddress, prepare_launch, scratch_folder
+from lowres.launch.machine.preflight import cache_shortfall
+from lowres.launch.planning import PlannedStage
+from lowres.run.folder import RunFolder
 
 
-def show_plans(planned: list[PlannedStage], dump: Path | None, place: Place, *, as_json: bool) -> None:
+def show_plans(planned: list[PlannedStage], dump: Path | None, address: NodeAddress, *, as_json: bool) -> None:
     for stage in planned:
         folder = _dump_folder(stage, planned, dump)
         if RunFolder(folder).metrics.exists():
             problem = f"{shown(folder)} holds a run, whose configs would be lost"
             raise LowresError(problem, fix="give --dump another folder")
-        prepared = prepare_launch(stage.plan, folder, place)
+        prepared = prepare_launch(stage.plan, folder, address)
         prepared.write()
         if as_json:
             print(json.dumps(stage.plan.model_dump()), flush=True)

@@ -9,11 +9,11 @@ import typer
 from lowres.cli.output import print_table
 from lowres.config.gpus import find_gpu
 from lowres.config.loading import model_name_or_folder
-from lowres.config.locations import absolute
 from lowres.config.settings import Dtype, Quantization, Settings, ZeroStage, conflict
 from lowres.config.sizes import format_bytes
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError
+from lowres.files.locations import absolute
 
 
 def estimate(
@@ -52,10 +52,10 @@ def estimate(
     lora = LoraSpec(rank=lora_rank, dropout=lora_dropout, targets=targets or None) if lora_rank else None
     name = model_name_or_folder(model, absolute("."))
 
-    from lowres.models.pretrained import quieten_transformers
+    from lowres.models.pretrained import silence_transformers
     from lowres.plan.estimate import estimate_step
 
-    quieten_transformers()
+    silence_transformers()
     result = estimate_step(name, seq_len, settings, "fp32" if autocast == "none" else autocast, lora, card)
     if as_json:
         print(json.dumps(asdict(result)))

@@ -10,14 +10,13 @@ import typer
 
 from lowres.cli.options import Assignments, Run, Trusted
 from lowres.cli.output import note, print_table, say
-from lowres.config import metrics_log
-from lowres.config.exports import require_trust
-from lowres.config.locations import absolute, shown
-from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
-from lowres.launch.crew import Crew
-from lowres.launch.evaluating import plan_evaluation
-from lowres.launch.supervisor import supervise
+from lowres.files.locations import absolute, shown
+from lowres.launch.evaluation import plan_evaluation
+from lowres.launch.supervision.supervisor import supervise
+from lowres.run import metrics_log
+from lowres.run.exports import require_trust
+from lowres.run.folder import RunFolder
 
 
 def evaluate(
@@ -40,7 +39,7 @@ def evaluate(
         saved = absolute(predictions or folder.predictions(0).with_name(f"{name}.jsonl"))
         if any(saved == Path(source.path) for source in plan.stage.data.sources("eval")):
             raise LowresError("that is the data itself", where=shown(saved), fix="give --predictions another file")
-        supervise(plan, say, Crew())
+        supervise(plan, say)
         metrics = metrics_log.events(plan.run.metrics, "eval")[-1]["metrics"]
         if as_json:
             print(json.dumps(metrics), flush=True)

@@ -9,9 +9,9 @@ import typer
 
 from lowres.cli.options import Run, Trusted
 from lowres.cli.output import note
-from lowres.config.exports import find_trained
-from lowres.config.locations import absolute, shown
 from lowres.errors import ExitCode, LowresError
+from lowres.files.locations import absolute, shown
+from lowres.run.exports import find_trained
 
 
 def export(
@@ -28,10 +28,10 @@ def export(
 
     from safetensors import SafetensorError
 
-    from lowres.models.pretrained import quieten_transformers
-    from lowres.tasks import export as exporting
+    from lowres.inference import export as exporting
+    from lowres.models.pretrained import silence_transformers
 
-    quieten_transformers()
+    silence_transformers()
     partial = folder.with_name(f"{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         partial.mkdir(parents=True)

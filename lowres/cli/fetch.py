@@ -3,8 +3,8 @@
 from lowres.cli.options import Assignments, Stages
 from lowres.cli.output import say
 from lowres.config.loading import load_stage
-from lowres.config.locations import shown
-from lowres.launch.fetching import fetch_stage
+from lowres.files.locations import shown
+from lowres.launch.fetch import fetch_stage
 
 
 def fetch(stages: Stages, assignments: Assignments = None) -> None:

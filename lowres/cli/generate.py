@@ -8,10 +8,10 @@ import typer
 
 from lowres.cli.options import Run, Trusted
 from lowres.cli.output import note
-from lowres.config.exports import find_trained
-from lowres.config.locations import shown
 from lowres.data.audio import whole
 from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.run.exports import find_trained
 
 
 def generate(
@@ -28,14 +28,14 @@ def generate(
         raise LowresError("the stage has no `data.prompt` to use", fix='pass --prompt TEXT, or --prompt "" for none')
     lengths = [whole(clip).samples for clip in audio]
 
-    from lowres.models.blueprint import Blueprint
-    from lowres.models.pretrained import quieten_transformers
-    from lowres.tasks.trained import TrainedModel, require_audible, settings_for
+    from lowres.inference.model import TrainedModel, require_audible, settings_for
+    from lowres.models.model_builder import ModelBuilder
+    from lowres.models.pretrained import silence_transformers
 
-    quieten_transformers()
-    blueprint = Blueprint.of(record)
+    silence_transformers()
+    builder = ModelBuilder.of(record)
     for clip, samples in zip(audio, lengths, strict=True):
-        require_audible(samples, blueprint, shown(clip), note)
+        require_audible(samples, builder, shown(clip), note)
     warnings.filterwarnings("ignore", ".*so it is cut")  # said already
     model = TrainedModel(record, weights, settings_for(record, note, cpu=cpu))
     for clip in audio:

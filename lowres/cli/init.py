@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from lowres.cli.output import say
-from lowres.config import locations
 from lowres.errors import LowresError, first_few, suggest
+from lowres.files import locations
 
 
 def _recipes() -> dict[str, Path]:

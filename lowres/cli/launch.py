@@ -10,22 +10,23 @@ from lowres.cli.dry_run import show_plans
 from lowres.cli.options import Assignments, Cpu, MainNode, NoData, NodeRank, ProfileName, Stages
 from lowres.cli.output import note, say
 from lowres.config.loading import ProfileFile, StageFile, load_profile, load_stage
-from lowres.config.locations import shown
-from lowres.config.nodes import Place, find_place
-from lowres.config.run_folder import RunFolder
-from lowres.config.run_lock import locked
 from lowres.config.sizes import memory_cap
 from lowres.errors import LowresError
-from lowres.launch import slurm
-from lowres.launch.crew import follow, leading
-from lowres.launch.fetching import go_offline_if_fetched
-from lowres.launch.preflight import require_machine, require_room
-from lowres.launch.sequence import check_sequence
-from lowres.launch.stages import PlannedStage, plan_stages
+from lowres.files.locations import shown
+from lowres.launch.cluster import slurm
+from lowres.launch.cluster.multinode import follow, leading
+from lowres.launch.cluster.placement import find_address
+from lowres.launch.configs import NodeAddress
+from lowres.launch.fetch import go_offline_if_fetched
+from lowres.launch.machine.preflight import require_machine, require_room
+from lowres.launch.planning import PlannedStage, plan_stages
+from lowres.launch.stage_order import check_sequence
+from lowres.launch.supervision.watchdog import stall_seconds
 from lowres.launch.training import Training, make_way
-from lowres.launch.workers import stall_seconds
 from lowres.plan.explain import refusal
 from lowres.plan.plan import Plan
+from lowres.run.folder import RunFolder
+from lowres.run.lock import locked
 
 
 def launch(
@@ -57,7 +58,7 @@ def launch(
     source = load_profile(profile, assignments or ())
     files = [load_stage(path, assignments or (), need_data=not no_data) for path in stages]
     check_sequence(files, source, dry_run=dry_run)
-    place = find_place(source.profile.nodes, node_rank, main_node, required=not (dry_run or batch))
+    address = find_address(source.profile.nodes, node_rank, main_node, required=not (dry_run or batch))
     # Mistakes in the environment are reported now, not by each worker.
     memory_cap()
     stall_seconds()
@@ -65,7 +66,7 @@ def launch(
     go_offline_if_fetched([file.stage for file in files], note)
     if dry_run:
         planned = plan_stages(files, source, rehearse=cpu, dry_run=True, no_data=no_data, restart=restart)
-        show_plans(planned, dump, place, as_json=as_json)
+        show_plans(planned, dump, address, as_json=as_json)
         if misfit := next((stage for stage in planned if stage.plan.fits is False), None):
             raise refusal(misfit.plan, shown(misfit.file.path))
     elif batch:
@@ -76,13 +77,13 @@ def launch(
         for stage in _planned(files, source, cpu, restart):
             stage.announce(say, note)
         print(_submitted(script, files, restart) if submit else script.removesuffix("\n"))
-    elif place.rank:
-        _follow(files, source, place, cpu)
+    elif address.rank:
+        _follow(files, source, address, cpu)
     else:
-        with leading(place, source.profile.nodes) as crew:
+        with leading(address, source.profile.nodes) as cluster:
             source = source if cpu else require_machine(source, note)
             for stage in _planned(files, source, cpu, restart):
-                Training(source, crew, cpu, say, note).train_if_unfinished(stage, restart=restart)
+                Training(source, cluster, cpu, say, note).train_if_unfinished(stage, restart=restart)
 
 
 def _planned(files: list[StageFile], source: ProfileFile, rehearse: bool, restart: bool) -> list[PlannedStage]:
@@ -105,12 +106,12 @@ def _submitted(script: str, files: list[StageFile], restart: bool) -> str:
     return slurm.submit(script)
 
 
-def _follow(files: list[StageFile], source: ProfileFile, place: Place, rehearse: bool) -> None:
+def _follow(files: list[StageFile], source: ProfileFile, address: NodeAddress, rehearse: bool) -> None:
     def preflight(plan: Plan | None) -> None:
         if plan:
             require_room(plan, note)
         elif not rehearse:
             require_machine(source, note)
 
-    say(f"node {place.rank}: following node 0, at {place.address}, which logs the run")
-    raise typer.Exit(follow(place, _runs(files), preflight))
+    say(f"node {address.rank}: following node 0, at {address.host_and_port}, which logs the run")
+    raise typer.Exit(follow(address, _runs(files), preflight))

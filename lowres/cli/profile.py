@@ -8,12 +8,12 @@ import typer
 
 from lowres.cli.options import profile_names
 from lowres.cli.output import note, print_table
-from lowres.config import locations
 from lowres.config.loading import YAML_SUFFIXES, known_profiles, load_profile
-from lowres.config.locations import absolute, shown
 from lowres.config.profile import Profile
 from lowres.config.sizes import format_bytes
 from lowres.errors import LowresError, counted
+from lowres.files import locations
+from lowres.files.locations import absolute, shown
 
 app = typer.Typer(help="List, show, write and check profiles.", no_args_is_help=True)
 ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A name or a path.", autocompletion=profile_names)]
@@ -62,7 +62,7 @@ def new(
     if path.exists():
         raise LowresError("this profile exists already", where=shown(path), fix="edit it, or choose another name")
     if detect:
-        from lowres.launch.detection import detect_profile
+        from lowres.launch.machine.detection import detect_profile
 
         profile = detect_profile(note)
     else:

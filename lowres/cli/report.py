@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from lowres.cli.output import note
-from lowres.config.locations import absolute, shown
-from lowres.config.run_folder import RunFolder
 from lowres.errors import LowresError
+from lowres.files.locations import absolute, shown
 from lowres.report.history import histories
+from lowres.run.folder import RunFolder
 
 
 def report(

@@ -9,10 +9,10 @@ import typer
 from lowres.cli.options import Assignments, Cpu, MainNode, NodeRank, ProfileName
 from lowres.cli.output import note, say
 from lowres.config.loading import load_profile
-from lowres.config.locations import absolute
-from lowres.config.nodes import find_place
 from lowres.errors import LowresError
-from lowres.launch.preflight import require_machine_for_script
+from lowres.files.locations import absolute
+from lowres.launch.cluster.placement import find_address
+from lowres.launch.machine.preflight import require_machine_for_script
 from lowres.launch.scripts import notes_on_script, prepare_script, script_settings
 
 
@@ -35,14 +35,14 @@ def run(
     if not script.is_file():
         raise LowresError("there is no such script", where=str(script), fix="check the path")
     settings = script_settings(source.profile, rehearse=cpu)
-    place = find_place(settings.nodes, node_rank, main_node, required=not dry_run)
+    address = find_address(settings.nodes, node_rank, main_node, required=not dry_run)
     processes = f"{settings.processes}, micro-batches of {settings.micro_batch_size}"
     say(f"{script} on {source.name}: {settings.summary}; {processes}")
     for text in notes_on_script(source.profile):
         note(text)
     if not dry_run:
         require_machine_for_script(source, settings, note)
-    launch = prepare_script(settings, absolute(script), arguments or (), place)
+    launch = prepare_script(settings, absolute(script), arguments or (), address)
     launch.write()
     if dry_run:
         return print(launch.listing)

@@ -9,7 +9,7 @@ from lowres.cli.options import Assignments
 from lowres.cli.output import note
 from lowres.config.loading import load_stage
 from lowres.errors import ExitCode, LowresError
-from lowres.launch.fetching import go_offline_if_fetched
+from lowres.launch.fetch import go_offline_if_fetched
 from lowres.launch.task_check import checked_rules
 
 app = typer.Typer(help="Your own task.", no_args_is_help=True)
@@ -25,11 +25,12 @@ def check(
     if not file.stage.task:
         raise LowresError("this stage has no `task`", where=str(stage), fix="add `task: my_module:MyTask`")
     go_offline_if_fetched([file.stage], note)
-    for rule, breach in checked_rules(file):
-        if breach is None:
+    for rule, violation in checked_rules(file):
+        if violation is None:
             print(f"ok      {rule}", flush=True)
             continue
-        broken |= not breach.only_under_zero3
-        print(f"{'warning' if breach.only_under_zero3 else 'error':<8}{breach.problem}\n        fix: {breach.fix}")
+        broken |= not violation.only_under_zero3
+        level = "warning" if violation.only_under_zero3 else "error"
+        print(f"{level:<8}{violation.problem}\n        fix: {violation.fix}")
     if broken:
         raise typer.Exit(ExitCode.BAD_INPUT)

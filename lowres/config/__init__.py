@@ -1,1 +1,1 @@
-"""Stages, profiles and the other files that lowres reads."""
+"""The schemas of stages and profiles, their YAML, and the GPU catalogue."""

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowres.config import locations
 from lowres.config.document import Document, Key, with_parents
-from lowres.config.locations import absolute, matching, shown
 from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
@@ -16,6 +14,8 @@ from lowres.config.stage import SECONDS_HEARD, Stage
 from lowres.config.task_names import TaskName
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
+from lowres.files import locations
+from lowres.files.locations import absolute, matching, shown
 
 YAML_SUFFIXES = (".yaml", ".yml")
 # An inherited value must not defeat the one that the user has just set.

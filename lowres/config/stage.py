@@ -19,7 +19,7 @@ from lowres.config.schema import UNION_TAG, Name, OneOrMore, Schema, as_list
 from lowres.config.settings import Tuning
 from lowres.errors import LowresError, suggest
 
-Part = Literal["encoder", "projector", "llm"]
+ModelPart = Literal["encoder", "projector", "llm"]
 Tracker = Literal["tensorboard", "wandb"]
 Metric = Literal["loss", "wer", "cer", "exact_match"]
 
@@ -166,7 +166,7 @@ class Stage(Schema):
     task: Name | None = None
     task_args: dict[Name, JsonValue] = Field(default={})
     init_from: Name | None = None
-    train: Annotated[list[Part], BeforeValidator(as_list)] = Field(default=[])
+    train: Annotated[list[ModelPart], BeforeValidator(as_list)] = Field(default=[])
     tuning: Tuning | None = None
     lora: LoraSpec = LoraSpec()
     encoder_lora: LoraSpec | None = None

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from lowres.config.locations import absolute, shown
 from lowres.errors import LowresError
+from lowres.files.locations import absolute, shown
 
 
 class TaskName(NamedTuple):

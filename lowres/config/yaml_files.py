@@ -11,9 +11,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from lowres.config.document import Document, Key, Origin
-from lowres.config.locations import shown
-from lowres.config.text_files import numbered_lines
 from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.files.text import numbered_lines
 
 MAX_CHARACTERS = 100_000
 # Counted with aliases expanded, so that a few nested ones cannot fill the memory.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
-from lowres.data.decoders import AudioError, Header, opened
+from lowres.data.decoders import AudioError, AudioHeader, opened
 
 SAMPLE_RATE = 16_000
 # Read on either side of a segment, so that it is resampled as it would be in the whole recording.
@@ -29,7 +29,7 @@ class Clip(NamedTuple):
         return list(self[2:]) if self[2:] != (0, None, 1.0) else []
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> AudioHeader:
     with opened(path) as file:
         header = file.header()
     if header.frames <= 0:
@@ -37,7 +37,7 @@ def read_header(path: Path) -> Header:
     return header
 
 
-def count_samples(header: Header, speed: float = 1.0) -> int:
+def count_samples(header: AudioHeader, speed: float = 1.0) -> int:
     return max(1, round(header.frames * SAMPLE_RATE / _rate(header.rate, speed)))
 
 

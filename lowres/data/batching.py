@@ -14,7 +14,7 @@ _PADDING_OF_BATCH = 0.25
 _PADDING_OF_ROOM = 0.05
 
 
-class Kinship(NamedTuple):
+class SharedPrefix(NamedTuple):
     """Examples of one family have a part in common, which a micro-batch computes once."""
 
     family: Hashable
@@ -58,13 +58,13 @@ class Limits(NamedTuple):
     most: int
     budget: MemoryBudget | None
 
-    def below(self, sizes: Sequence[Sizes], kin: Sequence[Kinship] | None, share: float) -> "Limits":
+    def below(self, sizes: Sequence[Sizes], prefixes: Sequence[SharedPrefix] | None, share: float) -> "Limits":
         """Limits that allow only this share of a micro-batch that ran out of memory."""
         if len(sizes) <= 1:
             return self
         if self.budget is None:
             return Limits(max(1, int(len(sizes) * share)), None)
-        cost = min(_Costs(sizes, kin, self.budget).total(list(range(len(sizes)))), self.budget.room_bytes)
+        cost = min(_Costs(sizes, prefixes, self.budget).total(list(range(len(sizes)))), self.budget.room_bytes)
         return Limits(self.most, self.budget.model_copy(update={"room_bytes": int(cost * share)}))
 
 
@@ -73,16 +73,16 @@ def split_step(
     world_size: int,
     micro_batch_size: int,
     budget: MemoryBudget | None,
-    kin: Sequence[Kinship] | None = None,
+    prefixes: Sequence[SharedPrefix] | None = None,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as positions in `sizes`. A rank may have none.
 
     Going from the costliest family down evens out the ranks, and keeps like lengths together, for less padding.
     """
-    costs = _Costs(sizes, kin, budget)
+    costs = _Costs(sizes, prefixes, budget)
     families: dict[Hashable, list[int]] = {}
-    for position, kinship in enumerate(costs.kin):
-        families.setdefault(kinship.family, []).append(position)
+    for position, shared_prefix in enumerate(costs.prefixes):
+        families.setdefault(shared_prefix.family, []).append(position)
     fair = -(-len(sizes) // world_size)
     pieces = [family[at : at + fair] for family in families.values() for at in range(0, len(family), fair)]
     shares: list[list[int]] = [[] for _ in range(world_size)]
@@ -95,16 +95,20 @@ def split_step(
 
 
 class _Costs:
-    def __init__(self, sizes: Sequence[Sizes], kin: Sequence[Kinship] | None, budget: MemoryBudget | None) -> None:
-        self.kin = kin = kin or [Kinship(position, own) for position, own in enumerate(sizes)]
+    def __init__(
+        self, sizes: Sequence[Sizes], prefixes: Sequence[SharedPrefix] | None, budget: MemoryBudget | None
+    ) -> None:
+        self.prefixes = prefixes = prefixes or [SharedPrefix(position, own) for position, own in enumerate(sizes)]
         self._sizes = sizes
         self._budget = budget
         self._whole = [budget.cost(own) if budget else 1.0 for own in sizes]
         adds_up = budget and not budget.padded
-        self._rest = [budget.cost(kinship.rest) for kinship in kin] if budget and adds_up else self._whole
+        self._rest = (
+            [budget.cost(shared_prefix.rest) for shared_prefix in prefixes] if budget and adds_up else self._whole
+        )
 
     def unpadded(self, batch: list[int]) -> float:
-        firsts = {self.kin[position].family: position for position in batch}.values()
+        firsts = {self.prefixes[position].family: position for position in batch}.values()
         return sum(self._rest[at] for at in batch) + sum(self._whole[at] - self._rest[at] for at in firsts)
 
     def total(self, batch: list[int]) -> float:

@@ -5,18 +5,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from lowres.config.file_stamps import digest
-from lowres.config.locations import shown
 from lowres.config.stage import DataSpec
 from lowres.data import problems
 from lowres.data.examples import RowTokenizer
-from lowres.data.index import Index, Part, store
+from lowres.data.index import Index, IndexPart, store
 from lowres.data.indexing import Indexed, indexed
 from lowres.data.manifest import manifests_in
 from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.files.stamps import digest
 
 # Of a file that a task reads by itself.
-OWN_FORMAT = "task"
+TASK_FORMAT = "task"
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class CheckedData:
     @cached_property
     def index(self) -> Index:
         pairs = zip(self.manifests, self.weights, strict=True)
-        return Index(store([Part(manifest.table, manifest.file, weight) for manifest, weight in pairs]))
+        return Index(store([IndexPart(manifest.table, manifest.file, weight) for manifest, weight in pairs]))
 
     @property
     def fingerprint(self) -> str:
@@ -39,7 +39,7 @@ class CheckedData:
     def notes(self) -> list[str]:
         found = [manifest.problems for manifest in self.manifests]
         on_files = [f"{shown(Path(manifest.file))}: {note}" for manifest in self.manifests for note in manifest.notes]
-        read_here = all(manifest.format != OWN_FORMAT for manifest in self.manifests)
+        read_here = all(manifest.format != TASK_FORMAT for manifest in self.manifests)
         if read_here and len(self.index) and not self.index.column("samples").any():
             on_files.append("warning: no row has any audio; if they should, name its key in `data.columns`")
         return on_files + problems.notes_on(found, self.spec)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from lowres.config.locations import shown
 from lowres.errors import LowresError
+from lowres.files.locations import shown
 
 # Containers that hold their own audio. FFmpeg also opens playlists, which would have it read other files and URLs.
 _CONTAINERS = "aac,ac3,aiff,amr,ape,asf,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,wav,wv"
@@ -30,7 +30,7 @@ class AudioError(LowresError):
         self.path = path
 
 
-class Header(NamedTuple):
+class AudioHeader(NamedTuple):
     frames: int
     rate: int
     channels: int
@@ -41,14 +41,14 @@ class _Sndfile:
         self._file = file
         self.rate: int = file.samplerate
 
-    def header(self) -> Header:
+    def header(self) -> AudioHeader:
         file = self._file
         # A download that was cut short still has its whole header.
         claim = _WAV_CLAIM.search(file.extra_info)
         cut_short = claim and 1.01 * int(claim[2]) < int(claim[1]) < _LENGTH_UNKNOWN
         if cut_short or (file.frames > 0 and not len(self.read(file.frames - 1, 1))):
             raise ValueError("it ends before its header says")
-        return Header(file.frames, self.rate, file.channels)
+        return AudioHeader(file.frames, self.rate, file.channels)
 
     def read(self, start: int, count: int) -> np.ndarray:
         self._file.seek(min(start, self._file.frames))
@@ -63,8 +63,8 @@ class _Ffmpeg:
         self._channels = first.shape[1]
         self._blocks = chain([first], (block for block, _ in blocks))
 
-    def header(self) -> Header:
-        return Header(sum(map(len, self._blocks)), self.rate, self._channels)
+    def header(self) -> AudioHeader:
+        return AudioHeader(sum(map(len, self._blocks)), self.rate, self._channels)
 
     def read(self, start: int, count: int) -> np.ndarray:
         kept, at = [np.zeros((0, self._channels), "float32")], 0

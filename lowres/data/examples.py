@@ -15,7 +15,7 @@ from lowres.data.layouts.base import Layout
 from lowres.data.manifest import Record, as_row
 from lowres.data.problems import Kind, Problem
 from lowres.data.recordings import Recording, clip_of
-from lowres.data.rows import BadRowError, Origin, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Row, Segment
 
 _CLIP = pa.struct(
     {"path": pa.string(), "samples": pa.int64(), "start": pa.int64(), "channel": pa.int16(), "speed": pa.float64()}
@@ -63,7 +63,7 @@ def clips_of(example: Example) -> list[Clip]:
 
 class Parsed(NamedTuple):
     rows: bytes  # pickled here, so that the process in between need not look at them
-    origins: list[Origin]
+    origins: list[AudioSource]
     problems: list[Problem]
 
 
@@ -134,7 +134,7 @@ class ExampleMaker:
         problems.sort(key=lambda problem: (problem.file != self.file, problem.row))
         return Piece(pa.record_batch(columns, schema=COLUMNS), "".join(said).encode(), problems)
 
-    def _hear(self, segments: tuple[Segment, ...], recordings: dict[Origin, Recording | str]) -> _Heard:
+    def _hear(self, segments: tuple[Segment, ...], recordings: dict[AudioSource, Recording | str]) -> _Heard:
         clips, limit = [], round(self.max_seconds * SAMPLE_RATE)
         problem: tuple[str, Kind] | None = None
         for segment in segments:

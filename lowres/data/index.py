@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lowres.config import locations
-from lowres.config.file_stamps import digest
-from lowres.data.cache_files import writing
 from lowres.errors import ExitCode, LowresError
+from lowres.files import locations
+from lowres.files.atomic import writing
+from lowres.files.stamps import digest
 
 FORMAT_VERSION = 2
 # Examples are read this many at a time, so that memory does not grow with the data.
@@ -21,13 +21,13 @@ _CHUNK = 1024
 Example = Mapping[str, Any]
 
 
-class Part(NamedTuple):
+class IndexPart(NamedTuple):
     table: str  # an Arrow file, whose columns the task chooses
     file: str  # the user's, for messages
     weight: float = 1.0
 
 
-def store(parts: Sequence[Part]) -> Path:
+def store(parts: Sequence[IndexPart]) -> Path:
     """The file that an Index opens."""
     path = locations.indexes() / f"{digest(parts)}.index.json"
     with writing(path) as file:
@@ -39,7 +39,7 @@ class Index:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.parts = [Part(*part) for part in json.loads(path.read_bytes())["parts"]]
+            self.parts = [IndexPart(*part) for part in json.loads(path.read_bytes())["parts"]]
             tables = [pa.ipc.open_file(pa.memory_map(part.table)).read_all() for part in self.parts]
         except (OSError, ValueError) as error:
             raise LowresError(

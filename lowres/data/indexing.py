@@ -14,20 +14,20 @@ from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from lowres.config import locations
-from lowres.config.file_stamps import digest, stamps
-from lowres.config.locations import shown
 from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec, Source
-from lowres.data.cache_files import writing
 from lowres.data.examples import COLUMNS, ExampleMaker, Parsed, Piece, RowTokenizer
 from lowres.data.index import FORMAT_VERSION, Index
 from lowres.data.manifest import Manifest, Record, files_of, open_manifest
 from lowres.data.pool import Pool
 from lowres.data.problems import Problem, Problems
 from lowres.data.recordings import Finder, Probe, Recording
-from lowres.data.rows import Origin
+from lowres.data.rows import AudioSource
 from lowres.errors import LowresError, counted
+from lowres.files import locations
+from lowres.files.atomic import writing
+from lowres.files.locations import shown
+from lowres.files.stamps import digest, stamps
 from lowres.version import __version__
 
 CHUNK_ROWS = 5_000
@@ -97,7 +97,7 @@ class _Tools(NamedTuple):
     def parse(self, records: list[tuple[int, Record] | Problem]) -> Parsed:
         return self.maker.parse(records)
 
-    def probe(self, origins: list[Origin]) -> list[Probe]:
+    def probe(self, origins: list[AudioSource]) -> list[Probe]:
         return [self.finder.probe(origin) for origin in origins]
 
     def make(self, parsed: Parsed, found: list[Recording | str]) -> Piece:
@@ -178,10 +178,10 @@ class _Prober:
     def __init__(self, pool: Pool, stamps_file: BinaryIO) -> None:
         self._pool = pool
         self._stamps_file = stamps_file
-        self._known: dict[Origin, Recording | str] = {}
+        self._known: dict[AudioSource, Recording | str] = {}
         self.folders: Counter[Path] = Counter()
 
-    def find(self, origins: list[Origin]) -> list[Recording | str]:
+    def find(self, origins: list[AudioSource]) -> list[Recording | str]:
         new = [origin for origin in origins if origin not in self._known]
         batches = ((new[at : at + _PROBES_AT_A_TIME],) for at in range(0, len(new), _PROBES_AT_A_TIME))
         for origin, probe in zip(new, chain.from_iterable(self._pool.map(_Tools.probe, batches)), strict=True):

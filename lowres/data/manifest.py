@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
-from lowres.config.locations import matching, shown
 from lowres.config.stage import Source
-from lowres.config.text_files import blocks
 from lowres.data.containers import json_records, kaldi, parquet, tables
 from lowres.data.fields import Fields, plain_name
 from lowres.data.layouts.base import Layout
@@ -19,6 +17,8 @@ from lowres.data.layouts.messages import LISTS, MessageLayout
 from lowres.data.problems import Problem
 from lowres.data.rows import BadRowError, Row
 from lowres.errors import LowresError, counted
+from lowres.files.locations import matching, shown
+from lowres.files.text import blocks
 
 # JSON text, a record's fields, or what its container has made of it already.
 Record = str | Fields | Row | BadRowError

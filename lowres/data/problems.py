@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from lowres.config.locations import shown
 from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec
 from lowres.errors import LowresError, counted, first_few
+from lowres.files.locations import shown
 
 # The first two are the stage keys that decide what follows. A row of the third kind is used all the same.
 Kind = Literal["bad_rows", "too_long", "misstated"]

@@ -7,25 +7,25 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from lowres.config.file_stamps import stamps
-from lowres.config.locations import shown
 from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_header
-from lowres.data.decoders import AudioError, Header
-from lowres.data.extracted import output_of
+from lowres.data.decoders import AudioError, AudioHeader
+from lowres.data.embedded_audio import output_of
 from lowres.data.features import features_name, require_shape
-from lowres.data.rows import BadRowError, Origin, Segment
+from lowres.data.rows import AudioSource, BadRowError, Segment
+from lowres.files.locations import shown
+from lowres.files.stamps import stamps
 
 # Manifests round their times, and codecs pad.
 _SLACK_SAMPLES = SAMPLE_RATE // 10
 # Features do not say how long their clip was, and the model does not need to know.
-_OF_FEATURES = Header(frames=SAMPLE_RATE // 10, rate=SAMPLE_RATE, channels=1)
+_OF_FEATURES = AudioHeader(frames=SAMPLE_RATE // 10, rate=SAMPLE_RATE, channels=1)
 # Whatever made a command fail may have been mended since.
 _NEVER_CURRENT = ("", -1)
 
 
 class Recording(NamedTuple):
     path: str
-    header: Header
+    header: AudioHeader
 
 
 class Probe(NamedTuple):
@@ -42,7 +42,7 @@ class Finder:
     features: str | None = None  # a folder of `.npz` files that stand in for the audio
     features_shape: list[int] | None = None
 
-    def probe(self, origin: Origin) -> Probe:
+    def probe(self, origin: AudioSource) -> Probe:
         watched, folder = [], None
         try:
             if self.features:

@@ -7,7 +7,7 @@ class BadRowError(ValueError):
     """Its text is the reason."""
 
 
-class Origin(NamedTuple):
+class AudioSource(NamedTuple):
     """Where a recording comes from, as written."""
 
     text: str
@@ -15,7 +15,7 @@ class Origin(NamedTuple):
 
 
 class Segment(NamedTuple):
-    origin: Origin
+    origin: AudioSource
     offset: float | None = None  # in seconds; with None it is the whole recording, whatever `duration` says
     duration: float | None = None
     channel: int | None = None  # with None, they are mixed down

@@ -18,8 +18,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from lowres.config.locations import nearest_existing
 from lowres.errors import ExitCode, LowresError
+from lowres.files.locations import nearest_existing
 
 FORMAT_VERSION = "1"
 SHARD_BYTES = 256 * 2**20

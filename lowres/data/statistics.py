@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from lowres.config.locations import shown
 from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.examples import clips_of
 from lowres.data.index import Example, Index
 from lowres.errors import counted, first_few
+from lowres.files.locations import shown
 
 _BINS = 10
 _OUTLIERS_NAMED = 5

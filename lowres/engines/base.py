@@ -12,10 +12,10 @@ from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from lowres.config.checkpoints import Counters
 from lowres.config.settings import Settings
-from lowres.engines.cuda import is_gpu, torch_device
+from lowres.device.cuda import is_gpu, torch_device
 from lowres.errors import ExitCode, LowresError
+from lowres.run.checkpoints import Counters
 
 T = TypeVar("T")
 
@@ -80,25 +80,25 @@ class Engine(ABC):
             "backend": self.accelerator.state.backend,
         }
 
-    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.settings.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def of_each_rank(self, values: Sequence[int]) -> list[list[int]]:
+    def all_gather(self, values: Sequence[int]) -> list[list[int]]:
         if self.settings.world_size == 1:
             return [list(map(int, values))]
         rows = [values if rank == self.rank else [0] * len(values) for rank in range(self.settings.world_size)]
-        return self.sum_over_ranks(torch.tensor(rows, dtype=torch.long, device=self.device)).tolist()
+        return self.all_reduce(torch.tensor(rows, dtype=torch.long, device=self.device)).tolist()
 
-    def items_of_ranks(self, items: list[T]) -> list[T]:
+    def all_gather_objects(self, items: list[T]) -> list[T]:
         return gather_object(items) if self.settings.world_size > 1 else items
 
-    def total_of_ranks(self, value: int) -> int:
-        return int(self.sum_over_ranks(torch.tensor(int(value), device=self.device)))
+    def all_reduce_sum(self, value: int) -> int:
+        return int(self.all_reduce(torch.tensor(int(value), device=self.device)))
 
-    def least_of_ranks(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         tensor = torch.tensor(value, device=self.device)
         if self.settings.world_size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MIN)

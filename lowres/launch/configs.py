@@ -9,20 +9,31 @@ import sys
 import sysconfig
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from ruamel.yaml import YAML
 
-from lowres.config import locations
-from lowres.config.library_environment import library_environment
-from lowres.config.locations import shown
-from lowres.config.nodes import Place
-from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE
 from lowres.config.settings import Settings
-from lowres.engines.zero_config import deepspeed_config
+from lowres.engines.zero.config import deepspeed_config
 from lowres.errors import LowresError
+from lowres.files import locations
+from lowres.files.locations import shown
+from lowres.libraries import library_environment
 from lowres.plan.plan import Plan
+from lowres.run.folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE
+
+DEFAULT_PORT = 29600
+
+
+class NodeAddress(NamedTuple):
+    rank: int = 0
+    host: str = "localhost"  # of node 0
+    port: int = DEFAULT_PORT
+
+    @property
+    def host_and_port(self) -> str:
+        return f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -59,19 +70,19 @@ def scratch_folder(content: str) -> Path:
     return locations.cache() / "plans" / hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
-def prepare_launch(plan: Plan, folder: Path, place: Place | None = None) -> Launch:
+def prepare_launch(plan: Plan, folder: Path, address: NodeAddress | None = None) -> Launch:
     """Only paths depend on `folder`, so a dump and a run folder hold the same configs."""
     counts = plan.parameters
     zero = deepspeed_config(plan, counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
     launch = prepare_program(
-        plan, folder, zero, ["-m", "lowres.train.worker", str(folder / PLAN_FILE)], place or Place()
+        plan, folder, zero, ["-m", "lowres.train.worker", str(folder / PLAN_FILE)], address or NodeAddress()
     )
     files = {PLAN_FILE: plan.model_dump_json(indent=2) + "\n"} | launch.files
     return replace(launch, files=files, environment=launch.environment | library_environment())
 
 
 def prepare_program(
-    settings: Settings, folder: Path, zero_config: dict[str, Any], program: list[str], place: Place
+    settings: Settings, folder: Path, zero_config: dict[str, Any], program: list[str], address: NodeAddress
 ) -> Launch:
     files = {ACCELERATE_FILE: _as_yaml(_accelerate_config(settings, folder))}
     if settings.zero_stage:
@@ -80,11 +91,11 @@ def prepare_program(
     if settings.nodes > 1:
         # Not in the config file, which all nodes share.
         command += [
-            f"--machine_rank={place.rank}",
-            f"--main_process_ip={place.host}",
-            f"--main_process_port={place.port}",
+            f"--machine_rank={address.rank}",
+            f"--main_process_ip={address.host}",
+            f"--main_process_port={address.port}",
         ]
-    return Launch(folder, files, _environment(settings, place), [*command, *program])
+    return Launch(folder, files, _environment(settings, address), [*command, *program])
 
 
 def _accelerate_config(settings: Settings, folder: Path) -> dict[str, Any]:
@@ -111,7 +122,7 @@ def _accelerate_config(settings: Settings, folder: Path) -> dict[str, Any]:
     return config
 
 
-def _environment(settings: Settings, place: Place) -> dict[str, str]:
+def _environment(settings: Settings, address: NodeAddress) -> dict[str, str]:
     threads = max(1, _usable_cores() // settings.devices)
     defaults = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
     required = {}
@@ -125,7 +136,7 @@ def _environment(settings: Settings, place: Place) -> dict[str, str]:
             required["DS_ACCELERATOR"] = "cpu"
         if (
             sys.platform == "linux"
-            and place.host in ("localhost", "127.0.0.1")
+            and address.host in ("localhost", "127.0.0.1")
             and (settings.world_size > 1 or settings.zero_stage)
         ):
             defaults["GLOO_SOCKET_IFNAME"] = "lo"

@@ -5,21 +5,22 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-from lowres.config import locations
-from lowres.config.file_stamps import digest, model_files, stamps
 from lowres.config.loading import ProfileFile, known_profiles
 from lowres.config.stage import Stage
 from lowres.data.indexing import is_current
 from lowres.data.manifest import files_of, manifests_in
-from lowres.plan.lineage import Outcome
+from lowres.files import locations
+from lowres.files.hub_cache import model_files
+from lowres.files.stamps import digest, stamps
 from lowres.plan.plan import Plan
+from lowres.run.lineage import StageOutput
 
 _LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "soundfile")
 
 
 class CachedPlan:
     def __init__(
-        self, stage: Stage, source: ProfileFile, parent: Outcome | None, *, rehearse: bool, no_data: bool
+        self, stage: Stage, source: ProfileFile, parent: StageOutput | None, *, rehearse: bool, no_data: bool
     ) -> None:
         sources = [] if no_data else [*stage.data.sources("train"), *stage.data.sources("eval")]
         package = Path(__file__).parents[1]
@@ -36,7 +37,7 @@ class CachedPlan:
             ]
         )
 
-    def read(self) -> tuple[Plan, Outcome] | None:
+    def read(self) -> tuple[Plan, StageOutput] | None:
         try:
             stored = json.loads(self._path().read_bytes())
             plan = Plan.model_validate(stored["plan"])
@@ -44,9 +45,9 @@ class CachedPlan:
         except (OSError, ValueError, KeyError, TypeError):
             return None
         indexed = all(is_current(Path(data.index)) for data in (plan.train_data, plan.eval_data) if data)
-        return (plan, Outcome(plan.record, shapes)) if indexed else None
+        return (plan, StageOutput(plan.record, shapes)) if indexed else None
 
-    def write(self, plan: Plan, outcome: Outcome) -> None:
+    def write(self, plan: Plan, outcome: StageOutput) -> None:
         with suppress(OSError):  # the next dry run is then only slower
             path = self._path()
             path.parent.mkdir(parents=True, exist_ok=True)

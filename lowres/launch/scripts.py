@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lowres.config.nodes import Place
 from lowres.config.profile import Profile
-from lowres.config.script_settings import SETTINGS_VARIABLE
 from lowres.config.settings import Settings
-from lowres.engines.zero_config import trainer_config
-from lowres.launch.configs import Launch, prepare_program, scratch_folder
+from lowres.engines.zero.config import trainer_config
+from lowres.launch.configs import Launch, NodeAddress, prepare_program, scratch_folder
+from lowres.launch.trainer_arguments import SETTINGS_VARIABLE
 
 
 def script_settings(profile: Profile, *, rehearse: bool) -> Settings:
@@ -34,9 +33,9 @@ def notes_on_script(profile: Profile) -> Iterator[str]:
         yield "the profile's `compile` does not reach a script; Trainer has `torch_compile` for that"
 
 
-def prepare_script(settings: Settings, script: Path, arguments: Sequence[str], place: Place) -> Launch:
+def prepare_script(settings: Settings, script: Path, arguments: Sequence[str], address: NodeAddress) -> Launch:
     told = settings.model_dump_json()
     folder = scratch_folder(told)
     starter = ["-m", "lowres.train.cpu_script"] if settings.device == "cpu" and settings.engine != "one process" else []
-    launch = prepare_program(settings, folder, trainer_config(settings), [*starter, str(script), *arguments], place)
+    launch = prepare_program(settings, folder, trainer_config(settings), [*starter, str(script), *arguments], address)
     return replace(launch, environment=launch.environment | {SETTINGS_VARIABLE: told})

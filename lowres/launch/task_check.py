@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING
 from lowres.config.loading import StageFile
 from lowres.errors import LowresError
 from lowres.plan.plan import Plan
-from lowres.tasks.own.finding import blaming_task
+from lowres.tasks.user.loading import locating_task_errors
 
 if TYPE_CHECKING:
-    from lowres.tasks.own.contract import Breach
+    from lowres.tasks.user.contract import Violation
 
 # A larger model would hold a launch up for minutes.
 _MOST_PARAMETERS = 200_000_000
 
 
-def checked_rules(file: StageFile) -> Iterator[tuple[str, "Breach | None"]]:
-    from lowres.models.pretrained import quieten_transformers
-    from lowres.tasks.own.contract import Contract
+def checked_rules(file: StageFile) -> Iterator[tuple[str, "Violation | None"]]:
+    from lowres.models.pretrained import silence_transformers
+    from lowres.tasks.user.contract import Contract
 
-    quieten_transformers()
-    with file.document.locating_errors(), blaming_task(file.stage):
+    silence_transformers()
+    with file.document.locating_errors(), locating_task_errors(file.stage):
         yield from Contract(file.stage).check()
 
 
@@ -32,8 +32,8 @@ def warnings_on_task(file: StageFile, plan: Plan) -> Iterator[str]:
         yield "the task's model is large, so its contract is left to `lowres task check`"
         return
     try:
-        for _, breach in checked_rules(file):
-            if breach and (plan.zero_stage == 3 or not breach.only_under_zero3):
-                yield f"warning: {breach.problem}\n  fix: {breach.fix}"
+        for _, violation in checked_rules(file):
+            if violation and (plan.zero_stage == 3 or not violation.only_under_zero3):
+                yield f"warning: {violation.problem}\n  fix: {violation.fix}"
     except LowresError as error:
         yield f"warning: the task's contract could not be checked on the CPU: {error}"

@@ -4,17 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lowres.config.loading import ProfileFile
-from lowres.config.locations import shown
-from lowres.config.run_folder import RunFolder
-from lowres.config.run_lock import locked
 from lowres.errors import ExitCode, LowresError
-from lowres.launch.cache_room import cache_shortfall
-from lowres.launch.crew import Crew
-from lowres.launch.preflight import require_room
-from lowres.launch.stages import PlannedStage, without_cache
-from lowres.launch.supervisor import supervise
+from lowres.files.locations import shown
+from lowres.launch.cluster.multinode import Cluster
+from lowres.launch.machine.preflight import cache_shortfall, require_room
+from lowres.launch.planning import PlannedStage, without_cache
+from lowres.launch.supervision.supervisor import supervise
 from lowres.launch.task_check import warnings_on_task
 from lowres.plan.explain import refusal
+from lowres.run.folder import RunFolder
+from lowres.run.lock import locked
 
 # For the workers of a launcher that has just been killed to end.
 _SECONDS_FOR_ORPHANS = 5
@@ -23,7 +22,7 @@ _SECONDS_FOR_ORPHANS = 5
 @dataclass(frozen=True)
 class Training:
     source: ProfileFile
-    crew: Crew
+    cluster: Cluster
     rehearse: bool
     say: Callable[[str], None]
     note: Callable[[str], None]
@@ -57,7 +56,8 @@ class Training:
         require_room(plan, self.note)
         for text in warnings_on_task(stage.file, plan):
             self.note(text)
-        supervise(plan, self.say, self.crew)
+        self.cluster.wait_for_all(self.say)
+        supervise(plan, self.say, self.cluster.run)
         self.say(f"{name} finished: {shown(plan.run.weights)}")
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lowres.config.settings import Settings
-from lowres.engines.cuda import send
+from lowres.device.cuda import send
 from lowres.models.chat import AUDIO, Pieces
 from lowres.models.packing.attention import Packing
 from lowres.models.packing.rows import pack
@@ -52,7 +52,7 @@ class Questions(NamedTuple):
     stop_ids: list[int]
 
 
-class Row(NamedTuple):
+class TokenRow(NamedTuple):
     audio: list[range]  # each clip's tokens, among the projector's outputs
     pieces: Pieces
 
@@ -79,7 +79,9 @@ def end_to_end(clips: Sequence[Tensor], window: int) -> Tensor:
     return row
 
 
-def lay_out(clips: Clips, opening: int, rows: Sequence[Row], settings: Settings, *, varlen: bool) -> AudioTextBatch:
+def lay_out(
+    clips: Clips, opening: int, rows: Sequence[TokenRow], settings: Settings, *, varlen: bool
+) -> AudioTextBatch:
     """Rows usually have their first `opening` tokens in common."""
     sequences, targets = zip(*(row.spelt_out() for row in rows), strict=True)
     packing = None

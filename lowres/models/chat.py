@@ -16,7 +16,7 @@ Pieces = list[list[int]]
 _TRIALS = ("The end", "a", " a", "  a", "\na", "\n\n a", "12", ".", "'s", "/", "何")
 
 
-class Frame(Schema):
+class TurnTemplate(Schema):
     """The template's own text, around the user's."""
 
     opening: list[str]  # before the first prompt; two parts around a system prompt
@@ -32,8 +32,8 @@ class ChatSpec(Schema):
     special: list[str]
     eos_id: int | None
     system_prompt: str | None
-    plain: Frame | None
-    with_system: Frame | None
+    plain: TurnTemplate | None
+    with_system: TurnTemplate | None
     clips: list[list[str]] | None = None  # the text before and after a row's first clip, its second...
     prompt_is_system: bool = False  # the user's turn holds only the clip
     heading: list[str] | None = None  # what an answer begins with unless it has its own, and the mark that ends that
@@ -97,7 +97,7 @@ class ChatFormat:
     def without_heading(self, answer: str) -> str:
         return answer.rpartition(self.spec.heading[1])[2] if self.spec.heading else answer
 
-    def _frame(self, system: str | None) -> Frame:
+    def _frame(self, system: str | None) -> TurnTemplate:
         frame = self.spec.plain if system is None and self.spec.system_prompt is None else self.spec.with_system
         if frame is None:
             raise BadRowError("a system prompt is not supported by this LLM's chat template")

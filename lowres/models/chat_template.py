@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer, TokenizersBackend
 
 from lowres.errors import LowresError
-from lowres.models.chat import ChatSpec, Frame
+from lowres.models.chat import ChatSpec, TurnTemplate
 from lowres.models.pretrained import Pretrained
 
 # Stand-ins for the user's text, so that the template is rendered beforehand and never sees it.
@@ -23,7 +23,7 @@ _NO_EOS = "the LLM's tokenizer has no EOS token, so answers could never end"
 _SET_EOS = "set `eos_token` in its tokenizer_config.json"
 
 
-class Hearing(NamedTuple):
+class AudioTemplate(NamedTuple):
     """For a model whose template has a place for audio."""
 
     template: str
@@ -31,7 +31,7 @@ class Hearing(NamedTuple):
     tokenizer_class: Any
 
 
-def read_chat_spec(source: Pretrained, system_prompt: str | None, hearing: Hearing | None = None) -> ChatSpec:
+def read_chat_spec(source: Pretrained, system_prompt: str | None, hearing: AudioTemplate | None = None) -> ChatSpec:
     tokenizer = _tokenizer(source, hearing.tokenizer_class if hearing else AutoTokenizer)
     if hearing:
         tokenizer.chat_template = hearing.template
@@ -44,7 +44,7 @@ def read_chat_spec(source: Pretrained, system_prompt: str | None, hearing: Heari
             key=source.key,
             fix=_SET_EOS if problem == _NO_EOS else "give the model a chat template that takes plain text",
         )
-    plain, with_system = (frame if isinstance(frame, Frame) else None for frame in frames)
+    plain, with_system = (frame if isinstance(frame, TurnTemplate) else None for frame in frames)
     clips = _around_clips(tokenizer, hearing.token_id, source) if hearing else None
     return _spec(source, tokenizer, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
 
@@ -53,7 +53,7 @@ def read_instruction_spec(source: Pretrained) -> ChatSpec:
     tokenizer = _tokenizer(source, AutoTokenizer)
     if tokenizer.eos_token is None:
         raise LowresError(_NO_EOS, key=source.key, fix=_SET_EOS)
-    frame = Frame(opening=[""], between="", closing=tokenizer.eos_token, earlier=None)
+    frame = TurnTemplate(opening=[""], between="", closing=tokenizer.eos_token, earlier=None)
     first = [tokenizer.bos_token_id] * _adds_bos(tokenizer)
     return _spec(source, tokenizer, system_prompt=None, plain=frame, with_system=None, instructions=first)
 
@@ -108,7 +108,7 @@ def _rendered(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
     return tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
 
 
-def _frame(tokenizer: Any, special: list[str], has_system: bool) -> Frame | str:
+def _frame(tokenizer: Any, special: list[str], has_system: bool) -> TurnTemplate | str:
     """Or why there is none."""
     render = _from_template if tokenizer.chat_template else _without_template
     one, two = (render(tokenizer, has_system, turns) for turns in (1, 2))
@@ -123,7 +123,7 @@ def _frame(tokenizer: Any, special: list[str], has_system: bool) -> Frame | str:
     if not isinstance(two, str) and two[:-4] == opening and two[-2:] == [between, after]:
         end, rest = _at_end_of_turn(two[-3], special, tokenizer.eos_token)
         earlier = [two[-4], end or "", rest]
-    return Frame(opening=opening, between=between, closing=closing, earlier=earlier)
+    return TurnTemplate(opening=opening, between=between, closing=closing, earlier=earlier)
 
 
 def _from_template(tokenizer: Any, has_system: bool, exchanges: int) -> list[str] | str:

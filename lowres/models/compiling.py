@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowres.engines.torch_internals import in_dispatch_mode, independent_sizes
+from lowres.device.torch_internals import in_dispatch_mode, independent_sizes
 from lowres.models.checkpointing import transformer_layers, wrap_training_forward
 
 

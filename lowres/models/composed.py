@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from lowres.models.batches import AudioTextBatch, Clips, Questions, end_to_end
 from lowres.models.chunked_head import ChunkedHead
 from lowres.models.last_layer import LastMlp
-from lowres.models.projectors.base import Projector
+from lowres.models.projectors import Projector
 
 
 class ComposedModel(nn.Module):

@@ -75,7 +75,7 @@ class LanguageModel:
             assert not self.why_not_packed
             llm.set_attn_implementation(attention.NAME)
 
-    def skeleton(self, dtype: torch.dtype) -> Any:
+    def meta_model(self, dtype: torch.dtype) -> Any:
         llm = AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=self.source.trusted)
         mark_quantizable(llm)
         return llm

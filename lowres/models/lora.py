@@ -57,3 +57,11 @@ def leave_casting_to_autocast(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False
+
+
+def by_stored_name(model: nn.Module) -> dict[str, nn.Parameter]:
+    """peft's wrappers are left out of the names, so that a weight is called the same with and without LoRA."""
+    return {
+        name.replace(".base_layer.", ".").replace(".default.", "."): parameter
+        for name, parameter in model.named_parameters()
+    }

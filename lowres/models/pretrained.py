@@ -23,10 +23,10 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from lowres.config.fetched import model_location
-from lowres.config.library_environment import quieten_bitsandbytes
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
+from lowres.files.hub_cache import model_location
+from lowres.libraries import silence_bitsandbytes
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*")
@@ -166,8 +166,8 @@ def read_tensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Tenso
     return {name: value for name, value in held.items() if wanted(name)}
 
 
-def quieten_transformers() -> None:
+def silence_transformers() -> None:
     """Its load reports and progress bars would repeat on every rank; `Pretrained.model` checks what matters in them."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    quieten_bitsandbytes()
+    silence_bitsandbytes()

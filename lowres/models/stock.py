@@ -35,7 +35,7 @@ class StockModel:
                 fix=f"name a causal LM, Whisper, or an audio-LLM of one of these types: {', '.join(_NATIVE)}",
             )
 
-    def skeleton(self, dtype: torch.dtype) -> Any:
+    def meta_model(self, dtype: torch.dtype) -> Any:
         return self._auto_class.from_config(self.config, dtype=dtype)
 
     def blank_batch(self, count: int, length: int, dtype: torch.dtype) -> dict[str, Tensor]:

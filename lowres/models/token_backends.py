@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from lowres.config.fetched import model_location
+from lowres.files.hub_cache import model_location
 
 
 class RustTokenizer:

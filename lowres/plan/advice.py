@@ -10,8 +10,8 @@ import numpy as np
 from lowres.config.loading import known_profiles, load_profile
 from lowres.config.profile import Profile
 from lowres.errors import LowresError, counted
-from lowres.plan.choice import Chooser
-from lowres.plan.forecast import Forecaster
+from lowres.plan.search import SettingsSearch
+from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
 
 # Exact changes come first.
@@ -32,28 +32,28 @@ _CHANGES: list[dict[str, Any]] = [
 _MOST_SETTINGS = 3
 
 
-def advise(forecaster: Forecaster, profile: Profile, workload: Workload) -> list[str]:
+def advise(traces: TraceCache, profile: Profile, workload: Workload) -> list[str]:
     """Each line has been planned, and fits."""
     return [
-        *_settings(forecaster, profile, workload),
-        *_length_caps(forecaster, profile, workload),
-        *_profiles(forecaster, profile, workload),
+        *_settings(traces, profile, workload),
+        *_length_caps(traces, profile, workload),
+        *_profiles(traces, profile, workload),
     ]
 
 
-def _fits(forecaster: Forecaster, profile: Profile, workload: Workload) -> bool:
+def _fits(traces: TraceCache, profile: Profile, workload: Workload) -> bool:
     try:
-        return Chooser(forecaster, profile, workload).choose().option.fits
+        return SettingsSearch(traces, profile, workload).choose().option.fits
     except LowresError:  # settings that cannot go together
         return False
 
 
-def _settings(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
+def _settings(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
     found: list[dict[str, Any]] = []
     for change in _CHANGES:
         changed = profile.changed(**change)
         needless = changed == profile or any(smaller.items() <= change.items() for smaller in found)
-        if not needless and len(found) < _MOST_SETTINGS and _fits(forecaster, changed, workload):
+        if not needless and len(found) < _MOST_SETTINGS and _fits(traces, changed, workload):
             found.append(change)
             flags = " ".join(f"--set profile.{key}={value}" for key, value in change.items())
             yield flags + (
@@ -61,20 +61,20 @@ def _settings(forecaster: Forecaster, profile: Profile, workload: Workload) -> I
             )
 
 
-def _length_caps(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
-    for key in forecaster.task.against_limits(workload.train[:1]):
-        if line := _length_cap(forecaster, profile, workload, key):
+def _length_caps(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
+    for key in traces.task.against_limits(workload.train[:1]):
+        if line := _length_cap(traces, profile, workload, key):
             yield line
 
 
-def _length_cap(forecaster: Forecaster, profile: Profile, workload: Workload, key: str) -> str | None:
+def _length_cap(traces: TraceCache, profile: Profile, workload: Workload, key: str) -> str | None:
     evaluation = workload.train[:0] if workload.evaluation is None else workload.evaluation
-    trained, evaluated = (forecaster.task.against_limits(rows)[key] for rows in (workload.train, evaluation))
+    trained, evaluated = (traces.task.against_limits(rows)[key] for rows in (workload.train, evaluation))
 
     def fits_under(cap: float) -> bool:
         kept = evaluation[evaluated <= cap]
         capped = replace(workload, train=workload.train[trained <= cap], evaluation=kept if len(kept) else None)
-        return _fits(forecaster, profile, capped)
+        return _fits(traces, profile, capped)
 
     caps = np.unique(trained)
     if not fits_under(caps[0]):
@@ -86,7 +86,7 @@ def _length_cap(forecaster: Forecaster, profile: Profile, workload: Workload, ke
     return f"--set {key}={cap:g} --set data.too_long=skip (leaves out {lost} of {len(trained) + len(evaluated):,})"
 
 
-def _profiles(forecaster: Forecaster, profile: Profile, workload: Workload) -> Iterator[str]:
+def _profiles(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
     others = {}
     for name in known_profiles():
         try:
@@ -97,7 +97,7 @@ def _profiles(forecaster: Forecaster, profile: Profile, workload: Workload) -> I
         if (
             other.device == "cuda"
             and other != profile
-            and _fits(forecaster, other.changed(tuning=profile.tuning), workload)
+            and _fits(traces, other.changed(tuning=profile.tuning), workload)
         ):
             yield f"--profile {name}" + (
                 f" --set profile.tuning={profile.tuning}" if other.tuning != profile.tuning else ""

@@ -8,15 +8,15 @@ import torch
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Dtype, Settings
 from lowres.config.stage import LoraSpec
-from lowres.engines.memory_share import engine_share
-from lowres.engines.precision import TORCH_DTYPES
+from lowres.device.precision import TORCH_DTYPES
+from lowres.engines.spec import engine_share
 from lowres.errors import LowresError
 from lowres.models.checkpointing import checkpoint_layers
 from lowres.models.llm import mark_quantizable
 from lowres.models.lora import add_lora, usual_targets, with_targets
 from lowres.models.stock import StockModel
-from lowres.plan.trace.hollow import UntraceableError
-from lowres.plan.trace.skeleton import Skeleton
+from lowres.plan.trace.fake_tensor import UntraceableError
+from lowres.plan.trace.meta_model import MetaModel
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def estimate_step(
     """`settings.dtype` is that of the weights. The loop keeps the model's output until its backward pass ends."""
     stock = StockModel(name)
     with torch.device("meta"):
-        model = stock.skeleton(TORCH_DTYPES[settings.dtype])
+        model = stock.meta_model(TORCH_DTYPES[settings.dtype])
         mark_quantizable(model)
         if lora:
             adapters = add_lora(model, with_targets(lora, usual_targets(stock.config.model_type)))
@@ -43,9 +43,9 @@ def estimate_step(
     trainable_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
 
     # Gradients pile up layer by layer here, which a folded model would not show.
-    skeleton = Skeleton(model, fold=False, stock=True)
+    meta_model = MetaModel(model, fold=False, stock=True)
     try:
-        activations = skeleton.trace(
+        activations = meta_model.trace(
             lambda: stock.blank_batch(settings.micro_batch_size, length, TORCH_DTYPES[settings.dtype]),
             _forward,
             settings,
@@ -56,7 +56,7 @@ def estimate_step(
     except UntraceableError as error:
         raise LowresError(f"the step of {name} cannot be traced ({error})", fix="measure it on a GPU") from error
 
-    inventory = skeleton.inventories[settings.quantization]
+    inventory = meta_model.inventories[settings.quantization]
     parts: dict[str, float]
     if settings.zero_stage:
         share = engine_share(settings, inventory)

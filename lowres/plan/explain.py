@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from lowres.config.locations import shown
 from lowres.config.sizes import format_bytes
 from lowres.errors import ExitCode, LowresError, counted
+from lowres.files.locations import shown
 from lowres.plan.plan import Memory, Plan
 
 _BAR_WIDTH = 50

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from lowres.config.profile import Profile
 from lowres.config.settings import Settings
 from lowres.config.sizes import format_bytes
-from lowres.plan.accounting import Account, Accountant
 from lowres.plan.advice import advise
-from lowres.plan.choice import Chooser, Option
-from lowres.plan.forecast import Forecaster
 from lowres.plan.hardware import Hardware
+from lowres.plan.memory import MemoryPlan, MemoryPlanner
 from lowres.plan.plan import Memory
-from lowres.plan.trace.hollow import UntraceableError
+from lowres.plan.search import Option, SettingsSearch
+from lowres.plan.trace.fake_tensor import UntraceableError
+from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
 
 
@@ -19,30 +19,30 @@ from lowres.plan.workload import Workload
 class Fit:
     settings: Settings
     fits: bool | None
-    account: Account
+    account: MemoryPlan
     rejected: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_advice: bool) -> Fit:
+def fit(traces: TraceCache, profile: Profile, workload: Workload, *, with_advice: bool) -> Fit:
     hardware = Hardware.of(profile)
     try:
-        choice = Chooser(forecaster, profile, workload).choose()
+        choice = SettingsSearch(traces, profile, workload).choose()
         chosen, by_memory = choice.option, profile.micro_batch_size is None
         settings = chosen.settings.changed(micro_batch_size=1) if by_memory and not chosen.fits else chosen.settings
-        account = Accountant(forecaster, settings, hardware, workload).account(by_memory=by_memory, fits=chosen.fits)
+        account = MemoryPlanner(traces, settings, hardware, workload).account(by_memory=by_memory, fits=chosen.fits)
     except UntraceableError as error:
-        return _cautious(forecaster, profile, hardware, error)
+        return _cautious(traces, profile, hardware, error)
     notes = []
-    if not forecaster.layers(settings) and False not in profile.gradient_checkpointing:
+    if not traces.layers(settings) and False not in profile.gradient_checkpointing:
         notes.append("this model has no layers that can be checkpointed, so `gradient_checkpointing` is off")
-    notes += [why for name, why in forecaster.task.unsupported().items() if why and _asks_for(profile, name)]
+    notes += [why for name, why in traces.task.unsupported().items() if why and _asks_for(profile, name)]
     if profile.compile and not settings.compile:
         notes.append(f"`compile` is off: {settings.why_not_compiled}")
-    if forecaster.why_measured:
+    if traces.why_measured:
         notes.append(
-            f"this step cannot be traced ({forecaster.why_measured}), "
+            f"this step cannot be traced ({traces.why_measured}), "
             "so its memory was measured on real batches of one and two examples, on the CPU in fp32"
         )
     alone = Hardware(hardware.gpu, 1, hardware.memory_bytes)
@@ -53,7 +53,7 @@ def fit(forecaster: Forecaster, profile: Profile, workload: Workload, *, with_ad
             "warning: one long answer may not fit in evaluation; lower `data.max_tokens`, or set `eval.metrics: loss`"
         )
     rejected = [_reason(option, chosen, hardware) for option in choice.passed_over]
-    advice = advise(forecaster, profile, workload) if with_advice and not chosen.fits else []
+    advice = advise(traces, profile, workload) if with_advice and not chosen.fits else []
     return Fit(settings, chosen.fits, account, rejected, advice, notes)
 
 
@@ -62,13 +62,13 @@ def _asks_for(profile: Profile, setting: str) -> bool:
     return Settings.model_fields[setting].default not in (allowed if isinstance(allowed, list) else [allowed])
 
 
-def _cautious(forecaster: Forecaster, profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
-    settings = forecaster.choices(profile)[0].changed(
+def _cautious(traces: TraceCache, profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
+    settings = traces.choices(profile)[0].changed(
         gradient_checkpointing=float(max(profile.gradient_checkpointing)),
         micro_batch_size=min(profile.micro_batch_size or [1]),
     )
     note = f"this step cannot be traced ({error}), so memory is not predicted, and lists give their first value"
-    return Fit(settings, None, Account(Memory(available_bytes=hardware.memory_bytes), None, []), notes=[note])
+    return Fit(settings, None, MemoryPlan(Memory(available_bytes=hardware.memory_bytes), None, []), notes=[note])
 
 
 def _reason(option: Option, chosen: Option, hardware: Hardware) -> str:

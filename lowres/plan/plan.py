@@ -7,13 +7,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from lowres.config.run_folder import ModelRecord, RunFolder
 from lowres.config.schema import Schema
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.data.batching import MemoryBudget
 from lowres.data.index import Example, Index
 from lowres.data.order import steps_of
+from lowres.run.folder import ModelRecord, RunFolder
 
 
 class ParameterCounts(Schema):

@@ -8,27 +8,28 @@ from torch import nn
 
 from lowres.config.loading import ProfileFile
 from lowres.config.profile import Profile
-from lowres.config.run_folder import ModelRecord
 from lowres.config.settings import Settings, Tuning
-from lowres.config.stage import Part, Stage
+from lowres.config.stage import ModelPart, Stage
 from lowres.data.checking import CheckedData
 from lowres.data.order import count_steps, epoch_length
 from lowres.data.statistics import in_both, note_on_overlap
-from lowres.models.tensor_names import changed_by_training, require_match
 from lowres.plan.fitting import fit
-from lowres.plan.forecast import Forecaster
-from lowres.plan.lineage import (
-    Outcome,
+from lowres.plan.plan import ParameterCounts, Plan, PlannedData
+from lowres.plan.plan_warnings import plan_warnings
+from lowres.plan.trace_cache import TraceCache
+from lowres.plan.workload import Workload
+from lowres.run.folder import ModelRecord
+from lowres.run.lineage import (
+    StageOutput,
     changes_from_parent,
     encoder_in_use,
     lora_in_use,
+    require_match,
     what_is_learnt,
     without_quantization,
 )
-from lowres.plan.plan import ParameterCounts, Plan, PlannedData
-from lowres.plan.surprises import surprises
-from lowres.plan.workload import Workload
-from lowres.tasks.selection import open_task
+from lowres.tasks.protocol import changed_by_training
+from lowres.tasks.registry import open_task
 
 _META = torch.device("meta")
 
@@ -36,11 +37,11 @@ _META = torch.device("meta")
 class Planner:
     """Plans one stage on any profile with this `tuning`. The profiles share its data check and its traces."""
 
-    def __init__(self, stage: Stage, tuning: Tuning, parent: Outcome | None, *, no_data: bool) -> None:
+    def __init__(self, stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool) -> None:
         self._stage = stage
         self._parent = parent
         self._task = open_task(stage, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
-        self._forecaster = Forecaster(self._task)
+        self._traces = TraceCache(self._task)
         tensors = self._task.stored_tensors(self._task.build(Settings(device="cpu", tuning=tuning), _META))
         parameters = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
         self._counts = ParameterCounts(
@@ -54,15 +55,17 @@ class Planner:
         self._train_data = None if no_data else _accepted(self._task.read("train"))
         self._eval_data = _accepted(self._task.read("eval")) if stage.data.eval and not no_data else None
 
-    def plan(self, source: ProfileFile, *, rehearse: bool = False, with_advice: bool = True) -> tuple[Plan, Outcome]:
+    def plan(
+        self, source: ProfileFile, *, rehearse: bool = False, with_advice: bool = True
+    ) -> tuple[Plan, StageOutput]:
         stage, parent, train_data = self._stage, self._parent, self._train_data
         profile = without_quantization(source.profile, parent)
-        fitted = fit(self._forecaster, profile, self._workload, with_advice=with_advice)
+        fitted = fit(self._traces, profile, self._workload, with_advice=with_advice)
         notes = []
         if rehearse and profile.device != "cpu" and fitted.fits is not False:
             dtype = fitted.settings.dtype
             notes.append(f"this is a rehearsal of `{source.name}` on the CPU, in fp32 where the profile has {dtype}")
-            fitted = fit(self._forecaster, _rehearsal(profile, fitted.settings), self._workload, with_advice=False)
+            fitted = fit(self._traces, _rehearsal(profile, fitted.settings), self._workload, with_advice=False)
         settings = fitted.settings
 
         steps = count_steps(stage, epoch_length(train_data.index)) if train_data else None
@@ -70,7 +73,7 @@ class Planner:
         notes += data_notes
         if train_data and self._eval_data and (shared := in_both(train_data.index, self._eval_data.index)):
             notes.append(note_on_overlap(shared))
-        notes += [*self._task.notes(), *fitted.notes, *surprises(stage, settings, steps, self._random_parts)]
+        notes += [*self._task.notes(), *fitted.notes, *plan_warnings(stage, settings, steps, self._random_parts)]
         notes += changes_from_parent(stage, settings, parent) if parent else []
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
             notes.append(
@@ -81,7 +84,7 @@ class Planner:
         record = ModelRecord(
             model=stage.model,
             lora=lora,
-            encoder=self._task.traits.own_encoder,
+            encoder=self._task.traits.trained_encoder,
             dtype=settings.dtype,
             quantization=settings.quantization,
             prompt=stage.data.prompt,
@@ -98,7 +101,7 @@ class Planner:
             probes=fitted.account.probes,
             answers_at_a_time=max(1, fitted.account.answers_at_a_time),
             clips_at_a_time=fitted.account.clips_at_a_time,
-            may_checkpoint=True in profile.gradient_checkpointing and self._forecaster.layers(settings) > 0,
+            may_checkpoint=True in profile.gradient_checkpointing and self._traces.layers(settings) > 0,
             rejected=fitted.rejected,
             advice=fitted.advice,
             steps=steps,
@@ -110,10 +113,10 @@ class Planner:
             stage=stage,
             record=record,
         )
-        return plan, Outcome(record, self._shapes)
+        return plan, StageOutput(record, self._shapes)
 
     @property
-    def _random_parts(self) -> list[Part]:
+    def _random_parts(self) -> list[ModelPart]:
         """When the stage begins."""
         random = self._task.traits.random_parts
         if self._parent is None:

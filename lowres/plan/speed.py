@@ -2,8 +2,8 @@
 
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Settings
-from lowres.engines.memory_share import FP32, Inventory
-from lowres.plan.trace.skeleton import Trace
+from lowres.engines.spec import FP32, ModelSize
+from lowres.plan.trace.meta_model import Trace
 
 SHARE_OF_PEAK_FLOPS = 0.4
 CPU = Gpu("CPU", 0, 0, flops=2.5e11, bandwidth=2e10)
@@ -27,7 +27,7 @@ INT8_SECONDS_PER_CALL = 300e-6
 LINK_BYTES_PER_SECOND = 10e9  # PCIe, between cards and to the host
 
 
-def step_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example: Trace, examples: int) -> float:
+def step_seconds(settings: Settings, gpu: Gpu | None, model: ModelSize, example: Trace, examples: int) -> float:
     """For one rank's `examples`, each like the traced one."""
     micro_batches = -(-examples // settings.micro_batch_size)
     device = _device_seconds(settings, gpu, model, example, examples, micro_batches)
@@ -40,7 +40,7 @@ def step_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example:
     return seconds * (OFFLOAD_SLOWDOWN if settings.offload != "none" else 1)
 
 
-def _passes(settings: Settings, model: Inventory, checkpointed: float, selective: float) -> float:
+def _passes(settings: Settings, model: ModelSize, checkpointed: float, selective: float) -> float:
     """Forward, backward, the weights' own gradients, and recomputation at these prices."""
     whole = settings.gradient_checkpointing
     recomputed = whole * checkpointed + (1 - whole) * settings.selective_checkpointing * selective
@@ -48,7 +48,7 @@ def _passes(settings: Settings, model: Inventory, checkpointed: float, selective
 
 
 def _device_seconds(
-    settings: Settings, gpu: Gpu | None, model: Inventory, example: Trace, examples: int, micro_batches: int
+    settings: Settings, gpu: Gpu | None, model: ModelSize, example: Trace, examples: int, micro_batches: int
 ) -> float:
     device, passes = gpu or CPU, _passes(settings, model, 1, SELECTIVE_PASS)
     flops = example.frozen_flops + passes * example.differentiated_flops
@@ -62,7 +62,7 @@ def _device_seconds(
     return compute + micro_batches * passes * moved / device.bandwidth
 
 
-def _host_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example: Trace) -> float:
+def _host_seconds(settings: Settings, gpu: Gpu | None, model: ModelSize, example: Trace) -> float:
     """For one micro-batch."""
     passes = _passes(settings, model, CHECKPOINTED_HOST_PASSES, SELECTIVE_HOST_PASSES)
     seconds = passes * example.operations * SECONDS_PER_OPERATION
@@ -72,7 +72,7 @@ def _host_seconds(settings: Settings, gpu: Gpu | None, model: Inventory, example
     return seconds
 
 
-def _traffic(settings: Settings, model: Inventory) -> tuple[float, float]:
+def _traffic(settings: Settings, model: ModelSize) -> tuple[float, float]:
     """Bytes over the link, once a step and for each micro-batch."""
     gradients = FP32 * model.trainable
     weights = model.frozen_bytes + settings.dtype_bytes * model.trainable

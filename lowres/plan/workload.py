@@ -40,7 +40,7 @@ class Workload:
         return -(-step // world_size)
 
 
-def landmarks(rows: np.ndarray) -> list[Sizes]:
+def representative_sizes(rows: np.ndarray) -> list[Sizes]:
     """The examples that are largest in each size, largest overall, and in the middle."""
     overall = sum((column / max(column.max(), 1) for column in rows.T), np.zeros(1))
     picked = [np.where(column == column.max(), overall, -1).argmax() for column in rows.T]

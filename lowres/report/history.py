@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from lowres.config import metrics_log
-from lowres.config.locations import shown
-from lowres.config.run_folder import PLAN_FILE, RunFolder, read_stored
 from lowres.data.audio import SAMPLE_RATE
 from lowres.data.index import Index
 from lowres.errors import LowresError
+from lowres.files.locations import shown
 from lowres.plan.plan import Plan
+from lowres.run import metrics_log
+from lowres.run.folder import PLAN_FILE, RunFolder, read_stored
 
 _SAMPLES = 20
 

@@ -3,20 +3,20 @@
 Users write the smaller `lowres.Task`, of which `tasks/own` makes one of these.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowres.config.run_folder import OwnEncoder
 from lowres.config.settings import Settings
-from lowres.config.stage import LoraSpec, Part
-from lowres.data.batching import Kinship, Sizes
+from lowres.config.stage import LoraSpec, ModelPart
+from lowres.data.batching import SharedPrefix, Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.index import Example, Index
 from lowres.data.shards import Shards
+from lowres.run.folder import TrainedEncoder
 
 
 class Batch(Protocol):
@@ -27,7 +27,7 @@ B = TypeVar("B", bound=Batch)
 Made = TypeVar("Made", bound=Batch, covariant=True)
 
 
-class Tally(NamedTuple):
+class MetricSum(NamedTuple):
     """A metric's parts, which add up over batches and ranks. The metric is total / count."""
 
     total: Tensor | float
@@ -40,10 +40,10 @@ class Traits(NamedTuple):
     measurable: bool = False  # if it cannot be traced, the planner may load its weights and run it
     generates: bool = False  # `lowres generate` can use the trained model
     higher_is_better: tuple[str, ...] = ()
-    random_parts: tuple[Part, ...] = ()  # those that have no pretrained weights
+    random_parts: tuple[ModelPart, ...] = ()  # those that have no pretrained weights
     # With every default filled in, for the run's record:
     lora: LoraSpec | None = None
-    own_encoder: OwnEncoder | None = None
+    trained_encoder: TrainedEncoder | None = None
 
 
 class MainThreadOnlyError(Exception):
@@ -89,7 +89,7 @@ class Batcher(Protocol[Made]):
     def sizes(self, example: Example) -> Sizes:
         """A batch must need no more memory than one whose examples all have its largest size of each kind."""
 
-    def kinship(self, example: Example) -> Kinship:
+    def shared_prefix(self, example: Example) -> SharedPrefix:
         """What a packed batch saves by holding this example together with others."""
 
     def describe(self, example: Example) -> str:
@@ -111,7 +111,7 @@ class Predictor(Batcher[B], Protocol[B]):
     def records(self, model: nn.Module, batch: B) -> list[dict[str, Any]]:
         """One for each of the batch's examples, to be saved as JSON, with its `file` and `row`."""
 
-    def score(self, record: dict[str, Any]) -> dict[str, Tally]: ...
+    def score(self, record: dict[str, Any]) -> dict[str, MetricSum]: ...
 
 
 class TaskProtocol(Batcher[B], Protocol[B]):
@@ -158,8 +158,13 @@ class TaskProtocol(Batcher[B], Protocol[B]):
     def loss(self, model: nn.Module, batch: B) -> Tensor:
         """Summed over the batch's targets. Call `model`, not its parts: an engine may have wrapped it."""
 
-    def metrics(self, model: nn.Module, batch: B) -> dict[str, Tally]:
+    def metrics(self, model: nn.Module, batch: B) -> dict[str, MetricSum]:
         """The same names for every batch."""
 
     def predict(self, model: nn.Module, batch: B) -> object:
         """The pass that takes the most memory when the trained model is used. It is only traced."""
+
+
+def changed_by_training(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The parameters that learn, and the buffers."""
+    return {name: it for name, it in tensors.items() if it.requires_grad or not isinstance(it, nn.Parameter)}

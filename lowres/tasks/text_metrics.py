@@ -5,7 +5,7 @@ import unicodedata
 
 import jiwer
 
-from lowres.tasks.protocol import Tally
+from lowres.tasks.protocol import MetricSum
 
 
 def normalised(text: str) -> str:
@@ -19,12 +19,12 @@ def normalised(text: str) -> str:
     return " ".join("".join(spaced).split())
 
 
-def compared(reference: str, answer: str) -> dict[str, Tally]:
+def compared(reference: str, answer: str) -> dict[str, MetricSum]:
     """Edits add up over the whole data, and are divided by the references' length."""
     reference, answer = normalised(reference), normalised(answer)
     words, marks = jiwer.process_words(reference, answer), jiwer.process_characters(reference, answer)
     return {
-        "wer": Tally(words.substitutions + words.deletions + words.insertions, len(reference.split())),
-        "cer": Tally(marks.substitutions + marks.deletions + marks.insertions, len(reference)),
-        "exact_match": Tally(float(reference == answer), 1),
+        "wer": MetricSum(words.substitutions + words.deletions + words.insertions, len(reference.split())),
+        "cer": MetricSum(marks.substitutions + marks.deletions + marks.insertions, len(reference)),
+        "exact_match": MetricSum(float(reference == answer), 1),
     }

@@ -10,15 +10,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from torch import Tensor
 
-from lowres.config.checkpoints import KEPT, STATE_FILE, Checkpoint, Progress, State, checksum, newest_first
-from lowres.config.locations import shown
-from lowres.config.run_folder import FORMAT_VERSION, DamagedError
 from lowres.engines.base import Engine
-from lowres.engines.deepspeed_internals import full_shape
-from lowres.engines.moments import MOMENTS
+from lowres.engines.optimizer_state import MOMENTS
+from lowres.engines.zero.deepspeed_internals import full_shape
 from lowres.errors import ExitCode, LowresError, first_few
-from lowres.plan.lineage import differences
+from lowres.files.locations import shown
 from lowres.plan.plan import Plan
+from lowres.run.checkpoints import KEPT, STATE_FILE, Checkpoint, Progress, State, checksum, newest_first
+from lowres.run.folder import FORMAT_VERSION, DamagedError
+from lowres.run.lineage import differences
 from lowres.train.job import Job
 from lowres.train.weights import flush
 
@@ -27,7 +27,7 @@ _WEIGHT = "weight"
 _FILE_BYTES = 2**30
 
 
-class Saved:
+class OpenCheckpoint:
     """A checkpoint that has been verified."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -49,7 +49,7 @@ class Saved:
         return self._files[f"{kind}/{name}"].get_tensor(f"{kind}/{name}")
 
 
-def find_saved(plan: Plan, engine: Engine) -> tuple[Saved | None, list[str]]:
+def find_saved(plan: Plan, engine: Engine) -> tuple[OpenCheckpoint | None, list[str]]:
     """The newest good checkpoint, and a warning for each that was passed over. Every rank calls it."""
     step, warnings = 0, []
     for checkpoint in newest_first(plan.run) if engine.rank == 0 else ():
@@ -59,8 +59,8 @@ def find_saved(plan: Plan, engine: Engine) -> tuple[Saved | None, list[str]]:
             break
         except DamagedError as error:
             warnings.append(f"warning: passing over a checkpoint that is {error.problem}: {checkpoint.set_aside()}")
-    step = engine.total_of_ranks(step)
-    saved = Saved(Checkpoint.at(plan.run, step)) if step else None
+    step = engine.all_reduce_sum(step)
+    saved = OpenCheckpoint(Checkpoint.at(plan.run, step)) if step else None
     if saved and (changes := differences(saved.state.record.learnt, plan.record.learnt)):
         raise LowresError(
             f"these checkpoints are of a different stage:{first_few(changes)}",
@@ -70,7 +70,7 @@ def find_saved(plan: Plan, engine: Engine) -> tuple[Saved | None, list[str]]:
     return saved, warnings
 
 
-def restore_optimizer(job: Job, saved: Saved) -> None:
+def restore_optimizer(job: Job, saved: OpenCheckpoint) -> None:
     """The weights were given to the engine when it started."""
     plan, state = job.plan, saved.state
     counters = state.counters
@@ -118,7 +118,7 @@ def save_checkpoint(job: Job, progress: Progress) -> bool:
             shutil.rmtree(partial.path, ignore_errors=True)
     for _ in tensors:  # gathering takes all ranks, to the end
         pass
-    if engine.total_of_ranks(problem is not None):
+    if engine.all_reduce_sum(problem is not None):
         message = f"warning: no checkpoint could be written ({problem}); the earlier ones are whole"
         job.reporter.event("checkpoint_failed", progress.step, message, reason=problem)
         return False

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from lowres.config.rank_status import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PAUSE_VARIABLE, RankStatus
+from lowres.run.rank_status import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PAUSE_VARIABLE, RankStatus
 
 
 class Stopped(BaseException):

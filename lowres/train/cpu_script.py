@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accelerate import PartialState
 
-from lowres.engines.deepspeed_internals import adapt_to_cpu
+from lowres.engines.zero.deepspeed_internals import adapt_to_cpu
 
 if __name__ == "__main__":
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":

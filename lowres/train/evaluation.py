@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowres.config import metrics_log
-from lowres.config.locations import shown
-from lowres.config.run_folder import BEST_FILE, PLAN_FILE
 from lowres.data.batching import Limits
 from lowres.data.index import Index
 from lowres.errors import ExitCode, LowresError
+from lowres.files.locations import shown
+from lowres.run import metrics_log
+from lowres.run.folder import BEST_FILE, PLAN_FILE
 from lowres.tasks.protocol import Predictor
+from lowres.train.dataloader import Step
 from lowres.train.job import Job
-from lowres.train.loading import Step
-from lowres.train.survival import surviving
+from lowres.train.oom_recovery import with_oom_recovery
 from lowres.train.weights import save_weights
 
 
@@ -36,7 +36,7 @@ def is_owed(job: Job, step: int) -> bool:
     done = job.engine.rank == 0 and any(
         event["step"] == step for event in metrics_log.events(job.plan.run.metrics, "eval")
     )
-    return is_due(job, step) and not job.engine.total_of_ranks(done)
+    return is_due(job, step) and not job.engine.all_reduce_sum(done)
 
 
 def evaluate(job: Job, step: int) -> None:
@@ -61,9 +61,9 @@ def evaluate(job: Job, step: int) -> None:
 
 def _in_one_pass(job: Job, index: Index, step: int) -> dict[str, float]:
     sums: dict[str, Tensor] = {}
-    for _, chunk in surviving(job, index.in_chunks, partial(_tally, job), evaluating_at=step):
+    for _, chunk in with_oom_recovery(job, index.in_chunks, partial(_tally, job), evaluating_at=step):
         sums = {name: tally + sums.get(name, 0) for name, tally in chunk.items()}
-    totals = {name: job.engine.sum_over_ranks(sums[name]) for name in sorted(sums)}
+    totals = {name: job.engine.all_reduce(sums[name]) for name in sorted(sums)}
     return {name: (total / count).item() for name, (total, count) in totals.items()}
 
 
@@ -92,9 +92,11 @@ def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int
     try:
         path.parent.mkdir(exist_ok=True)
         with path.open("w", encoding="utf-8") if writes else nullcontext() as file:
-            for examples, own in surviving(job, index.in_chunks, predict, evaluating_at=step, predictor=predictor):
+            for examples, own in with_oom_recovery(
+                job, index.in_chunks, predict, evaluating_at=step, predictor=predictor
+            ):
                 places = {(example["file"], example["row"]): at for at, example in enumerate(examples)}
-                for record in sorted(job.engine.items_of_ranks(own), key=lambda it: places[it["file"], it["row"]]):
+                for record in sorted(job.engine.all_gather_objects(own), key=lambda it: places[it["file"], it["row"]]):
                     for name, tally in predictor.score(record).items():
                         totals[name] += float(tally.total)
                         counts[name] += float(tally.count)
@@ -129,7 +131,7 @@ def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
         before = kept["metrics"].get(metric) if kept.get("data") == data else None
         sign = -1 if metric in job.task.traits.higher_is_better else 1
         better = before is None or sign * metrics[metric] < sign * before
-    if not job.engine.total_of_ranks(better):
+    if not job.engine.all_reduce_sum(better):
         return False
     # Its own fingerprint tells it from the stage's last weights.
     record = plan.record.model_copy(update={"learnt": plan.record.learnt | {"step": step}})

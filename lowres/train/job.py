@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lowres.data.batching import Limits
+from lowres.device.meters import Meter
 from lowres.engines.base import Engine
-from lowres.engines.meter import Meter
 from lowres.plan.plan import Plan
 from lowres.tasks.protocol import TaskProtocol
 from lowres.train.control import Control

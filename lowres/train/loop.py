@@ -7,22 +7,21 @@ from pathlib import Path
 
 import torch
 
-from lowres.config.checkpoints import Progress
-from lowres.config.locations import shown
 from lowres.config.stage import Stage
 from lowres.data.index import Example, Index
 from lowres.data.order import steps_of
 from lowres.errors import ExitCode, LowresError
+from lowres.files.locations import shown
+from lowres.run.checkpoints import Progress
 from lowres.train.checkpoints import save_checkpoint
 from lowres.train.control import Stopped
+from lowres.train.divergence import check_step
 from lowres.train.evaluation import evaluate, is_due, is_owed
 from lowres.train.job import Job
-from lowres.train.leaks import LeakWatch
-from lowres.train.numerics import judge_step
+from lowres.train.memory_warnings import LeakWatch
+from lowres.train.oom_recovery import PeerOomError, RankOomError, with_oom_recovery
 from lowres.train.reporting import StepReport
-from lowres.train.schedule import learning_rate
-from lowres.train.step import add_gradient
-from lowres.train.survival import OutOfRoomError, PeerOutOfRoomError, surviving
+from lowres.train.step import add_gradient, learning_rate
 
 
 def train(job: Job, progress: Progress) -> None:
@@ -31,7 +30,7 @@ def train(job: Job, progress: Progress) -> None:
     assert plan.train_data
     assert plan.steps
     index, saver, leaks = Index(Path(plan.train_data.index)), _Saver(job, progress), LeakWatch()
-    steps = surviving(
+    steps = with_oom_recovery(
         job,
         partial(_examples_by_step, plan.stage, index),
         partial(add_gradient, job),
@@ -46,10 +45,10 @@ def train(job: Job, progress: Progress) -> None:
             rate = learning_rate(plan.stage, progress.step + 1, plan.steps)
             update = engine.step(rate)
             total = sum((loss for _, loss in losses), torch.zeros((), device=engine.device))
-            loss, seconds = engine.sum_over_ranks(total).item(), time.perf_counter() - started
+            loss, seconds = engine.all_reduce(total).item(), time.perf_counter() - started
             live = job.meter.live()
             job.reporter.step(StepReport(progress.step + 1, loss, update.grad_norm, rate, len(examples), seconds, live))
-            progress = judge_step(job, progress, examples, losses, loss, update)
+            progress = check_step(job, progress, examples, losses, loss, update)
             if warning := leaks.warning(live):
                 job.reporter.event("leak", progress.step, warning)
             saver.after_step(progress)
@@ -58,7 +57,7 @@ def train(job: Job, progress: Progress) -> None:
             if is_due(job, progress.step) and progress.step < plan.steps:
                 _evaluate_between_steps(job, progress.step)
             started = time.perf_counter()
-    except (OutOfRoomError, PeerOutOfRoomError):
+    except (RankOomError, PeerOomError):
         # Under ZeRO the other ranks are inside a collective.
         if not engine.lockstep:
             saver.save(progress)
@@ -88,7 +87,7 @@ class _Saver:
         asked, control.save_wanted = control.save_wanted, False
         timed = time.monotonic() - self._tried_at >= 60 * plan.stage.save_minutes
         # Signals and clocks differ from rank to rank.
-        stop, wanted = map(max, zip(*job.engine.of_each_rank([control.stop_signal, asked or timed]), strict=True))
+        stop, wanted = map(max, zip(*job.engine.all_gather([control.stop_signal, asked or timed]), strict=True))
         due = plan.stage.save_steps and step % plan.stage.save_steps == 0
         # Whatever befalls evaluation must not cost the training.
         due = due or step == control.pause_after or is_due(job, step)

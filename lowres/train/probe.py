@@ -12,15 +12,15 @@ import torch
 from lowres.config.sizes import format_bytes
 from lowres.data.batching import Limits, MemoryBudget
 from lowres.data.index import Index
-from lowres.engines import cuda
+from lowres.device import cuda
+from lowres.device.allocations import MemoryReading
 from lowres.engines.base import Engine
-from lowres.engines.reading import Reading
 from lowres.errors import ExitCode, LowresError, counted
 from lowres.plan.hardware import FRAGMENTATION
 from lowres.plan.plan import ProbeBatch
 from lowres.tasks.protocol import TaskProtocol
 from lowres.train.job import Job
-from lowres.train.survival import AFTER_RESTART, OutOfRoomError
+from lowres.train.oom_recovery import AFTER_RESTART, RankOomError
 
 
 def probe(job: Job) -> None:
@@ -37,9 +37,9 @@ def probe(job: Job) -> None:
             tried, reading = _largest_that_runs(job, batch, count)
         if budget:
             room = _room(budget, batch, tried, reading, job.meter.capacity(), ran_out=tried < count)
-            budget = budget.model_copy(update={"room_bytes": engine.least_of_ranks(room)})
+            budget = budget.model_copy(update={"room_bytes": engine.all_reduce_min(room)})
         else:
-            most = engine.least_of_ranks(tried if tried < count else most)
+            most = engine.all_reduce_min(tried if tried < count else most)
         job.limits = Limits(most, budget)
         predicted = batch.predicted_bytes if tried == batch.examples else None
         against = f"{format_bytes(predicted)} predicted" if predicted else f"{batch.examples} were planned"
@@ -88,7 +88,7 @@ def _requiring_gradients(job: Job) -> Iterator[None]:
         )
 
 
-def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Reading]:
+def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, MemoryReading]:
     while True:
         try:
             with job.meter.watching() as reading:
@@ -102,7 +102,7 @@ def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Re
             if job.engine.lockstep or count == 1 or cause:
                 limits = job.limits.below([tuple(batch.sizes)] * count, None, AFTER_RESTART)
                 rows = _rows_like(job, batch) if count == 1 else []
-                raise OutOfRoomError(0, count, rows, limits, training=batch.phase == "training", cause=cause) from error
+                raise RankOomError(0, count, rows, limits, training=batch.phase == "training", cause=cause) from error
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles
         count //= 2
 
@@ -127,7 +127,7 @@ def _run(task: TaskProtocol[Any], engine: Engine, batch: ProbeBatch, count: int)
 
 
 def _room(
-    budget: MemoryBudget, batch: ProbeBatch, count: int, reading: Reading, capacity: int | None, *, ran_out: bool
+    budget: MemoryBudget, batch: ProbeBatch, count: int, reading: MemoryReading, capacity: int | None, *, ran_out: bool
 ) -> int:
     """Never more than was planned."""
     planned = count * budget.cost(tuple(batch.sizes))

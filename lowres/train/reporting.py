@@ -11,8 +11,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from lowres.config import metrics_log
-from lowres.train.tracking import Trackers
+from lowres.run import metrics_log
+from lowres.train.trackers import Trackers
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _STEPS_IN_SPEED = 20

@@ -7,31 +7,31 @@ from typing import cast
 
 from torch import nn
 
-from lowres.config import metrics_log
-from lowres.config.checkpoints import Progress
-from lowres.config.locations import shown
-from lowres.config.run_folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE, read_stored
-from lowres.config.run_lock import locked
 from lowres.config.sizes import format_bytes
 from lowres.data.batching import Limits
-from lowres.engines import cuda
+from lowres.device import cuda
+from lowres.device.allocations import MemoryReading
+from lowres.device.meters import Meter, make_meter, watching_if_free
 from lowres.engines.base import Engine
-from lowres.engines.meter import Meter, make_meter, watching_if_free
-from lowres.engines.reading import Reading
-from lowres.engines.selection import join
+from lowres.engines.registry import join
 from lowres.errors import LowresError
-from lowres.models.tensor_names import changed_by_training
+from lowres.files.locations import shown
 from lowres.plan.plan import Plan
-from lowres.tasks.selection import open_task
-from lowres.train.caching import fill_cache
-from lowres.train.checkpoints import Saved, find_saved, restore_optimizer
+from lowres.run import metrics_log
+from lowres.run.checkpoints import Progress
+from lowres.run.folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE, read_stored
+from lowres.run.lock import locked
+from lowres.tasks.protocol import changed_by_training
+from lowres.tasks.registry import open_task
+from lowres.train.bad_rows import report_skipped
+from lowres.train.cache_filling import fill_cache
+from lowres.train.checkpoints import OpenCheckpoint, find_saved, restore_optimizer
 from lowres.train.control import Control
 from lowres.train.evaluation import evaluate
 from lowres.train.job import Job
 from lowres.train.loop import train
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
-from lowres.train.skipping import report_skipped
 from lowres.train.weights import carried_tensors, save_final
 
 
@@ -65,7 +65,9 @@ def run(plan_file: Path, control: Control) -> Engine:
     return engine
 
 
-def _start(plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control: Control, saved: Saved | None) -> Job:
+def _start(
+    plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control: Control, saved: OpenCheckpoint | None
+) -> Job:
     task = open_task(plan.stage, plan.record.lora, plan.record.encoder)
     if cache := task.cache(plan):
         fill_cache(cache, plan, engine, reporter)
@@ -116,8 +118,8 @@ def _see_through(job: Job, progress: Progress) -> None:
     save_final(job)
 
 
-def _report_memory(job: Job, reading: Reading) -> None:
-    plan, peak = job.plan, -job.engine.least_of_ranks(-reading.peak)
+def _report_memory(job: Job, reading: MemoryReading) -> None:
+    plan, peak = job.plan, -job.engine.all_reduce_min(-reading.peak)
     predicted = max((plan.memory.phases.get(phase, 0) for phase in ("training", "optimizer step")), default=0) or None
     details = {"predicted_bytes": predicted, "measured_bytes": peak, "reserved_bytes": reading.reserved}
     job.reporter.event("memory", plan.steps or 0, f"tensors peaked at {format_bytes(peak)} in training", **details)

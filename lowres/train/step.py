@@ -1,11 +1,14 @@
 """One step's gradient."""
 
+import math
+
 from torch import Tensor
 
+from lowres.config.stage import Stage
 from lowres.data.index import Example
-from lowres.engines.seeding import seed_everything, seed_from
+from lowres.device.seeding import seed_everything, seed_from
+from lowres.train.dataloader import Step
 from lowres.train.job import Job
-from lowres.train.loading import Step
 
 # This rank's micro-batches, each with its part of the step's loss.
 Losses = list[tuple[list[Example], Tensor]]
@@ -27,3 +30,12 @@ def add_gradient(job: Job, number: int, step: Step) -> Losses:
         # Or they would still be on the device while the next batch is sent and computed.
         del loss, batch
     return list(zip(step.parts, losses, strict=True))
+
+
+def learning_rate(stage: Stage, step: int, steps: int) -> float:
+    """`step` counts from 1. No step gets a rate of zero, which would waste its examples."""
+    if step <= stage.warmup_steps:
+        return stage.learning_rate * step / stage.warmup_steps
+    progress = (step - 1 - stage.warmup_steps) / (steps - stage.warmup_steps)
+    share = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return stage.learning_rate * share[stage.schedule]

@@ -8,10 +8,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lowres.config.locations import shown
-from lowres.config.run_folder import FORMAT_VERSION, RECORD_FILE, WEIGHTS_FILE, ModelRecord, RunFolder
 from lowres.errors import ExitCode, LowresError
+from lowres.files.locations import shown
 from lowres.plan.plan import Plan
+from lowres.run.folder import FORMAT_VERSION, RECORD_FILE, WEIGHTS_FILE, ModelRecord, RunFolder
 from lowres.train.job import Job
 
 

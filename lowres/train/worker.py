@@ -6,8 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lowres.config.heavy_imports import heavy_imports
 from lowres.errors import ExitCode, LowresError
+from lowres.libraries import heavy_imports
 from lowres.train.control import Control, Stopped
 
 _LESS_MEMORY = "free the device of other programs, or plan for less of it with `--set profile.memory=...`"
@@ -18,21 +18,21 @@ def work(control: Control) -> dict[str, Any]:
     """How it ended, as fields of the rank's status."""
     # Imported late, so that signals and the launcher's death are seen to meanwhile.
     with heavy_imports():
-        from lowres.engines import cuda
-        from lowres.models.pretrained import quieten_transformers
+        from lowres.device import cuda
+        from lowres.models.pretrained import silence_transformers
+        from lowres.train.oom_recovery import PeerOomError, RankOomError
         from lowres.train.stage_run import run
-        from lowres.train.survival import OutOfRoomError, PeerOutOfRoomError
 
-    quieten_transformers()
+    silence_transformers()
     # torch's notice to DeepSpeed, about which the user can do nothing.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     try:
         run(Path(sys.argv[1]), control).close()
-    except PeerOutOfRoomError:
+    except PeerOomError:
         pass  # that rank reports it
-    except OutOfRoomError as error:
+    except RankOomError as error:
         fix = "use `lowres launch`, which starts again with smaller micro-batches"
-        return _failed(LowresError(str(error), fix=fix)) | {"shortage": error.shortage}
+        return _failed(LowresError(str(error), fix=fix)) | {"oom": error.oom}
     except RuntimeError as error:
         if cause := cuda.library_memory_error(error):
             problem = f"a CUDA library failed, perhaps for lack of memory: {cause}"

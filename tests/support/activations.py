@@ -1,10 +1,10 @@
 """The activations of a real training pass through a deep, checkpointed LLM."""
 
 from lowres.config.loading import load_stage
-from lowres.engines import cuda
-from lowres.engines.meter import make_meter
-from lowres.engines.precision import autocast
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.device import cuda
+from lowres.device.meters import make_meter
+from lowres.device.precision import autocast
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from scripts.model_shapes import llama, save_random_model, save_stage, whisper
 
 

@@ -3,8 +3,8 @@
 import torch
 from transformers import BitsAndBytesConfig
 
-from lowres.models.tensor_names import by_stored_name
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.models.lora import by_stored_name
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from tests.support import oracle
 from tests.support.project import final_weights, merged
 

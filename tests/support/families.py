@@ -2,8 +2,8 @@
 
 import torch
 
-from lowres.models.tensor_names import by_stored_name
-from lowres.tasks.audio_llm import AudioLlmTask
+from lowres.models.lora import by_stored_name
+from lowres.tasks.audio_llm.task import AudioLlmTask
 from tests.support import ltu_reference, native_models, oracle, tiny
 
 NATIVE = list(native_models.CLASSES)

@@ -8,8 +8,8 @@ import traceback
 import warnings
 from pathlib import Path
 
-from lowres.config.heavy_imports import heavy_imports
 from lowres.launch.configs import prepare_launch
+from lowres.libraries import heavy_imports
 
 
 def launch_together(plans, environment=None, extras=None):
@@ -34,7 +34,7 @@ def answer_and_export(run, row):
     """Writes the first tokens of the answers of the run and, where lowres opens it, of its export."""
     import lowres
     from lowres.cli.export import export
-    from lowres.config.run_folder import RunFolder
+    from lowres.run.folder import RunFolder
 
     export(run, run / "export", merge="encoder" in RunFolder(run).read_record().learnt["train"])
     folders = [run, *(path.parent for path in run.glob("export/lowres.json"))]
@@ -48,11 +48,11 @@ def main():
         from accelerate.state import AcceleratorState, GradientState
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-        from lowres.models.pretrained import quieten_transformers
+        from lowres.models.pretrained import silence_transformers
         from lowres.train.control import Control
         from lowres.train.stage_run import run
 
-    quieten_transformers()
+    silence_transformers()
     default_cap = os.environ.get("LOWRES_MEMORY_CAP", "")
     for folder in map(Path, sys.argv[1:]):
         print("starting", folder.name, flush=True)

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 from torch.nn import functional
 
-from lowres.engines.cuda import send
+from lowres.device.cuda import send
 from lowres.models.packing import attention
 from lowres.models.packing.rows import pack
 

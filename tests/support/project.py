@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from lowres.config.loading import load_profile, load_stage
-from lowres.launch.stages import plan_stages
+from lowres.launch.planning import plan_stages
 from tests.support.forked import run_forked
 
 REPOSITORY = Path(__file__).parents[2]

@@ -13,13 +13,12 @@ from lowres.launch.configs import prepare_launch
 # The real supervisor, spared the seconds that planning takes.
 SUPERVISE = """
 import pathlib, sys
-from lowres.config.run_folder import read_stored
+from lowres.run.folder import read_stored
 from lowres.errors import LowresError
-from lowres.launch.crew import Crew
-from lowres.launch.supervisor import supervise
+from lowres.launch.supervision.supervisor import supervise
 from lowres.plan.plan import Plan
 try:
-    supervise(read_stored(Plan, pathlib.Path(sys.argv[1])), lambda text: print(text, file=sys.stderr), Crew())
+    supervise(read_stored(Plan, pathlib.Path(sys.argv[1])), lambda text: print(text, file=sys.stderr))
 except LowresError as error:
     print(f"error: {error}", file=sys.stderr)
     sys.exit(int(error.exit_code))

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lowres.config.locations import shown
-from lowres.config.text_files import MAX_ROW_CHARACTERS, blocks, numbered_lines, too_large
 from lowres.data.fields import Fields, by_plain_name
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.files.text import MAX_ROW_CHARACTERS, blocks, numbered_lines, too_large
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"its JSON nests more than {MAX_DEPTH} levels deep"

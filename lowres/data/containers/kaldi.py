@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lowres.config.locations import shown
-from lowres.config.text_files import numbered_lines
 from lowres.data.fields import Fields, seconds_of
 from lowres.data.problems import Problem
-from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.files.text import numbered_lines
 
 FILES = ("wav.scp", "text", "segments")
 
@@ -60,11 +60,11 @@ def _segment(words: list[str], recordings: dict[str, tuple[int, str]]) -> Segmen
     return Segment(_origin(recordings[words[0]][1]), start, duration, int(words[3]) if words[3:] else None)
 
 
-def _origin(entry: str) -> Origin:
+def _origin(entry: str) -> AudioSource:
     if entry.endswith("|"):
-        return Origin(entry[:-1].strip(), is_command=True)
+        return AudioSource(entry[:-1].strip(), is_command=True)
     if re.search(r"\.ark:\d+$", entry):
         raise BadRowError("audio inside a Kaldi archive is not supported; list the files that it was made from")
     if not entry:
         raise BadRowError("`wav.scp` gives no path")
-    return Origin(entry)
+    return AudioSource(entry)

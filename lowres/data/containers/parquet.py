@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import compute, parquet
 
-from lowres.config.locations import shown
-from lowres.data.extracted import keep
+from lowres.data.embedded_audio import keep
 from lowres.data.fields import Fields, by_plain_name, plain_name
 from lowres.errors import LowresError
+from lowres.files.locations import shown
 
 MAGIC = b"PAR1"
 _ROWS_AT_A_TIME = 256

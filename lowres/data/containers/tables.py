@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from lowres.config.locations import shown
-from lowres.config.text_files import MAX_ROW_CHARACTERS, numbered_lines
 from lowres.data.fields import Fields, by_plain_name, plain_name
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.files.text import MAX_ROW_CHARACTERS, numbered_lines
 
 DELIMITERS = "\t,;|"
 _MOST_LINES_ABOVE_HEADER = 20
@@ -19,17 +19,17 @@ _AUDIO_FILE = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|webm|sph|aiff?)\b", re.I
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     line: int
     delimiter: str
     names: list[str]
 
 
-def find_header(path: Path, wanted: list[set[str]], delimiters: str) -> Header:
+def find_header(path: Path, wanted: list[set[str]], delimiters: str) -> TableHeader:
     """The line with a name from most of these sets and then, the most cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     candidates = [
-        Header(
+        TableHeader(
             number,
             delimiter,
             [*map(plain_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))],
@@ -43,7 +43,7 @@ def find_header(path: Path, wanted: list[set[str]], delimiters: str) -> Header:
     )
 
 
-def records(path: Path, header: Header, *, literal_quotes: bool) -> Iterator[tuple[int, Fields | BadRowError]]:
+def records(path: Path, header: TableHeader, *, literal_quotes: bool) -> Iterator[tuple[int, Fields | BadRowError]]:
     """Numbered by their first line. An empty cell is None."""
     reader = csv.reader(
         (line for _, line in islice(numbered_lines(path), header.line, None)),
@@ -82,6 +82,6 @@ def _swallows_a_row(cell: str, delimiter: str) -> bool:
     return delimiter in later and (delimiter == "\t" or bool(_AUDIO_FILE.search(later)))
 
 
-def _repeats(header: Header, cells: list[str]) -> bool:
+def _repeats(header: TableHeader, cells: list[str]) -> bool:
     """As in files that were joined with `cat`."""
     return all(plain_name(cell) == name for cell, name in zip(cells, header.names, strict=False)) and len(cells) > 1

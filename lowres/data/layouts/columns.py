@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lowres.config.stage import Columns, Source
 from lowres.data.fields import Fields, plain_name, required_text, seconds_of, text_of, value_of
-from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 from lowres.errors import LowresError, did_you_mean, suggest
 
 
@@ -82,13 +82,13 @@ class ColumnLayout:
             raise BadRowError("its votes are not numbers, so its cells have shifted; look for a missing tab")
         exchange = Exchange(("", self.default_prompt if prompt is None else prompt), response)
         spoken = text_of(fields, "input") if self.name == "ltu" else None
-        return Row((self._segment(Origin(audio), fields),), (exchange,), None, spoken or "")
+        return Row((self._segment(AudioSource(audio), fields),), (exchange,), None, spoken or "")
 
     def notes(self, names: Collection[str]) -> Iterator[str]:
         if unread := [f"`{name}`" for name in names if name in _TELLING and name not in self.keys]:
             yield f"{' and '.join(unread)} will not be read, unless `data.columns` says so"
 
-    def _segment(self, origin: Origin, fields: Fields) -> Segment:
+    def _segment(self, origin: AudioSource, fields: Fields) -> Segment:
         offset = seconds_of(fields, self.offset) if self.offset in fields else None
         if self.end and (end := seconds_of(fields, self.end)) is not None:
             return Segment(origin, offset or 0.0, end - (offset or 0.0))

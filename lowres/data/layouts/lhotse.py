@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowres.data.fields import Fields, objects_of, required_text, seconds_of, text_of, value_of
-from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 
 # By how much a supervision may stick out of its cut, through rounding.
 _SLACK_SECONDS = 0.05
@@ -29,7 +29,7 @@ class CutLayout:
         return Row((segment,), (Exchange(("", self.prompt), _transcript(fields, duration)),))
 
 
-def _source(recording: Fields, wanted: list[Any]) -> tuple[Origin, int | None]:
+def _source(recording: Fields, wanted: list[Any]) -> tuple[AudioSource, int | None]:
     for source in objects_of(recording, "sources"):
         held = source.get("channels")
         if not isinstance(held, list) or not all(one in held for one in wanted):
@@ -40,7 +40,7 @@ def _source(recording: Fields, wanted: list[Any]) -> tuple[Origin, int | None]:
                 f"audio from a `{kind}` source is not supported; write it out with Lhotse's `save_audios`"
             )
         if len(wanted) in (1, len(held)):
-            origin = Origin(required_text(source, "source"), is_command=kind == "command")
+            origin = AudioSource(required_text(source, "source"), is_command=kind == "command")
             return origin, held.index(wanted[0]) if len(wanted) == 1 else None
     raise BadRowError("only one channel, or all those of one file, are supported")
 

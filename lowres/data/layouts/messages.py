@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowres.data.fields import Fields, objects_of, required_text, text_of, value_of
-from lowres.data.rows import BadRowError, Exchange, Origin, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 
 LISTS = ("messages", "conversations")
 _MARK = "<audio>"
@@ -52,7 +52,7 @@ class MessageLayout:
         elif marks != len(paths):
             raise BadRowError(f"it has {marks} of {_MARK}, and {len(paths)} in `audios`")
         exchanges = [it._replace(asked=("", self.prompt)) if it.asked == ("", "") else it for it in exchanges]
-        return Row(tuple(Segment(Origin(path)) for path in paths), tuple(exchanges), system)
+        return Row(tuple(Segment(AudioSource(path)) for path in paths), tuple(exchanges), system)
 
 
 def _turn(message: Fields, paths: list[str]) -> tuple[str, tuple[str, ...]]:

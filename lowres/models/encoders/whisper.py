@@ -12,7 +12,7 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from lowres.config.stage import ModelSpec
 from lowres.data.audio import SAMPLE_RATE
-from lowres.engines.cuda import send
+from lowres.device.cuda import send
 from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.pretrained import Pretrained
 

@@ -5,15 +5,15 @@ from typing import ClassVar
 
 from torch import nn
 
-from lowres.config.stage import Part
+from lowres.config.stage import ModelPart
 from lowres.models.chat import ChatSpec
 from lowres.models.encoders.base import EncoderFamily
 from lowres.models.llm import LanguageModel
-from lowres.models.projectors.base import Projector
+from lowres.models.projectors import Projector
 
 
 class Family(ABC):
-    random_parts: ClassVar[tuple[Part, ...]] = ()  # that have no pretrained weights
+    random_parts: ClassVar[tuple[ModelPart, ...]] = ()  # that have no pretrained weights
     # Whether `encoder` always stays frozen, and it is the `pooler` after it that learns.
     pools: ClassVar[bool] = False
     encoder: EncoderFamily

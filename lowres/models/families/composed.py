@@ -7,8 +7,7 @@ from lowres.models.encoders.registry import find_encoder
 from lowres.models.families.base import Family
 from lowres.models.llm import LanguageModel
 from lowres.models.pretrained import source_of
-from lowres.models.projectors.base import Projector
-from lowres.models.projectors.registry import PROJECTORS
+from lowres.models.projectors import PROJECTORS, Projector
 
 
 class Composed(Family):

@@ -12,7 +12,7 @@ from lowres.models.encoders.whisper_layers import WhisperLayers
 from lowres.models.families.base import Family
 from lowres.models.llm import LanguageModel
 from lowres.models.pretrained import source_of
-from lowres.models.projectors.base import Projector
+from lowres.models.projectors import Projector
 
 
 class _NormedLinear(Projector):

@@ -8,13 +8,13 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from lowres.config.locations import shown
 from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, Stage
 from lowres.errors import LowresError, counted, first_few
-from lowres.models.blueprint import Blueprint
+from lowres.files.locations import shown
+from lowres.models.lora import by_stored_name
+from lowres.models.model_builder import ModelBuilder
 from lowres.models.pretrained import Pretrained, read_tensors
-from lowres.models.tensor_names import by_stored_name
 
 _OUTER = r"^(?:module\.)?(?:base_model\.model\.)?(?:model\.)?"
 _RENAMES = {
@@ -34,7 +34,7 @@ def read_checkpoint(path: Path, stage: Stage) -> tuple[dict[str, Tensor], LoraSp
     if downs:  # a checkpoint does not say what its alpha was
         shape = {"rank": len(next(iter(downs.values()))), "targets": sorted({name.split(".")[-3] for name in downs})}
         lora = stage.lora.model_copy(update=shape)
-    model = Blueprint(stage.model, lora).build(Settings(device="cpu"), (), 0, torch.device("meta"))
+    model = ModelBuilder(stage.model, lora).build(Settings(device="cpu"), (), 0, torch.device("meta"))
     places = {
         name: value.shape
         for name, value in by_stored_name(model).items()

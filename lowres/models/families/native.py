@@ -22,12 +22,12 @@ from lowres.config.stage import ModelSpec
 from lowres.engines.base import GATHER_WHOLE
 from lowres.errors import LowresError, first_few
 from lowres.models.chat import ChatSpec
-from lowres.models.chat_template import Hearing, read_chat_spec
+from lowres.models.chat_template import AudioTemplate, read_chat_spec
 from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.families.base import Family
 from lowres.models.llm import LanguageModel
 from lowres.models.pretrained import Pretrained
-from lowres.models.projectors.base import Projector
+from lowres.models.projectors import Projector
 
 # What may come before a part's name in a checkpoint, by the model and by the transformers that saved it.
 _OUTER = r"^(?:thinker\.)?(?:model\.)?"
@@ -159,7 +159,7 @@ class Native(Family):
         return _StockProjector(filled(stock, self.source, self.projector_path) if weights else stock)
 
     def chat_spec(self) -> ChatSpec:
-        hearing = Hearing(self.template or self._own_template(), self.config.audio_token_id, self.tokenizer_class)
+        hearing = AudioTemplate(self.template or self._own_template(), self.config.audio_token_id, self.tokenizer_class)
         return read_chat_spec(self.source, self._system_prompt, hearing)
 
     def stock_name(self, stored: str) -> str:

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, Qwen2Config
 from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as stock_code
 
 from lowres.data.audio import SAMPLE_RATE
-from lowres.engines.cuda import send
+from lowres.device.cuda import send
 from lowres.models.families.native import Native, Tower
 from lowres.models.families.qwen2_audio import MaskedWhisper, heard_mels
 from lowres.models.pretrained import Pretrained

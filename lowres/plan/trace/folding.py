@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
+from lowres.device.allocations import Allocation
 from lowres.engines.base import VARIANT
-from lowres.engines.ledger import Block
-from lowres.plan.trace.hollow import Tracer
+from lowres.plan.trace.fake_tensor import Tracer
 
 _KEPT = 3
 
@@ -69,7 +69,7 @@ class _Counter:
     def __init__(self, repeats: int, tracer: Tracer) -> None:
         self._repeats = repeats
         self._tracer = tracer
-        self._blocks: list[weakref.ref[Block]] = []
+        self._blocks: list[weakref.ref[Allocation]] = []
         self._earlier_peak = 0
 
     def enter_middle(self, *_: Any) -> None:
@@ -77,19 +77,19 @@ class _Counter:
         self._tracer.repeats = self._repeats
 
     def leave_middle(self, *_: Any) -> None:
-        ledger = self._tracer.ledger
+        allocations = self._tracer.allocations
         self._tracer.new_blocks = None
         self._tracer.repeats = 1
-        self._earlier_peak, ledger.peak = ledger.peak, ledger.live
+        self._earlier_peak, allocations.peak = allocations.peak, allocations.live
 
     def leave_last(self, *_: Any) -> None:
         # Not yet: the caller still holds this layer's input, which it is about to drop.
         self._tracer.before_next_operation = self._multiply
 
     def _multiply(self) -> None:
-        ledger = self._tracer.ledger
-        last_layers_peak, live = ledger.peak, ledger.live
+        allocations = self._tracer.allocations
+        last_layers_peak, live = allocations.peak, allocations.live
         for reference in self._blocks:
             if block := reference():
                 block.resize(block.size * self._repeats)
-        ledger.peak = max(self._earlier_peak, last_layers_peak + ledger.live - live)
+        allocations.peak = max(self._earlier_peak, last_layers_peak + allocations.live - live)

@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lowres.config.settings import Settings
 from lowres.data.batching import Sizes
-from lowres.engines.meter import CpuMeter
-from lowres.engines.replicated import share_gradient_buffer
-from lowres.plan.trace.hollow import UntraceableError
-from lowres.plan.trace.skeleton import Trace
+from lowres.device.meters import CpuMeter
+from lowres.engines.replicated.engine import share_gradient_buffer
+from lowres.plan.trace.fake_tensor import UntraceableError
+from lowres.plan.trace.meta_model import Trace
 from lowres.tasks.protocol import TaskProtocol
 
 _OPERATIONS_IN_A_MODULE = 5

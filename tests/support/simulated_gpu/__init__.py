@@ -32,12 +32,12 @@ def environment(card, folder):
 def install():
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return
-    from lowres import engines
+    from lowres import device
     from tests.support.simulated_gpu import attention, autocast, libraries, operations, runtime
 
     for part in (runtime, operations, attention, autocast, libraries):
         part.register()
-    engines.DEVICE_TYPE = runtime.NAME
+    device.DEVICE_TYPE = runtime.NAME
 
 
 def install_for_bitsandbytes():

@@ -1,0 +1,156 @@
+"""All that lowres asks of CUDA directly."""
+
+import copy
+import re
+from collections import UserDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import torch
+
+from lowres.config.gpus import Gpu
+from lowres.config.settings import Device
+from lowres.device import DEVICE_TYPE, nvidia_driver
+from lowres.device.allocations import MemoryReading
+
+# cuBLAS, cuDNN and NCCL allocate beside torch, some of it only at the first backward pass.
+LIBRARY_BYTES = 300 * 2**20
+# How those libraries and the driver say that memory has run out. cuBLAS and cuDNN often do not name the cause.
+_ALLOCATION_FAILURE = re.compile(
+    r"out of memory|ALLOC(ATION)?_FAILED|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR"
+    r"|Unable to find a valid cuDNN algorithm|unable to find an engine"
+)
+
+
+def _runtime() -> Any:
+    return torch.get_device_module(DEVICE_TYPE)
+
+
+def torch_device(device: Device) -> torch.device:
+    """The CPU, or this process's current GPU. It has an index, which some of the libraries need."""
+    return torch.device("cpu") if device == "cpu" else torch.device(DEVICE_TYPE, _runtime().current_device())
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == DEVICE_TYPE
+
+
+def visible_gpus() -> list[Gpu]:
+    if not _runtime().is_available():
+        return []
+    cards = [_runtime().get_device_properties(index) for index in range(_runtime().device_count())]
+    # Asking torch would leave the launcher holding a CUDA context on every card.
+    free = {card.uuid: card.free_bytes for card in nvidia_driver.listed_cards()}
+    return [
+        Gpu(card.name, card.total_memory, card.major + card.minor / 10, free_bytes=free.get(f"GPU-{card.uuid}"))
+        for card in cards
+    ]
+
+
+def unusable_gpu() -> nvidia_driver.Mismatch | None:
+    """Why torch sees no GPU on a machine that has one."""
+    return None if _runtime().is_available() else nvidia_driver.mismatch(torch.__version__, torch.version.cuda)
+
+
+def built_for() -> list[str]:
+    """Such as `sm_80`, and `compute_120` for code that is compiled when first run."""
+    return [name for name in _runtime().get_arch_list() if name.startswith(("sm_", "compute_"))]
+
+
+def empty_cache() -> None:
+    """Give the memory that torch holds, and does not use, back to the driver."""
+    if _runtime().is_initialized():
+        _runtime().empty_cache()
+
+
+@contextmanager
+def chosen_kernels() -> Iterator[None]:
+    """Keep torch from two of cuDNN's kernels. The caller's own settings come back afterwards."""
+    backends: Any = torch.backends
+    before = backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision
+    attention_before = backends.cuda.cudnn_sdp_enabled()
+    # A convolution in fp32 would keep only 10 bits of its inputs, and the card would change what is learnt.
+    _set_cudnn_precision("ieee", "ieee")
+    # SDPA prefers it from the H100 on, where it takes about a second to prepare for each new length.
+    backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        _set_cudnn_precision(*before)
+        backends.cuda.enable_cudnn_sdp(attention_before)
+
+
+def _set_cudnn_precision(convolutions: str, recurrent: str) -> None:
+    cudnn: Any = torch.backends.cudnn
+    # torch has an old switch and new ones, and reading the old one raises unless they agree.
+    cudnn.allow_tf32 = convolutions == "tf32"
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = convolutions, recurrent
+
+
+def library_memory_error(error: BaseException) -> str | None:
+    """The first line of `error`, if it says that memory ran out outside torch's allocator."""
+    if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+        return None
+    return next((line.strip() for line in str(error).splitlines() if _ALLOCATION_FAILURE.search(line)), None)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or library_memory_error(error) is not None
+
+
+def send(value: Any, device: torch.device) -> Any:
+    """Copy the tensors in any nest of lists, tuples, dicts and dataclasses to the device, without waiting for it."""
+    if isinstance(value, torch.Tensor):
+        # A copy on the CPU too, where the meter only sees what its own thread makes.
+        return (_pinned(value) if is_gpu(device) else value).to(device, non_blocking=True, copy=True)
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))(send(item, device) for item in value)
+    if isinstance(value, dict | UserDict):
+        sent = copy.copy(value)
+        sent.update({key: send(item, device) for key, item in value.items()})
+        return sent
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{it.name: send(getattr(value, it.name), device) for it in fields(value) if it.init})
+    return value
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    # Pinning keeps the strides, and then fails on an expanded tensor, whose elements overlap.
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+
+class CudaMeter:
+    """Reads the allocator of this process's current device, and keeps it from filling the card."""
+
+    def __init__(self, cap: int | None) -> None:
+        self._cap = cap
+        self._cuda = _runtime()
+        self._limit_allocator()
+
+    def capacity(self) -> int:
+        """What torch can hold, beside the CUDA context, its libraries and other programs."""
+        free, _ = self._cuda.mem_get_info()
+        reachable = max(1, free + self._cuda.memory_reserved() - LIBRARY_BYTES)
+        return min(reachable, self._cap or reachable)
+
+    def live(self) -> int:
+        return self._cuda.memory_allocated()
+
+    def reserved(self) -> int:
+        return self._cuda.memory_reserved()
+
+    @contextmanager
+    def watching(self) -> Iterator[MemoryReading]:
+        self._cuda.empty_cache()
+        self._limit_allocator()  # again, since the libraries may have taken their share by now
+        self._cuda.reset_peak_memory_stats()
+        reading = MemoryReading(before=self._cuda.memory_allocated())
+        yield reading
+        reading.peak = self._cuda.max_memory_allocated()
+        reading.reserved = self._cuda.max_memory_reserved()
+
+    def _limit_allocator(self) -> None:
+        _, total = self._cuda.mem_get_info()
+        self._cuda.set_per_process_memory_fraction(min(1.0, self.capacity() / total))

@@ -1,0 +1,1 @@
+"""One process, and DDP: every rank holds the whole model."""

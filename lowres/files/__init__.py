@@ -1,0 +1,1 @@
+"""Paths, text files, atomic writes, and the Hugging Face cache."""

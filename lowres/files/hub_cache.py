@@ -1,0 +1,50 @@
+"""What `lowres fetch` has downloaded, so that no later command asks the Hub about it."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from lowres.files import locations
+from lowres.files.stamps import digest
+
+OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
+
+
+def receipt_path(name: str) -> Path:
+    return locations.cache() / "fetched" / f"{digest([name, *map(os.environ.get, ('HF_HOME', 'HF_HUB_CACHE'))])}.json"
+
+
+def receipt(files: list[str]) -> bytes:
+    return json.dumps({"format_version": 1, "files": files}).encode()
+
+
+def is_fetched(name: str) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        return all(Path(file).exists() for file in json.loads(receipt_path(name).read_bytes())["files"])
+    return False
+
+
+def model_location(name: str) -> str:
+    """What to load a model from: its folder in the Hub's cache if it was fetched, and otherwise its name.
+
+    Unlike the variable, this also works in a process that has imported the libraries already.
+    """
+    wants_hub = os.environ.get(OFFLINE_VARIABLE, "1").upper() not in ("1", "ON", "YES", "TRUE")
+    files = model_files(name) if not wants_hub and is_fetched(name) else []
+    return str(files[0].parent) if files else name
+
+
+def model_files(name: str) -> list[Path]:
+    """Those of a model's folder, or as many of a Hub model's as have been downloaded."""
+    folder = Path(name)
+    if not folder.is_absolute():
+        from huggingface_hub import try_to_load_from_cache
+
+        config = None
+        with suppress(ValueError):  # a malformed name, which planning will report
+            config = try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            return []
+        folder = Path(config).parent
+    return sorted(folder.iterdir())

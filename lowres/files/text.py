@@ -1,0 +1,91 @@
+"""Users' text files, gzipped or not, in the encodings and line endings that editors save."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from lowres.errors import LowresError
+from lowres.files.locations import shown
+
+# Of a line, and of a row of data.
+MAX_ROW_CHARACTERS = 1_000_000
+# UTF-32's mark begins with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_GZIP = b"\x1f\x8b"
+_UNDECODED = re.compile("[\x00\udc80-\udcff]")
+_SAVE_AS_UTF8 = "save it as plain text in UTF-8"
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with _opened(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1):
+            _require_decoded(line, path, number)
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_large(path, number)
+            # Files joined with `cat` carry a mark at the start of each part.
+            yield number, line.removeprefix("\ufeff")
+
+
+def blocks(path: Path, characters: int) -> Iterator[str]:
+    """For a file that may be one long line."""
+    with _opened(path) as file:
+        line = 1
+        for block in iter(partial(file.read, characters), ""):
+            _require_decoded(block, path, line)
+            line += block.count("\n")
+            yield block
+
+
+def too_large(path: Path, row: int) -> LowresError:
+    return LowresError(
+        f"this row runs on for over {MAX_ROW_CHARACTERS:,} characters, which is the limit",
+        where=f"{shown(path)}:{row}",
+        fix="close its quotes and brackets, and keep audio in files, not in the row",
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
+    try:
+        with path.open("rb") as raw:
+            zipped = raw.read(len(_GZIP)) == _GZIP
+        with gzip.open(path) if zipped else path.open("rb") as binary:
+            encoding = _encoding(binary.read(4))
+            binary.seek(0)
+            yield io.TextIOWrapper(binary, encoding, errors="surrogateescape")
+    except UnicodeError as error:
+        raise LowresError(f"cannot decode it: {error}", where=shown(path), fix=_SAVE_AS_UTF8) from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise LowresError(f"the gzip file is damaged: {error}", where=shown(path), fix="copy it again") from error
+    except OSError as error:
+        raise LowresError(f"cannot read it: {error.strerror}", where=shown(path), fix="check the path") from error
+
+
+def _require_decoded(text: str, path: Path, first_line: int) -> None:
+    if ("\0" in text or not text.isascii()) and (found := _UNDECODED.search(text)):
+        line = first_line + text.count("\n", 0, found.start())
+        problem = (
+            "this line holds a zero byte, so it is not text" if found[0] == "\0" else "this line is not UTF-8 text"
+        )
+        raise LowresError(problem, where=f"{shown(path)}:{line}", fix=_SAVE_AS_UTF8)
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if start.startswith(mark):
+            return encoding
+    # YAML and JSON begin with ASCII, so zero bytes give away UTF-16 that has no mark.
+    return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(
+        (start[:1] == b"\0", start[1:2] == b"\0"), "utf-8-sig"
+    )

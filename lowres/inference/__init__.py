@@ -1,0 +1,1 @@
+"""Use a trained model: generate answers, or export it."""

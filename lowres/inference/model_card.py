@@ -1,0 +1,47 @@
+"""The README of an export."""
+
+import json
+from pathlib import Path
+
+from lowres.run.folder import ModelRecord
+from lowres.version import __version__
+
+_SETTINGS = ("train", "tuning", "lora.rank", "lora.alpha", "batch_size", "epochs", "max_steps", "learning_rate")
+
+
+def model_card(record: ModelRecord, *, merged: bool) -> str:
+    """Whatever came from the user is given as JSON, in a code block, so it stays text."""
+    names = list(record.model.sources.values())
+    on_hub = [name for name in names if not Path(name).is_absolute()]
+    library = "lowres" if not record.model.pretrained else "transformers" if merged else "peft"
+    facts = {
+        "made from": [name if name in on_hub else Path(name).name for name in names],
+        "prompt": record.prompt,
+        **{key: record.learnt[key] for key in _SETTINGS if record.learnt.get(key) is not None},
+        "dtype": record.dtype,
+        "quantization": record.quantization,
+    }
+    lines = [
+        *("---", f"library_name: {library}", "pipeline_tag: audio-text-to-text"),
+        *([f"base_model: {json.dumps(on_hub)}"] if on_hub else []),
+        *("---", "", f"# An audio-LLM fine-tuned with lowres {__version__}", "", *_indented(_USE[library]), ""),
+        *(
+            "Its last stage:",
+            "",
+            *_indented("\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())),
+            "",
+        ),
+        "The licences of the models that it was made from, and of its training data, still apply.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _indented(text: str) -> list[str]:
+    return [f"    {line}".rstrip() for line in text.splitlines()]
+
+
+_USE = {
+    "lowres": 'import lowres\n\nprint(lowres.load(FOLDER).generate("clip.wav", PROMPT))',
+    "peft": "model = peft.PeftModel.from_pretrained(BASE_MODEL, FOLDER)  # with the base model's processor",
+    "transformers": "model = BASE_MODEL_CLASS.from_pretrained(FOLDER)  # the processor is there too",
+}

@@ -1,0 +1,1 @@
+"""Train on several nodes, and under Slurm."""

@@ -1,0 +1,100 @@
+"""The plan for `lowres eval`: a stage that starts from a run, and only evaluates."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lowres.config.document import Document, Origin
+from lowres.config.loading import ProfileFile, StageFile, load_profile, stage_from
+from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.launch.fetch import go_offline_if_fetched
+from lowres.launch.machine.preflight import cache_shortfall, require_machine
+from lowres.launch.planning import plan_stages, without_cache
+from lowres.plan.explain import refusal
+from lowres.plan.plan import Plan
+from lowres.run.folder import PLAN_FILE, DamagedError, ModelRecord, RunFolder, read_stored
+
+# As many as any profile puts in a micro-batch, on many ranks.
+_ROWS_IN_A_STEP = 1024
+
+
+def plan_evaluation(
+    run: RunFolder,
+    record: ModelRecord,
+    profile: str | None,
+    assignments: Sequence[str],
+    scratch: Path,
+    note: Callable[[str], None],
+) -> Plan:
+    """Memory is planned as for training the projector on those rows, which takes no less."""
+    file = _stage(run, record, assignments, scratch)
+    go_offline_if_fetched([file.stage], note)
+    source = require_machine(_profile(profile, record, assignments, note), note)
+    (planned,) = plan_stages([file], source, rehearse=False, dry_run=False)
+    if shortfall := cache_shortfall(planned.plan):
+        planned = without_cache(planned, source, shortfall, rehearse=False)
+    plan = planned.plan
+    if plan.fits is False:
+        raise refusal(plan, shown(run.path))
+    for text in dict.fromkeys(plan.data_notes):
+        note(text)
+    if plan.dtype != record.dtype:
+        note(f"trained in {record.dtype}, evaluated in {plan.dtype}")
+    return plan.model_copy(update={"only_evaluates": True})
+
+
+def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scratch: Path) -> StageFile:
+    data: dict[str, Any] = {
+        "prompt": record.prompt,
+        "max_tokens": record.max_tokens,
+        "max_seconds": record.learnt["data.max_seconds"],
+    }
+    what: dict[str, Any] = {"model": record.model.model_dump(), "train": "projector"}
+    if stored := next((path for folder in (run.path, run.final) if (path := folder / PLAN_FILE).exists()), None):
+        stage = read_stored(Plan, stored).stage
+        data = stage.data.model_dump()
+        what = stage.model_dump(include={"task", "task_args"}) if record.task else what
+    elif record.task:
+        raise DamagedError(run.path / PLAN_FILE, "it says where the task is")
+    values = what | {
+        "init_from": str(run.path),
+        "data": data | {"train": str(run.path)},  # any path that exists, until the evaluation's is known
+        "batch_size": _ROWS_IN_A_STEP,
+        "max_steps": 1,
+        "seed": record.learnt.get("seed", 0),
+        "output_dir": str(scratch),
+    }
+    file = stage_from(run.path, Document(values, {(): Origin(shown(run.path), run.path)}), assignments)
+    spec = file.stage.data
+    if spec.eval is None:
+        raise LowresError("its stage has no `data.eval`", where=shown(run.path), fix="pass --data FILE")
+    return replace(file, stage=file.stage.model_copy(update={"data": spec.model_copy(update={"train": spec.eval})}))
+
+
+def _profile(
+    name: str | None, record: ModelRecord, assignments: Sequence[str], note: Callable[[str], None]
+) -> ProfileFile:
+    # The trained tensors were fitted to the LLM as it was quantized.
+    assignments = [
+        "profile.nodes=1",
+        "profile.tuning=lora",
+        f"profile.quantization={record.quantization}",
+        *assignments,
+    ]
+    if name:
+        return load_profile(name, assignments)
+    from lowres.launch.machine.detection import detect_profile
+
+    found = detect_profile(note)
+    if found.device == "cpu":
+        return load_profile("cpu", assignments)
+    own = found.model_dump(include={"devices", "gpu"}) | {
+        "memory": f"{found.memory_bytes // 2**20}MiB",
+        "dtype": found.choices()[0].dtype,
+    }
+    return load_profile(
+        "4x24g" if found.devices > 1 else "1x24g",
+        [*(f"profile.{key}={value}" for key, value in own.items()), *assignments],
+    )

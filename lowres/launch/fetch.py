@@ -1,0 +1,59 @@
+"""Download all that stages need, so that their launch can do without a network."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lowres.config.loading import StageFile
+from lowres.config.settings import Settings
+from lowres.config.stage import Stage
+from lowres.errors import counted
+from lowres.files.atomic import writing
+from lowres.files.hub_cache import OFFLINE_VARIABLE, is_fetched, receipt, receipt_path
+from lowres.tasks.user.loading import locating_task_errors
+
+
+def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
+    import torch
+
+    from lowres.models.pretrained import silence_transformers, source_of
+    from lowres.tasks.registry import open_task
+
+    silence_transformers()
+    stage = file.stage
+    with file.document.locating_errors(), locating_task_errors(stage):
+        for key, name in stage.model.sources.items():
+            if name in _needs(stage):
+                say(f"fetching {name}")
+                _record(name, source_of(stage.model, key).download())
+        task = open_task(stage)
+        if stage.task:
+            # Only its own code knows what it downloads.
+            say(f"building the model of {stage.task}")
+            task.build(Settings(device="cpu"), torch.device("cpu"))
+            _record(_needs(stage)[0], [])
+        for split in ("train", "eval"):
+            if getattr(stage.data, split):
+                if error := (data := task.read(split)).refusal():
+                    raise error
+                say(f"indexed `data.{split}`: {counted(len(data.index), 'row')}")
+
+
+def go_offline_if_fetched(stages: Sequence[Stage], note: Callable[[str], None]) -> None:
+    """Call it before transformers is imported. With no network, each of its look-ups would wait for a time-out."""
+    needs = [need for stage in stages for need in _needs(stage)]
+    if needs and OFFLINE_VARIABLE not in os.environ and all(map(is_fetched, needs)):
+        os.environ[OFFLINE_VARIABLE] = "1"
+        note(f"using what `lowres fetch` downloaded, with no network; {OFFLINE_VARIABLE}=0 would ask the Hub again")
+
+
+def _needs(stage: Stage) -> list[str]:
+    if stage.task:
+        return [json.dumps([stage.task, stage.task_args], sort_keys=True)]
+    return [name for name in stage.model.sources.values() if not Path(name).is_absolute()]
+
+
+def _record(need: str, files: list[str]) -> None:
+    with writing(receipt_path(need)) as file:
+        file.write(receipt(files))

@@ -1,0 +1,152 @@
+"""What about this machine could end a run, each thing with its fix. For `lowres doctor`, and before a launch."""
+
+import os
+import re
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from lowres.config.gpus import BF16_CAPABILITY, Gpu
+from lowres.config.profile import Profile
+from lowres.config.settings import Device
+from lowres.config.sizes import GIB, format_bytes
+from lowres.errors import counted
+from lowres.files.locations import nearest_existing, shown
+
+SHARED_MEMORY = Path("/dev/shm")
+_OTHER_WAYS = "choose another profile, or pass --cpu to rehearse this one on the CPU; --dry-run needs no GPU"
+# One model of card reports slightly different totals under different drivers.
+_MEMORY_TOLERANCE = 0.97
+_SHARED_MEMORY_NEEDED = GIB
+_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    topic: str
+    level: Literal["ok", "warning", "error"]
+    text: str
+    fix: str = ""
+    # How a launch mends it by itself:
+    environment: dict[str, str] = field(default_factory=dict)
+    memory_bytes: int | None = None
+
+
+def check_gpus(profile: Profile) -> Iterator[CheckResult]:
+    if profile.device == "cpu":
+        return
+    from lowres.device import cuda  # imports torch
+
+    gpus = cuda.visible_gpus()
+    count = f"the profile needs {counted(profile.devices, 'GPU')}, and torch sees {len(gpus) or 'none'} here"
+    if mismatch := cuda.unusable_gpu():
+        yield CheckResult("GPUs", "error", *mismatch)
+        return
+    if len(gpus) < profile.devices:
+        yield CheckResult("GPUs", "error", count, _OTHER_WAYS)
+        return
+    yield CheckResult("GPUs", "ok", count)
+    used = gpus[: profile.devices]
+    for number, gpu in enumerate(used):
+        yield _check_gpu(f"GPU {number}", gpu, profile, cuda.built_for())
+    if profile.devices > 1:
+        yield _check_peer_access(used)
+        yield _check_shared_memory()
+
+
+def _check_gpu(topic: str, gpu: Gpu, profile: Profile, builds: list[str]) -> CheckResult:
+    found, needed = f"and {topic} ({gpu.name}) has", format_bytes(profile.memory_bytes)
+    if builds and not any(_runs_on(build, gpu) for build in builds):
+        wheel = "cu126" if gpu.compute_capability < BF16_CAPABILITY else "newest CUDA"
+        text = f"this torch is built for {', '.join(builds)}, {found} compute capability {gpu.compute_capability}"
+        return CheckResult(topic, "error", text, f"install the {wheel} build of torch, as pytorch.org describes")
+    if gpu.memory_bytes < profile.memory_bytes * _MEMORY_TOLERANCE:
+        text = f"the profile needs {needed} a GPU, {found} {format_bytes(gpu.memory_bytes)}"
+        return CheckResult(
+            topic, "error", text, f"pass `--set profile.memory={gpu.memory_bytes // 2**20}MiB`, {_OTHER_WAYS}"
+        )
+    if any(choice.dtype == "bf16" for choice in profile.choices()) and not gpu.has_bf16:
+        text = f"the profile needs compute capability {BF16_CAPABILITY} for bf16, {found} {gpu.compute_capability}"
+        return CheckResult(topic, "error", text, f"pass `--set profile.dtype=fp16`, {_OTHER_WAYS}")
+    if gpu.free_bytes is not None and gpu.free_bytes < profile.memory_bytes * _MEMORY_TOLERANCE:
+        text = (
+            f"the profile counts on {needed}, {found} {format_bytes(gpu.free_bytes)} free, so a launch plans for that"
+        )
+        fix = "end the other programs that nvidia-smi lists, or pick other cards with CUDA_VISIBLE_DEVICES"
+        return CheckResult(topic, "warning", text, fix, memory_bytes=gpu.free_bytes)
+    return CheckResult(
+        topic, "ok", f"{gpu.name}, {format_bytes(gpu.memory_bytes)}, capability {gpu.compute_capability}"
+    )
+
+
+def _runs_on(build: str, gpu: Gpu) -> bool:
+    """Machine code runs on later cards of its generation, and PTX on all later cards."""
+    capability = int(re.sub(r"\D", "", build)) / 10
+    same_generation = int(capability) == int(gpu.compute_capability)
+    return capability <= gpu.compute_capability + 1e-6 and (same_generation or build.startswith("compute"))
+
+
+def _check_peer_access(gpus: list[Gpu]) -> CheckResult:
+    if "NCCL_P2P_DISABLE" in os.environ:
+        return CheckResult("P2P", "ok", "NCCL_P2P_DISABLE is set, and is left as it is")
+    if not any(re.search(r"RTX [45]0[5-9]0", gpu.name) for gpu in gpus):
+        return CheckResult("P2P", "ok", "no known trouble with these cards")
+    text = "peer-to-peer copies can hang on these cards, so a launch sets NCCL_P2P_DISABLE=1"
+    return CheckResult("P2P", "warning", text, "set it to 0 to keep them", {"NCCL_P2P_DISABLE": "1"})
+
+
+def _check_shared_memory() -> CheckResult:
+    free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
+    text = f"{format_bytes(free)} free"
+    if free >= _SHARED_MEMORY_NEEDED or "NCCL_SHM_DISABLE" in os.environ:
+        return CheckResult("/dev/shm", "ok", text)
+    text += " may be too little for NCCL, so a launch sets NCCL_SHM_DISABLE=1, which is slower"
+    return CheckResult("/dev/shm", "warning", text, "start Docker with --shm-size=2g", {"NCCL_SHM_DISABLE": "1"})
+
+
+def check_host_memory(needed: int) -> CheckResult:
+    """Never an error: the estimate is rough, and swap may cover it."""
+    limits = [psutil.virtual_memory().available]
+    limits += [int(text) for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
+    text = f"{format_bytes(min(limits))} is available, and the workers may need {format_bytes(needed)}"
+    if needed <= min(limits):
+        return CheckResult("host memory", "ok", text)
+    fix = "use fewer ranks or no offload, or ask for more; the kernel kills a worker that has too little (exit code -9)"
+    return CheckResult("host memory", "warning", text, fix)
+
+
+def check_disk(folder: Path, needed: int, wanted: int) -> CheckResult:
+    """`needed` bytes are for the final weights, and `wanted` for checkpoints too."""
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    text, fix = f"{format_bytes(free)} free for {shown(folder)}", "make room there, or choose another `output_dir`"
+    if free < needed:
+        return CheckResult("disk", "error", f"{text}, and the trained weights take {format_bytes(needed)}", fix)
+    if free < wanted:
+        return CheckResult("disk", "warning", f"{text}, and checkpoints may take {format_bytes(wanted)}", fix)
+    return CheckResult("disk", "ok", text)
+
+
+def check_compiler(device: Device) -> CheckResult:
+    """Triton builds its launchers with a C compiler, and torch's kernels for the CPU are C++."""
+    variable, names = ("CC", ["gcc", "clang"]) if device == "cuda" else ("CXX", ["g++"])
+    wanted = [os.environ[variable]] if os.environ.get(variable) else names
+    without = "or pass `--set profile.compile=false`"
+    if not (found := next(filter(None, map(shutil.which, wanted)), None)):
+        text = f"`compile` needs {' or '.join(wanted)}, which is not on the PATH"
+        return CheckResult("compiler", "error", text, f"install it, set {variable} to one, {without}")
+    if not (header := Path(sysconfig.get_path("include"), "Python.h")).exists():
+        fix = f"install Python's headers (python3-dev on Debian and Ubuntu), {without}"
+        return CheckResult("compiler", "warning", f"`compile` needs Python.h, and there is no {header}", fix)
+    return CheckResult("compiler", "ok", found)
+
+
+def check_library(name: str) -> CheckResult:
+    if find_spec(name) is None:
+        return CheckResult(name, "error", "it is not installed", f"pip install {name}")
+    return CheckResult(name, "ok", "installed")

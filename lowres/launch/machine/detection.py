@@ -1,0 +1,41 @@
+"""A profile for this machine."""
+
+from collections.abc import Callable
+
+from lowres.config.gpus import Gpu, catalogue
+from lowres.config.loading import load_profile
+from lowres.config.profile import Profile
+from lowres.device import cuda
+
+INT8_CAPABILITY = 7.5
+
+
+def detect_profile(note: Callable[[str], None]) -> Profile:
+    """Every rank gets the same plan, so unlike cards are all taken as the least of them."""
+    gpus = cuda.visible_gpus()
+    if mismatch := cuda.unusable_gpu():
+        note(mismatch.warning)
+    if not gpus:
+        return load_profile("cpu").profile
+    oldest = min(gpus, key=lambda gpu: gpu.compute_capability)
+    return load_profile("4x24g" if len(gpus) > 1 else "1x24g").profile.changed(
+        description=f"{len(gpus)} x {' and '.join(dict.fromkeys(gpu.name for gpu in gpus))}",
+        devices=len(gpus),
+        gpu=_nearest(oldest),
+        memory=f"{min(gpu.memory_bytes for gpu in gpus) // 2**20}MiB",
+        dtype="bf16" if oldest.has_bf16 else "fp16",
+        quantization=["none", "int8", "nf4"] if oldest.compute_capability >= INT8_CAPABILITY else ["none", "nf4"],
+    )
+
+
+def _nearest(gpu: Gpu) -> str:
+    def distance(gpu_id: str) -> tuple[bool, float, bool, int]:
+        known = catalogue()[gpu_id]
+        return (
+            known.has_bf16 != gpu.has_bf16,
+            abs(known.compute_capability - gpu.compute_capability),
+            gpu_id.removeprefix("rtx").split("-")[0] not in gpu.name.lower(),
+            abs(known.memory_bytes - gpu.memory_bytes),
+        )
+
+    return min(catalogue(), key=distance)

@@ -1,0 +1,85 @@
+"""Before a launch: refuse a machine that cannot run it, and mend what can be mended."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from lowres.config.loading import ProfileFile
+from lowres.config.settings import Settings
+from lowres.config.sizes import format_bytes
+from lowres.data.shards import room_under
+from lowres.engines.spec import FP32
+from lowres.errors import ExitCode, LowresError
+from lowres.files import locations
+from lowres.launch.machine.checks import (
+    CheckResult,
+    check_compiler,
+    check_disk,
+    check_gpus,
+    check_host_memory,
+    check_library,
+)
+from lowres.plan.plan import Plan
+from lowres.run.checkpoints import KEPT
+
+
+def require_machine(source: ProfileFile, note: Callable[[str], None] = print) -> ProfileFile:
+    """The profile, for the memory that is really free."""
+    results = list(check_gpus(source.profile))
+    _act_on(results, source.name, note)
+    free = [result.memory_bytes for result in results if result.memory_bytes is not None]
+    if not free:
+        return source
+    return replace(source, profile=source.profile.changed(memory=f"{max(1, min(free) // 2**20)}MiB"))
+
+
+def require_machine_for_script(source: ProfileFile, settings: Settings, note: Callable[[str], None]) -> None:
+    results = check_gpus(source.profile) if settings.device == "cuda" else ()
+    _act_on([*results, *map(check_library, libraries_for(settings))], source.name, note)
+
+
+def require_room(plan: Plan, note: Callable[[str], None]) -> None:
+    weights = FP32 * plan.parameters.trainable
+    checkpoint = weights * (1 if plan.optimizer == "sgd" else 3)
+    results = [
+        check_host_memory(plan.memory.host_bytes or 0),
+        check_disk(plan.run.path, weights, weights + (KEPT + 1) * checkpoint),
+        *map(check_library, [*libraries_for(plan), *plan.stage.trackers]),
+        *([check_compiler(plan.device)] if plan.compile else []),
+    ]
+    _act_on(results, plan.profile, note)
+
+
+def libraries_for(settings: Settings) -> list[str]:
+    eight_bits = settings.quantization != "none" or "8bit" in settings.optimizer
+    return ["bitsandbytes"] * eight_bits + ["deepspeed"] * bool(settings.zero_stage)
+
+
+def _act_on(results: Iterable[CheckResult], profile: str, note: Callable[[str], None]) -> None:
+    for result in results:
+        if result.level == "error":
+            where = f"`{profile}`, {result.topic}"
+            raise LowresError(result.text, where=where, fix=result.fix, exit_code=ExitCode.WRONG_MACHINE)
+        if result.level == "warning":
+            note(f"{result.topic}: {result.text}; {result.fix}")
+            os.environ.update(result.environment)
+
+
+def cache_shortfall(plan: Plan) -> str | None:
+    folder = locations.encoder_cache()
+    room = room_under(folder)
+    if not plan.cache_bytes or plan.cache_bytes <= room:
+        return None
+    # Only now is it worth finding out which clips are there already, which takes torch.
+    from lowres.tasks.registry import open_task
+
+    cache = open_task(plan.stage, plan.record.lora, plan.record.encoder).cache(plan)
+    assert cache
+    entries = cache.entries(plan.examples_used())
+    needed = sum(cache.count_bytes(entry) for entry in entries if cache.key(entry) not in cache.shards)
+    if needed <= room:
+        return None
+    return (
+        f"the encoder cache needs {format_bytes(needed)} more, and can have {format_bytes(room)} in {folder}, "
+        "so clips are encoded on the fly; XDG_CACHE_HOME moves the cache, and `lowres cache clear` empties it"
+    )

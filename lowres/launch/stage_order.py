@@ -1,0 +1,60 @@
+"""Checks on the stages of one launch that need nothing but their YAML."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lowres.config.loading import ProfileFile, StageFile
+from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.launch.ltu_import import is_foreign
+from lowres.run.folder import RunFolder
+
+
+def check_sequence(files: Sequence[StageFile], source: ProfileFile, *, dry_run: bool) -> None:
+    outputs = [Path(file.stage.output_dir) for file in files]
+    for position, file in enumerate(files):
+        with file.document.locating_errors():
+            _check_tuning(file, source)
+            _check_output(outputs[position], outputs[:position])
+            if file.stage.init_from and not is_foreign(Path(file.stage.init_from)):
+                parent = RunFolder.of_finished(Path(file.stage.init_from))
+                _check_parent(parent, outputs[:position], outputs[position:], dry_run)
+
+
+def _check_tuning(file: StageFile, source: ProfileFile) -> None:
+    required = file.stage.tuning
+    if required and required != source.profile.tuning:
+        raise LowresError(
+            f"the stage requires `tuning: {required}`, and the profile `{source.name}` has `{source.profile.tuning}`",
+            key="tuning",
+            fix=f"pass `--set profile.tuning={required}`, or choose another profile",
+        )
+
+
+def _check_output(output: Path, earlier: list[Path]) -> None:
+    if output in earlier:
+        raise LowresError(f"an earlier stage also writes to {shown(output)}", key="output_dir", fix="give each its own")
+    if output.exists() and not output.is_dir():
+        raise LowresError(f"{shown(output)} is a file", key="output_dir", fix="name a folder")
+
+
+def _check_parent(parent: RunFolder, earlier: list[Path], later: list[Path], dry_run: bool) -> None:
+    if parent.path in later:
+        raise LowresError(
+            f"`init_from` is {shown(parent.path)}, the `output_dir` of this stage or of a later one",
+            key="init_from",
+            fix="give each stage its own `output_dir`, and list the stages in order",
+        )
+    if any(parent == RunFolder(output).best for output in earlier):
+        raise LowresError(
+            "which weights are the best is only known once their stage has finished",
+            key="init_from",
+            fix="launch that stage first, and then this one by itself",
+        )
+    # A dry run may look at a later stage before the earlier ones exist.
+    if parent.path not in earlier and not parent.finished and not dry_run:
+        raise LowresError(
+            f"there is no finished run in {shown(parent.path)}",
+            key="init_from",
+            fix="launch that stage first, or list it before this one",
+        )

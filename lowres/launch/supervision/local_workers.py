@@ -1,0 +1,129 @@
+"""The workers of this node: start them, say how they are, and see that none is left."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Protocol
+
+import psutil
+from pydantic import Field
+
+from lowres.config.schema import Schema
+from lowres.launch.configs import Launch
+from lowres.run.rank_status import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PAUSE_VARIABLE, RankStatus, read_statuses
+
+POLL_SECONDS = 0.1
+_LOG_BYTES = 10_000
+
+
+class NodeReport(Schema):
+    statuses: list[RankStatus] = Field(default=[])
+    alive: list[int] = Field(default=[])  # ranks
+    held: list[int] = Field(default=[])  # those that are suspended, or wait for a disk
+    exited: bool = False  # accelerate has
+    stop_signals: list[int] = Field(default=[])  # that its launcher got
+    log: str = ""  # the end of what accelerate and torchrun printed, once they have exited
+
+
+class Node(Protocol):
+    def report(self) -> NodeReport: ...
+
+    def ask_for_stack(self, rank: int) -> None:
+        """If the rank is on this node."""
+
+
+@contextmanager
+def start_local_workers(launch: Launch, pause_after: int) -> Iterator[Node]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lowres-")))
+        log = stack.enter_context((folder / "launcher.log").open("w+b"))
+        ties = {FOLDER_VARIABLE: str(folder), LAUNCHER_VARIABLE: str(os.getpid()), PAUSE_VARIABLE: str(pause_after)}
+        # A scheduler signals torchrun too, which would give the workers only 30 s to save.
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600"} | os.environ | launch.environment | ties
+        # All that the workers print is progress, not a result. In a session of their own, Ctrl-C does not reach them.
+        process = subprocess.Popen(
+            launch.command, env=environment, stdout=sys.stderr, stderr=log, start_new_session=True
+        )
+        node = _LocalNode(process, folder, log)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            stack.callback(signal.signal, number, signal.signal(number, node.on_signal))
+        stack.callback(node.kill)
+        yield node
+
+
+class _LocalNode:
+    def __init__(self, process: "subprocess.Popen[bytes]", folder: Path, log: IO[bytes]) -> None:
+        self._process = process
+        self._folder = folder
+        self._log = log
+        self._workers: dict[int, psutil.Process] = {}  # by rank; unlike a pid, it cannot come to mean another
+        self._to_pass_on: list[int] = []
+        self._stop_signals: list[int] = []
+
+    def report(self) -> NodeReport:
+        exited, seen = self._process.poll() is not None, read_statuses(self._folder)
+        for status in seen:
+            with suppress(psutil.NoSuchProcess):
+                self._workers.setdefault(status.rank, psutil.Process(status.pid))
+        while self._to_pass_on:
+            self._send(self._to_pass_on.pop(), list(self._workers))
+        states = {rank: _state(process) for rank, process in self._workers.items()}
+        return NodeReport(
+            # Read again: a dead one may have had its say in between.
+            statuses=[it for it in read_statuses(self._folder) if it.rank in {status.rank for status in seen}],
+            alive=[rank for rank, state in states.items() if state],
+            held=[rank for rank, state in states.items() if state in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)],
+            exited=exited,
+            stop_signals=list(self._stop_signals),
+            log=self._last_words() if exited else "",
+        )
+
+    def ask_for_stack(self, rank: int) -> None:
+        self._send(signal.SIGUSR2, [rank])
+
+    def kill(self) -> None:
+        family = list(self._workers.values())
+        if self._process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family += psutil.Process(self._process.pid).children(recursive=True)
+            self._process.kill()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.wait()
+        # Their memory must be free before new workers start.
+        deadline = time.monotonic() + 60
+        while any(map(_state, family)) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+    def on_signal(self, number: int, _: object) -> None:
+        self._to_pass_on.append(number)
+        if number != signal.SIGUSR1:
+            self._stop_signals.append(number)
+            if len(self._stop_signals) == 1:
+                os.write(2, b"stopping, with a checkpoint once this step ends; a second signal stops at once\n")
+
+    def _send(self, number: int, ranks: list[int]) -> None:
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess, KeyError):
+                self._workers[rank].send_signal(number)
+
+    def _last_words(self) -> str:
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, _LOG_BYTES, max(0, os.fstat(descriptor).st_size - _LOG_BYTES)).decode(
+            errors="replace"
+        )
+
+
+def _state(process: psutil.Process) -> str | None:
+    """None if it has ended."""
+    with suppress(psutil.NoSuchProcess):
+        if process.is_running() and (state := process.status()) != psutil.STATUS_ZOMBIE:
+            return str(state)
+    return None

@@ -1,0 +1,74 @@
+"""See a plan through, starting its workers again with less memory when they run out."""
+
+from collections.abc import Callable
+
+from lowres.errors import ExitCode, LowresError, first_few
+from lowres.files.locations import shown
+from lowres.launch.supervision.watchdog import run_on_this_node
+from lowres.plan.plan import Plan
+from lowres.run import metrics_log
+from lowres.run.checkpoints import latest_state
+from lowres.run.rank_status import OomReport
+
+# Enough to halve the largest micro-batch down to one example, and then to checkpoint every layer.
+MAX_RESTARTS = 10
+# Runs a plan's workers to the end or, if the number is not 0, to that step.
+RunPlan = Callable[[Plan, int], OomReport | None]
+
+
+def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this_node) -> None:
+    if latest_state(plan.run) is None:
+        plan.run.forget_unsaved()
+    restarts = 0
+    while oom := run(plan, 0):
+        leaner, how = _leaner(plan, oom)
+        if restarts == MAX_RESTARTS:
+            leaner, how = None, f"{MAX_RESTARTS} restarts have not helped"
+        say(f"step {oom.step}: {oom.described}; {how}")
+        event = {"event": "oom", **oom.model_dump(), "restart": leaner is not None}
+        metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
+        if leaner is None:
+            raise _give_up(plan, oom, say, run)
+        plan, restarts = leaner, restarts + 1
+
+
+def _leaner(plan: Plan, oom: OomReport) -> tuple[Plan | None, str]:
+    if oom.examples > 1 and oom.answering:
+        fewer = {"answers_at_a_time": oom.micro_batch_size}
+        return plan.model_copy(update=fewer), "starting again from the last checkpoint, with fewer answers at a time"
+    if oom.examples > 1:
+        budget = plan.budget and plan.budget.model_copy(update={"room_bytes": oom.room_bytes})
+        changes = {"micro_batch_size": oom.micro_batch_size, "budget": budget}
+        return plan.model_copy(update=changes), "starting again from the last checkpoint, with smaller micro-batches"
+    if oom.training and plan.may_checkpoint and plan.gradient_checkpointing < 1:
+        whole = {"gradient_checkpointing": 1.0, "selective_checkpointing": False}
+        return plan.model_copy(update=whole), "starting again from the last checkpoint, with every layer checkpointed"
+    return None, "the profile allows nothing leaner"
+
+
+def _give_up(plan: Plan, oom: OomReport, say: Callable[[str], None], run: RunPlan) -> LowresError:
+    state = latest_state(plan.run)
+    # ZeRO's ranks could not save when it happened.
+    if plan.zero_stage and oom.training and oom.step - 1 > (state.progress.step if state else 0):
+        say(f"training up to step {oom.step - 1} again, to save it")
+        run(plan, oom.step - 1)
+        state = latest_state(plan.run)
+    ways = [
+        "free the device of other programs",
+        "pass `--set profile.memory=...` with what is really free, so that the planner takes a leaner way",
+        "choose a profile with more memory",
+        "lower `data.max_seconds` or `data.max_tokens`, with `data.too_long: skip`; for training rows, add --restart",
+    ]
+    if oom.training and not plan.may_checkpoint:
+        ways.insert(0, "pass `--set profile.gradient_checkpointing=auto`")
+    if oom.answering:
+        ways.insert(0, "pass `--set eval.metrics=loss`, which generates no answers")
+    if oom.cause:
+        ways.insert(0, "run `lowres doctor --train`, since a badly installed CUDA library gives this error too")
+    kept = f"the run is saved at step {state.progress.step}, and the same command resumes it. " if state else ""
+    return LowresError(
+        f"{oom.described}:{first_few(oom.rows)}",
+        where=shown(plan.run.path),
+        fix=f"{kept}The ways out:{first_few(ways)}",
+        exit_code=ExitCode.WRONG_MACHINE,
+    )

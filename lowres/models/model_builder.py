@@ -1,0 +1,155 @@
+"""How to build the model that a stage describes, and batches for it."""
+
+import math
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowres.config.settings import Settings
+from lowres.config.stage import LoraSpec, ModelPart, ModelSpec
+from lowres.device.precision import TORCH_DTYPES
+from lowres.engines.base import LOADED_WHOLE
+from lowres.engines.zero.deepspeed_internals import loading_whole
+from lowres.models.batches import AudioTextBatch, Clips, TokenRow, end_to_end, lay_out
+from lowres.models.chat import ChatFormat, Pieces, text_format
+from lowres.models.checkpointing import checkpoint_encoder, checkpoint_layers
+from lowres.models.compiling import compile_layers
+from lowres.models.composed import ComposedModel
+from lowres.models.families.registry import find_family
+from lowres.models.lora import add_lora, leave_casting_to_autocast, usual_targets, with_targets
+from lowres.run.folder import ModelRecord, TrainedEncoder
+
+# Whisper's table of sines, and a vector that only masked frames would use.
+_NEVER_TRAINED = ("embed_positions.weight", "masked_spec_embed")
+
+
+class ModelBuilder:
+    def __init__(self, spec: ModelSpec, lora: LoraSpec | None, trained_encoder: TrainedEncoder | None = None) -> None:
+        self.spec = spec
+        self.family = family = find_family(spec)
+        self.encoder, self.llm, self.window = family.encoder, family.llm, family.window
+        self.lora = with_targets(lora, usual_targets(self.llm.config.model_type)) if lora else None
+        self.trained_encoder = trained_encoder or (TrainedEncoder() if "encoder" in family.random_parts else None)
+        if trained_encoder and trained_encoder.lora:
+            self.trained_encoder = TrainedEncoder(lora=with_targets(trained_encoder.lora, self.encoder.lora_targets))
+
+    @classmethod
+    def of(cls, record: ModelRecord) -> "ModelBuilder":
+        return cls(record.model, record.lora, record.encoder)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return text_format(self.family.chat_spec())
+
+    @property
+    def can_cache(self) -> bool:
+        return self.trained_encoder is None or self.family.pools
+
+    def audio_tokens(self, samples: int) -> int:
+        return math.ceil(self.encoder.frames(samples) / self.family.stack)
+
+    def build(
+        self,
+        settings: Settings,
+        train: Collection[ModelPart],
+        seed: int,
+        device: torch.device,
+        *,
+        whole_encoder: bool = False,
+    ) -> ComposedModel:
+        """On the meta device no weights are read, and the LLM is not quantized.
+
+        If the encoder learns, `whole_encoder` says that it is not only its adapters that do.
+        """
+        dtype = TORCH_DTYPES[settings.dtype]
+        whole_llm = "llm" in train and settings.tuning == "full"
+        whole_encoder &= "encoder" in train
+        # Trainable weights are kept in fp32: by the model, or under ZeRO by the optimizer.
+        trained_dtype = dtype if settings.zero_stage else torch.float32
+        llm_dtype, weights = trained_dtype if whole_llm else dtype, device.type != "meta"
+        # New weights are drawn on the CPU, each part from its own seed, so that no hardware changes them.
+        with nullcontext() if weights else device:
+            torch.manual_seed(seed)
+            frozen = self.build_frozen(dtype, device) if self.can_cache and not settings.encoder_cache else None
+            if weights:
+                llm = self.llm.load(llm_dtype, settings.quantization, None if settings.zero_stage == 3 else device)
+            else:
+                llm = self.llm.meta_model(llm_dtype)
+            torch.manual_seed(seed)
+            projector = self.family.projector(llm.get_input_embeddings().embedding_dim, weights=weights)
+            torch.manual_seed(seed + 1)
+            _tune(llm, add_lora(llm, self.lora) if self.lora else [], learns="llm" in train, whole=whole_llm)
+            encoder = None
+            if own := self.trained_encoder:
+                encoder = self.build_trained_encoder(torch.float32 if whole_encoder else dtype, seed, weights=weights)
+                torch.manual_seed(seed + 3)
+                adapters = add_lora(encoder, own.lora, "encoder_lora") if own.lora else []
+                _tune(encoder, adapters, learns="encoder" in train, whole=whole_encoder, but=_NEVER_TRAINED)
+                checkpoint_encoder(encoder, settings.gradient_checkpointing * ("encoder" in train))
+        projector.requires_grad_("projector" in train)
+        self.llm.make_lean(llm, packing=settings.packing)
+        checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
+        if settings.compile and weights:
+            compile_layers(llm)
+        sharded = settings.zero_stage == 3
+        model = ComposedModel(frozen, encoder, projector, llm, pools=self.family.pools, sharded=sharded)
+        if not settings.zero_stage:  # which runs without autocast
+            leave_casting_to_autocast(model)
+        return model
+
+    def build_frozen(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        """The part whose results can be cached."""
+        weights = device.type != "meta"
+        with nullcontext() if weights else device:
+            return self._load_encoder(dtype, weights=weights).requires_grad_(False).eval()
+
+    def build_trained_encoder(self, dtype: torch.dtype, seed: int, *, weights: bool) -> nn.Module:
+        torch.manual_seed(seed + 2)
+        return self.family.pooler().to(dtype) if self.family.pools else self._load_encoder(dtype, weights=weights)
+
+    def _load_encoder(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
+        # Encoders are small, and Whisper's initialisation fails on sharded weights.
+        with loading_whole():
+            encoder = self.encoder.build(dtype, weights=weights)
+        setattr(encoder, LOADED_WHOLE, True)
+        return encoder
+
+    def heard(self, waves: Sequence[np.ndarray]) -> Clips:
+        samples = [len(wave) for wave in waves]
+        return Clips(self.encoder.features(waves), samples, [self.encoder.frames(count) for count in samples])
+
+    def encoded(self, frames: Sequence[Tensor]) -> Clips:
+        return Clips(end_to_end(frames, self.window), [], [len(clip) for clip in frames])
+
+    def blank_clips(self, count: int, samples: int, settings: Settings) -> Clips:
+        frames = self.encoder.frames(samples)
+        if not settings.encoder_cache:
+            return Clips(self.encoder.blank_features(count, samples), [samples] * count, [frames] * count)
+        length = count * (frames + -frames % self.window)
+        return Clips(torch.zeros(length, self.encoder.width, dtype=TORCH_DTYPES[settings.dtype]), [], [frames] * count)
+
+    def batch(
+        self, clips: Clips, opening: int, rows: Sequence[tuple[Sequence[int], Pieces]], settings: Settings
+    ) -> AudioTextBatch:
+        """Each row comes with the numbers of its clips."""
+        stack = self.family.stack
+        starts = [0, *accumulate((frames + -frames % self.window) // stack for frames in clips.frames)]
+        tokens = [range(at, at + math.ceil(frames / stack)) for at, frames in zip(starts, clips.frames, strict=False)]
+        spelt = [TokenRow([tokens[clip] for clip in own], pieces) for own, pieces in rows]
+        varlen = settings.packing and settings.flash_attention and self.llm.suits_varlen
+        return lay_out(clips, opening, spelt, settings, varlen=varlen)
+
+
+def _tune(
+    part: nn.Module, adapters: list[nn.Parameter], *, learns: bool, whole: bool, but: tuple[str, ...] = ()
+) -> None:
+    for name, parameter in part.named_parameters():
+        parameter.requires_grad_(whole and not name.endswith(but))
+    for parameter in adapters:
+        parameter.data = parameter.data.float()
+        parameter.requires_grad_(learns)

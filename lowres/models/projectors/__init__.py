@@ -1,1 +1,0 @@
-"""Projectors from encoder frames to LLM tokens; one file for each kind."""

@@ -1,0 +1,169 @@
+"""Fake tensors, and the mode that runs operations on them.
+
+torch's own FakeTensorMode takes seconds for a step, and planning takes dozens. This one asks torch's meta kernels
+once for each operation and set of shapes, and remembers the answer. What does not depend on a weight (positions,
+masks, indices) is really computed, so that a model takes the same branches as in training.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from lowres.device.allocations import Allocation, AllocationCounter, tensors_in
+from lowres.device.torch_internals import NO_TORCH_FUNCTION, TorchDispatchMode, restride, tensor_without_data
+
+# Floats are not really computed from, or for, more elements than this.
+_LARGE = 100_000
+_INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.masked_select.default)
+
+
+class UntraceableError(Exception):
+    """The step's shapes depend on values."""
+
+
+class FakeTensor(Tensor):
+    block: Allocation | None  # None for weights, which are counted elsewhere
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise UntraceableError(f"{func} met a fake tensor outside its trace")
+
+
+def fake_tensor(shape: Any, strides: Any, dtype: torch.dtype, block: Allocation | None) -> FakeTensor:
+    tensor = tensor_without_data(FakeTensor, shape, strides, dtype)
+    tensor.block = block
+    return tensor
+
+
+class _Result(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    size: int
+    source: int | None  # the input whose memory it shares
+    in_place: bool
+
+
+# By operation and inputs: its results and its FLOPs.
+_known: dict[Any, tuple[Any, int]] = {}
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocations = AllocationCounter()
+        # Each operation counts this many times in the three totals below.
+        self.repeats = 0
+        self.operations = 0
+        self.frozen_flops = 0
+        self.differentiated_flops = 0
+        self.new_blocks: list[weakref.ref[Allocation]] | None = None
+        self.before_next_operation: Callable[[], None] | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.before_next_operation:
+            callback, self.before_next_operation = self.before_next_operation, None
+            callback()
+        kwargs = kwargs or {}
+        inputs: list[Tensor] = []
+        key: tuple[Any, ...] = (
+            func,
+            _signature(args, inputs),
+            tuple(kwargs),
+            _signature(tuple(kwargs.values()), inputs),
+        )
+        fake = any(type(tensor) is FakeTensor for tensor in inputs)
+        key += (fake,)
+        large = not fake and _is_large(inputs, args) and not func.is_view
+        # A mask's values decide the shape that indexing gives, so that answer is not reused.
+        if (fake or large) and (key not in _known or func in _INDEXING):
+            _known[key] = _infer(func, args, kwargs, must=fake)
+        if not fake and not (large and _is_new_float(_known[key][0])):
+            result = func(*args, **kwargs)
+            for tensor in tensors_in(result):
+                self.allocations.track(tensor)
+            return result
+        results, flops = _known[key]
+        if not func.is_view:
+            self.operations += self.repeats
+        if flops and any(tensor.requires_grad for tensor in inputs):
+            self.differentiated_flops += flops * self.repeats
+        else:
+            self.frozen_flops += flops * self.repeats
+        return self._make(results, inputs)
+
+    def _make(self, result: Any, inputs: list[Tensor]) -> Any:
+        if type(result) is not _Result:
+            return (
+                type(result)(self._make(item, inputs) for item in result) if type(result) in (list, tuple) else result
+            )
+        if result.source is None:
+            block = Allocation(self.allocations, result.size)
+            if self.new_blocks is not None:
+                self.new_blocks.append(weakref.ref(block))
+            return fake_tensor(result.shape, result.strides, result.dtype, block)
+        source = inputs[result.source]
+        if not result.in_place:
+            return fake_tensor(result.shape, result.strides, result.dtype, getattr(source, "block", None))
+        if (source.shape, source.stride()) != (result.shape, result.strides):
+            restride(source, result.shape, result.strides)
+        return source
+
+
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple([_signature(item, tensors) for item in value])
+    return type(value), value  # 1 and 1.0 promote differently
+
+
+def _is_large(inputs: list[Tensor], args: Any) -> bool:
+    if inputs:
+        return any(tensor.numel() > _LARGE for tensor in inputs)
+    is_shape = args and isinstance(args[0], list | tuple) and all(isinstance(length, int) for length in args[0])
+    return bool(is_shape) and math.prod(args[0]) > _LARGE
+
+
+def _is_new_float(result: Any) -> bool:
+    return type(result) is _Result and result.dtype.is_floating_point and result.source is None
+
+
+def _infer(func: Any, args: Any, kwargs: dict[str, Any], *, must: bool) -> tuple[Any, int]:
+    inputs: list[Tensor] = []
+
+    def on_meta(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            is_mask = func in _INDEXING and type(value) is not FakeTensor and value.dtype == torch.bool
+            inputs.append(
+                value if is_mask else torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            )
+            return inputs[-1]
+        if isinstance(value, list | tuple):
+            return [on_meta(item) for item in value]
+        return torch.device("meta") if isinstance(value, torch.device) else value
+
+    def describe(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return tuple(map(describe, value)) if isinstance(value, list | tuple) else value
+        storage = value.untyped_storage()
+        source = next((at for at, tensor in enumerate(inputs) if tensor.untyped_storage() is storage), None)
+        in_place = source is not None and inputs[source] is value and not func.is_view
+        return _Result(tuple(value.shape), value.stride(), value.dtype, storage.nbytes(), source, in_place)
+
+    args, kwargs = on_meta(args), {name: on_meta(value) for name, value in kwargs.items()}
+    try:
+        result = func(*args, **kwargs)
+    except (RuntimeError, NotImplementedError) as error:
+        if not must:
+            return None, 0
+        raise UntraceableError(f"{func}: {str(error).splitlines()[0]}") from error
+    count = flop_registry.get(func.overloadpacket)
+    return describe(result), count(*args, **kwargs, out_val=result) if count else 0

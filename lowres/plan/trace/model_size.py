@@ -1,0 +1,60 @@
+"""Count a model's tensors, as they would be stored on a device."""
+
+from torch import nn
+
+from lowres.config.settings import Quantization
+from lowres.engines.base import GATHER_WHOLE, LOADED_WHOLE, QUANTIZABLE
+from lowres.engines.spec import ModelSize
+from lowres.engines.zero.config import Buckets
+
+# NF4 has a one-byte scale for each 64 weights, and an fp32 scale for each 256 of those.
+_NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)
+
+
+def model_size_of(model: nn.Module, quantization: Quantization) -> ModelSize:
+    quantized = quantized_weights(model, quantization)
+
+    def stored(parameter: nn.Parameter) -> int:
+        return (
+            parameter.nbytes if parameter not in quantized else parameter.numel() // (2 if quantization == "nf4" else 1)
+        )
+
+    def held_by(module: nn.Module, *, children: bool) -> int:
+        return sum(map(stored, module.parameters(recurse=children)))
+
+    parameters = list(model.parameters())
+    trainable = [parameter.numel() for parameter in parameters if parameter.requires_grad]
+    scales = sum(
+        weight.numel() * _NF4_SCALE_BYTES if quantization == "nf4" else 4 * len(weight) for weight in quantized
+    )
+    # transformers does not shard a quantized model as it loads it.
+    whole = [model] if quantized else [module for module in model.modules() if getattr(module, LOADED_WHOLE, False)]
+    total = sum(parameter.numel() for parameter in parameters)
+    small = Buckets.of(sum(trainable), total).persistent
+    return ModelSize(
+        total=total,
+        persistent_bytes=sum(stored(parameter) for parameter in parameters if parameter.numel() <= small),
+        trainable=sum(trainable),
+        largest=max(parameter.numel() for parameter in parameters),
+        largest_trainable=max(trainable, default=0),
+        frozen_bytes=sum(stored(parameter) for parameter in parameters if not parameter.requires_grad),
+        unshardable_bytes=round(scales) + sum(buffer.nbytes for buffer in model.buffers()),
+        largest_gather_bytes=max(
+            held_by(part, children=getattr(part, GATHER_WHOLE, False)) for part in model.modules()
+        ),
+        largest_layer_bytes=max((held_by(layer, children=True) for layer in checkpointed_layers(model)), default=0),
+        loaded_whole_bytes=sum(held_by(module, children=True) for module in whole),
+        staging_bytes=max((weight.nbytes for weight in quantized), default=0),
+        quantized_layers=len(quantized),
+    )
+
+
+def quantized_weights(model: nn.Module, quantization: Quantization) -> set[nn.Parameter]:
+    if quantization == "none":
+        return set()
+    return {module.get_parameter("weight") for module in model.modules() if getattr(module, QUANTIZABLE, False)}
+
+
+def checkpointed_layers(model: nn.Module) -> list[nn.Module]:
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+    return [layer for stack in stacks for layer in stack if getattr(layer, "gradient_checkpointing", False)]

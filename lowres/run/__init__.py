@@ -1,0 +1,1 @@
+"""The run folder: its records, checkpoints, lock and logs."""

@@ -1,0 +1,93 @@
+"""A run's `checkpoints/step-N/` folders: what they hold, and which can be trusted."""
+
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lowres.config.schema import Schema
+from lowres.files.locations import shown
+from lowres.run.folder import DamagedError, ModelRecord, RunFolder, read_stored
+
+STATE_FILE = "state.json"
+TENSOR_FILES = "tensors-*.safetensors"
+KEPT = 2
+
+
+class Counters(Schema):
+    """The state of an engine that is not in its tensors."""
+
+    optimizer_steps: int = 0  # 0 if the optimizer has no moments
+    loss_scale: float | None = None  # in fp16
+    steps_at_scale: int = 0
+
+
+class Progress(Schema):
+    step: int = 0  # with the stage, this is the place in the data and in the schedule
+    overflows: int = 0
+    overflows_running: int = 0
+
+
+class State(Schema):
+    format_version: Literal[1] = 1
+    progress: Progress
+    counters: Counters
+    record: ModelRecord
+    checksums: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @classmethod
+    def at(cls, run: RunFolder, step: int) -> "Checkpoint":
+        return cls(run.checkpoints / f"step-{step}")
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def tensor_files(self) -> list[Path]:
+        return sorted(self.path.glob(TENSOR_FILES))
+
+    def read_state(self) -> State:
+        return read_stored(State, self.path / STATE_FILE)
+
+    def verify(self) -> None:
+        try:
+            found = {path.name: checksum(path) for path in self.tensor_files}
+        except OSError as error:
+            raise DamagedError(self.path, str(error)) from error
+        if found != self.read_state().checksums:
+            raise DamagedError(self.path, "its tensors are not those that were written")
+
+    def set_aside(self) -> str:
+        """Out of the way of rotation, and of a new checkpoint of its step."""
+        names = (self.path.with_name(f"{self.path.name}.damaged{number or ''}") for number in range(1000))
+        return shown(self.path.rename(next(name for name in names if not name.exists())))
+
+
+def newest_first(run: RunFolder) -> list[Checkpoint]:
+    paths = [path for path in run.checkpoints.glob("step-*") if re.fullmatch(r"step-[1-9]\d*", path.name)]
+    return sorted(map(Checkpoint, paths), key=lambda checkpoint: -checkpoint.step)
+
+
+def latest_state(run: RunFolder) -> State | None:
+    """Quick, since no tensors are read: the workers may yet go further back."""
+    for checkpoint in newest_first(run):
+        try:
+            return checkpoint.read_state()
+        except DamagedError:
+            continue
+    return None
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            value = zlib.crc32(block, value)
+    return value

@@ -1,0 +1,137 @@
+"""What a stage inherits through `init_from`, and what tells it from any other stage."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lowres.config.profile import Profile
+from lowres.config.settings import Settings, Tuning
+from lowres.config.stage import LoraSpec, Stage
+from lowres.config.task_names import TaskName
+from lowres.errors import LowresError, counted, first_few
+from lowres.run.folder import ModelRecord, RunFolder, Shapes, TrainedEncoder
+
+_BEFORE_THE_KEY_EXISTED = {"data.group_by_audio": False}
+# These are only recorded when they are set, so that a stage without them keeps its fingerprint.
+_WHEN_SET = (
+    "model.architecture", "model.pretrained", "model.trust_remote_code", "encoder_lora", "learning_rates", "task",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class StageOutput:
+    """What a stage leaves behind, or will."""
+
+    record: ModelRecord
+    shapes: Shapes
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "StageOutput":
+        return cls(run.read_record(), run.read_shapes())
+
+
+def lora_in_use(stage: Stage, tuning: Tuning, parent: StageOutput | None) -> LoraSpec | None:
+    """Adapters stay in the model once trained. The `lora` section changes only the keys that it states."""
+    inherited = parent.record.lora if parent else None
+    return inherited if "llm" not in stage.train or tuning == "full" else _over(inherited, stage.lora, "lora")
+
+
+def encoder_in_use(stage: Stage, parent: StageOutput | None) -> TrainedEncoder | None:
+    inherited = parent.record.encoder if parent else None
+    if "encoder" not in stage.train:
+        return inherited
+    lora = inherited.lora if inherited else None
+    return TrainedEncoder(lora=_over(lora, stage.encoder_lora, "encoder_lora") if stage.encoder_lora else lora)
+
+
+def _over(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpec:
+    if inherited is None:
+        return stated
+    lora = inherited.model_copy(update=stated.model_dump(exclude_unset=True, exclude_none=True))
+    for key in ("rank", "alpha"):
+        if getattr(lora, key) != getattr(inherited, key):
+            raise LowresError(
+                f"`{section}.{key}` is {getattr(lora, key):g}, which does not match the adapters of `init_from`",
+                key=f"{section}.{key}",
+                fix=f"set it to {getattr(inherited, key):g}",
+            )
+    return lora
+
+
+def without_quantization(profile: Profile, parent: StageOutput | None) -> Profile:
+    """If the parent tuned the LLM's own weights, they cannot be loaded into quantized layers."""
+    if not parent or not any(name.startswith("llm.") and ".lora_" not in name for name in parent.shapes):
+        return profile
+    if "none" not in profile.quantization:
+        raise LowresError(
+            "`init_from` holds a fully tuned LLM, which cannot be loaded into quantized layers",
+            key="init_from",
+            fix="pass `--set profile.quantization=none`",
+        )
+    return profile.changed(quantization="none")
+
+
+def changes_from_parent(stage: Stage, settings: Settings, parent: StageOutput) -> Iterator[str]:
+    """Notes on what changes the inherited tensors' meaning though not their shapes."""
+    before = _flattened(parent.record.model.model_dump(), "model.") | {"quantization": parent.record.quantization}
+    now = _flattened(stage.model.model_dump(), "model.") | {"quantization": settings.quantization}
+    for change in differences(before, now):
+        yield f"unlike in `init_from`, {change}; the carried tensors will have to adapt"
+
+
+def what_is_learnt(
+    stage: Stage, tuning: Tuning, lora: LoraSpec | None, data_fingerprint: str | None, parent: StageOutput | None
+) -> dict[str, Any]:
+    """Paths give way to fingerprints, so that data and runs can be moved."""
+    values = stage.model_dump(
+        exclude={"format_version", "output_dir", "save_steps", "save_minutes", "eval", "trackers"}
+    )
+    values["data"] = {"train": data_fingerprint, **stage.data.model_dump(include={"max_seconds", "group_by_audio"})}
+    values |= {
+        "task": stage.task and TaskName.parse(stage.task).short,
+        "task_args": {name: json.dumps(value) for name, value in stage.task_args.items()},  # so that 0 counts as set
+        "train": sorted(set(stage.train)),
+        "tuning": tuning if "llm" in stage.train else None,
+        "lora": lora.model_dump() if lora else None,
+        "epochs": None if stage.max_steps else stage.epochs or 1,
+        "init_from": parent.record.fingerprint if parent else None,
+    }
+    if "encoder" not in stage.train:
+        values["encoder_lora"] = None
+    return {key: value for key, value in _flattened(values, "").items() if value or not key.startswith(_WHEN_SET)}
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Keys that only one side has are passed over, since a later release may add some."""
+    unset = {key: None for key in (*before, *now) if key.startswith(_WHEN_SET)}
+    before, now = unset | _BEFORE_THE_KEY_EXISTED | before, unset | now
+    fingerprints = {"data.train": "the training data has changed", "init_from": "`init_from` is another model"}
+    return [
+        fingerprints.get(key) or f"`{key}` is {now[key]} (it was {old})"
+        for key, old in before.items()
+        if now.get(key, old) != old and (key, now[key]) != ("data.train", None)  # None: the data was not read
+    ]
+
+
+def _flattened(values: dict[str, Any], prefix: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def require_match(stored: Shapes, tensors: Mapping[str, Any], source: str) -> None:
+    """Every stored tensor must have its place in the model."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    misfits = [
+        f"{name}: stored as {shape}, " + (f"but here {shapes[name]}" if name in shapes else "but not in this model")
+        for name, shape in sorted(stored.items())
+        if shapes.get(name) != shape
+    ]
+    if misfits:
+        raise LowresError(
+            f"this model does not match {counted(len(misfits), 'tensor')} of {source}:{first_few(misfits)}",
+            key="init_from",
+            fix="give this stage the `model` and `lora`, or the `task`, that the earlier one was trained with",
+        )

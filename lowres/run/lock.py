@@ -1,0 +1,45 @@
+"""One launch at a time in a run folder. The kernel drops a lock when its holder dies, so none goes stale."""
+
+import fcntl
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Literal
+
+from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.run.folder import RunFolder
+
+
+@contextmanager
+def locked(run: RunFolder, holder: Literal["launcher", "workers"], patience: float = 0) -> Iterator[None]:
+    """The workers have their own, since a pasted command starts them with no launcher."""
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+        file = (run.path / f".{holder}.lock").open("a")
+    except OSError as error:
+        raise LowresError(
+            f"cannot write there: {error.strerror}", where=shown(run.path), fix="choose a writable folder"
+        ) from error
+    with file:
+        deadline = time.monotonic() + patience
+        while not _take(file, run):
+            if time.monotonic() >= deadline:
+                raise LowresError(
+                    "another launch is using this folder",
+                    where=shown(run.path),
+                    fix="wait for it, stop it, or choose another `output_dir`",
+                )
+            time.sleep(0.1)
+        yield
+
+
+def _take(file: IO[str], run: RunFolder) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # some cluster file systems are mounted without locks
+        print(f"note: {shown(run.path)} cannot be locked, so a second launch there would go unseen", file=sys.stderr)
+    return True

@@ -1,0 +1,55 @@
+"""What each worker tells its launcher, through a file of its own in a temporary folder."""
+
+from pathlib import Path
+from typing import Literal
+
+from lowres.config.schema import Schema
+from lowres.errors import counted
+
+FOLDER_VARIABLE = "LOWRES_STATUS_FOLDER"
+LAUNCHER_VARIABLE = "LOWRES_LAUNCHER_PID"
+PAUSE_VARIABLE = "LOWRES_PAUSE_AFTER"
+
+
+class OomReport(Schema):
+    """A micro-batch ran out of memory, and its worker could do nothing about it."""
+
+    step: int  # 0 in the probe
+    training: bool
+    answering: bool = False
+    examples: int
+    rows: list[str]
+    # Limits under which it would be split.
+    micro_batch_size: int
+    room_bytes: int | None
+    cause: str = ""  # the error, if it came from cuBLAS, cuDNN or the driver, and not from torch's allocator
+
+    @property
+    def described(self) -> str:
+        return f"out of memory on {counted(self.examples, 'example')}" + f" ({self.cause})" * bool(self.cause)
+
+
+class RankStatus(Schema):
+    rank: int
+    pid: int
+    time: float
+    # Only "working" has a pace that the launcher can judge.
+    state: Literal["starting", "working", "finishing", "done", "stopped", "failed"] = "starting"
+    beats: int = 0  # the points that it has passed, which all ranks share
+    step: int = 0
+    message: str = ""
+    exit_code: int = 0
+    oom: OomReport | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("done", "stopped", "failed")
+
+    def write(self, folder: Path) -> None:
+        partial = folder / f"{self.rank}.partial"
+        partial.write_text(self.model_dump_json(), encoding="utf-8")
+        partial.replace(folder / f"{self.rank}.json")
+
+
+def read_statuses(folder: Path) -> list[RankStatus]:
+    return [RankStatus.model_validate_json(path.read_bytes()) for path in sorted(folder.glob("*.json"))]

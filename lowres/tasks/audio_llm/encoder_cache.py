@@ -1,0 +1,103 @@
+"""The frozen encoder's frames for each clip, kept on disk across rows, epochs, stages and runs."""
+
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowres.config.settings import Dtype, Settings
+from lowres.data.audio import Clip, read_clip
+from lowres.data.batching import Sizes
+from lowres.data.examples import clips_of
+from lowres.data.index import Example
+from lowres.data.shards import Shards
+from lowres.device.cuda import send
+from lowres.device.precision import TORCH_DTYPES, autocast
+from lowres.files import locations
+from lowres.files.hub_cache import model_files
+from lowres.files.stamps import digest, stamps
+from lowres.models.batches import Clips
+from lowres.models.model_builder import ModelBuilder
+from lowres.tasks.protocol import MainThreadOnlyError
+
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
+
+
+class EncoderCache:
+    def __init__(self, builder: ModelBuilder, dtype: Dtype) -> None:
+        self._builder = builder
+        self._dtype = dtype
+
+    @cached_property
+    def shards(self) -> Shards:
+        spec = self._builder.spec
+        name = spec.pretrained or spec.sources["encoder"]
+        files = [path for path in model_files(name) if path.suffix in _MODEL_SUFFIXES]
+        # A Hub model's folder is named by its commit, and fills up as its files are needed.
+        weights = list(stamps(files)) if Path(name).is_absolute() else [str(path.parent) for path in files[:1]]
+        about = {"encoder": name, "dtype": self._dtype, "window": spec.architecture or spec.encoder_window}
+        shards = Shards(locations.encoder_cache() / digest([about, weights]), about)
+        shards.refresh()
+        return shards
+
+    def entries(self, examples: Iterable[Example]) -> list[Clip]:
+        return list(dict.fromkeys(clip for example in examples for clip in clips_of(example)))
+
+    def key(self, entry: Clip) -> str:
+        return digest([*stamps([Path(entry.path)]), entry.samples, *entry.within_file])
+
+    def count_bytes(self, entry: Clip) -> int:
+        encoder = self._builder.encoder
+        return encoder.frames(entry.samples) * encoder.width * TORCH_DTYPES[self._dtype].itemsize
+
+    def build(self, device: torch.device) -> nn.Module:
+        return self._builder.build_frozen(TORCH_DTYPES[self._dtype], device).to(device)
+
+    def read(self, entry: Clip) -> np.ndarray:
+        return read_clip(entry)
+
+    def collate(self, read: Sequence[np.ndarray]) -> Clips:
+        return self._builder.heard(read)
+
+    def dummy_inputs(self, sizes: Sizes, count: int) -> Clips:
+        return self._builder.blank_clips(count, sizes[0], Settings(device="cpu"))
+
+    def compute(self, module: nn.Module, inputs: Clips) -> Tensor:
+        return module(inputs.values, inputs.samples).to(TORCH_DTYPES[self._dtype])
+
+    def encode(self, module: nn.Module, inputs: Clips) -> Tensor:
+        weight = next(module.parameters())
+        with torch.no_grad(), autocast(weight.device, "fp32" if weight.dtype == torch.float32 else self._dtype):
+            return self.compute(module, send(inputs, weight.device))
+
+    def put(self, key: str, entry: Clip, result: Tensor) -> Tensor:
+        # A copy, or the shard would hold on to the whole batch until it is written.
+        frames = result[: self._builder.encoder.frames(entry.samples)].clone(memory_format=torch.contiguous_format)
+        self.shards.put(key, frames.view(torch.uint8).numpy())
+        return frames
+
+    def frames(self, clip: Clip) -> Tensor:
+        key = self.key(clip)
+        stored = self.shards.get(key)
+        if stored is not None:
+            return torch.from_numpy(stored).view(TORCH_DTYPES[self._dtype])
+        # Loading a model changes settings that every thread shares.
+        if threading.current_thread() is not threading.main_thread():
+            raise MainThreadOnlyError
+        inputs = self.collate([self.read(clip)])
+        print(f"{clip.path} or its cached frames changed, so it is encoded again", file=sys.stderr)
+        frames = self.put(key, clip, self.encode(self._on_host, inputs)[0])
+        self.shards.flush()
+        self.shards.refresh()
+        return frames
+
+    @cached_property
+    def _on_host(self) -> nn.Module:
+        """By now the device is full. In fp32, since most CPUs are very slow in anything else."""
+        with torch.random.fork_rng(devices=[]):
+            return self._builder.build_frozen(torch.float32, torch.device("cpu"))

@@ -1,0 +1,187 @@
+"""The main task: answer a prompt about a clip."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+from math import ceil
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowres.config.settings import Dtype, Settings
+from lowres.config.stage import LoraSpec, Stage
+from lowres.data.audio import SAMPLE_RATE, Clip, read_clip
+from lowres.data.batching import SharedPrefix, Sizes
+from lowres.data.checking import CheckedData
+from lowres.data.examples import clips_of
+from lowres.data.features import read_features
+from lowres.data.index import Example, Index
+from lowres.device.precision import TORCH_DTYPES
+from lowres.errors import LowresError
+from lowres.files.locations import shown
+from lowres.models.batches import AudioTextBatch
+from lowres.models.chat import AUDIO
+from lowres.models.composed import ComposedModel
+from lowres.models.lora import by_stored_name
+from lowres.models.model_builder import ModelBuilder
+from lowres.run.folder import ModelRecord, TrainedEncoder
+from lowres.tasks.audio_llm.encoder_cache import EncoderCache
+from lowres.tasks.audio_llm.generation import AnswerGenerator
+from lowres.tasks.audio_llm.tokenization import TextRules, check_split
+from lowres.tasks.protocol import MetricSum, Traits
+
+_SIZES = ("samples", "context", "targets", "clip_count")
+
+
+class AudioLlmTask:
+    """An example's sizes are its longest clip's samples, its text tokens given and predicted, and its clips."""
+
+    def __init__(self, stage: Stage, lora: LoraSpec | None, trained_encoder: TrainedEncoder | None = None) -> None:
+        self._stage = stage
+        self.builder = ModelBuilder(stage.model, lora, trained_encoder)
+        self.traits = Traits(
+            most_examples=64,
+            uniform_layers=True,
+            generates=True,
+            higher_is_better=("exact_match",),
+            random_parts=tuple(self.builder.family.random_parts),
+            lora=self.builder.lora,
+            trained_encoder=self.builder.trained_encoder,
+        )
+        self._caches: dict[Dtype, EncoderCache] = {}
+        self._max_samples = round(stage.data.max_seconds * SAMPLE_RATE)
+        limit = self.builder.encoder.max_samples
+        if limit and self._max_samples > limit:
+            raise LowresError(
+                f"`data.max_seconds` is over the {limit / SAMPLE_RATE:g} s that this encoder can hear",
+                key="data.max_seconds",
+                fix=f"set it to {limit / SAMPLE_RATE:g} or less, or use a wav2vec2-family encoder, which has no limit",
+            )
+
+    @classmethod
+    def of(cls, stage: Stage, record: ModelRecord) -> "AudioLlmTask":
+        return cls(stage, record.lora, record.encoder)
+
+    @cached_property
+    def text_rules(self) -> TextRules:
+        return TextRules.of(self.builder, self._stage.data)
+
+    def read(self, split: Literal["train", "eval"]) -> CheckedData:
+        return check_split(self._stage.data, split, self.text_rules)
+
+    def build(self, settings: Settings, device: torch.device) -> nn.Module:
+        stage = self._stage
+        return self.builder.build(
+            self._given_frames(settings), stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None
+        )
+
+    def notes(self) -> list[str]:
+        return []
+
+    def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        return dict(by_stored_name(model))
+
+    def untrained_tensors(self) -> dict[str, Tensor]:
+        learns_whole = "encoder" in self._stage.train and self._stage.encoder_lora is None
+        if learns_whole or "encoder" not in self.builder.family.random_parts:
+            return {}
+        encoder = self.builder.build_trained_encoder(torch.float32, self._stage.seed, weights=True)
+        return {f"encoder.{name}": value.detach() for name, value in encoder.named_parameters()}
+
+    def unsupported(self) -> dict[str, str]:
+        reasons = {}
+        if reason := self.builder.llm.why_not_packed:
+            reasons["packing"] = f"{reason}, so rows are grouped by length and padded"
+        if self._stage.data.features:
+            reasons["encoder_cache"] = "`data.features` stands in for Whisper and its cache"
+        elif not self.builder.can_cache:
+            reasons["encoder_cache"] = "the encoder has weights of this run's own, so its results are not cached"
+        return reasons
+
+    def predictor(self) -> AnswerGenerator | None:
+        return AnswerGenerator(self, self._stage) if self._stage.eval.from_answers else None
+
+    def cache(self, settings: Settings) -> EncoderCache | None:
+        if not settings.encoder_cache:
+            return None
+        unopened = EncoderCache(self.builder, settings.dtype)
+        return self._caches.setdefault(settings.dtype, unopened)
+
+    def sizes(self, example: Example) -> Sizes:
+        return tuple(example[name] for name in _SIZES)
+
+    def all_sizes(self, index: Index) -> np.ndarray:
+        return np.stack([index.column(name).astype(np.int32) for name in _SIZES], axis=1)
+
+    def shared_prefix(self, example: Example) -> SharedPrefix:
+        sizes, usual = self.sizes(example), [*self.builder.chat.before_audio, AUDIO]
+        if len(example["clips"]) == 1 and example["pieces"][0][: len(usual)] == usual:
+            return SharedPrefix(example["group"], (0, *sizes[1:]))
+        return SharedPrefix(object(), sizes)
+
+    def possible_sizes(self) -> list[Sizes]:
+        data, shares = self._stage.data, [eighths / 8 for eighths in range(1, 9)]
+        # At worst, all of a row's text is the response.
+        return [
+            (ceil(self._max_samples * audio), 0, ceil(data.max_tokens * text), 1) for audio in shares for text in shares
+        ]
+
+    def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        samples, context, targets, _ = sizes.T
+        return {"data.max_seconds": np.ceil(samples / (SAMPLE_RATE // 100)) / 100, "data.max_tokens": context + targets}
+
+    def describe(self, example: Example) -> str:
+        audio = [shown(Path(clip.path)) for clip in clips_of(example)]
+        lengths = f"{example['all_samples'] / SAMPLE_RATE:.2f} s", f"{example['context'] + example['targets']} tokens"
+        return f"{shown(Path(example['file']))}:{example['row']} ({', '.join([*audio, *lengths])})"
+
+    def count_targets(self, example: Example) -> int:
+        return example["targets"]
+
+    def collate(self, examples: Sequence[Example], settings: Settings) -> AudioTextBatch:
+        builder, owned = self.builder, [clips_of(example) for example in examples]
+        numbers = {clip: number for number, clip in enumerate(dict.fromkeys(chain.from_iterable(owned)))}
+        if not numbers:  # every module must run all the same, or the other ranks would wait for it under ZeRO
+            clips = builder.blank_clips(1, 0, self._given_frames(settings))
+        elif self._stage.data.features:
+            clips = builder.encoded([self._features(clip, settings) for clip in numbers])
+        elif cache := self.cache(settings):
+            clips = builder.encoded([cache.frames(clip) for clip in numbers])
+        else:
+            clips = builder.heard([read_clip(clip) for clip in numbers])
+        rows = [([numbers[clip] for clip in own], row["pieces"]) for own, row in zip(owned, examples, strict=True)]
+        return builder.batch(clips, len(builder.chat.before_audio), rows, settings)
+
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> AudioTextBatch:
+        """Its rows share what real rows do, the opening, and no more."""
+        samples, context, targets, clips = sizes
+        # With no context there may be no tokenizer either.
+        opening = min(context, len(self.builder.chat.before_audio)) if context else 0
+        pieces = [[0] * opening + [AUDIO] * clips + [0] * (context - opening), [0] * targets]
+        rows = [(range(row * clips, (row + 1) * clips), pieces) for row in range(count)]
+        return self.builder.batch(
+            self.builder.blank_clips(count * clips, samples, self._given_frames(settings)), opening, rows, settings
+        )
+
+    sample_batch = dummy_batch
+
+    def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:
+        return model(batch)
+
+    def metrics(self, model: nn.Module, batch: AudioTextBatch) -> dict[str, MetricSum]:
+        return {"loss": MetricSum(self.loss(model, batch), len(batch.target_ids))}
+
+    def predict(self, model: nn.Module, batch: AudioTextBatch) -> object:
+        assert isinstance(model, ComposedModel)
+        return model.fill_cache(batch)
+
+    def _given_frames(self, settings: Settings) -> Settings:
+        """To the model, features from files are as good as those from the cache."""
+        return settings.changed(encoder_cache=True) if self._stage.data.features else settings
+
+    def _features(self, clip: Clip, settings: Settings) -> Tensor:
+        by_layer = torch.from_numpy(read_features(Path(clip.path), self.builder.encoder.features_shape or []))
+        return by_layer.transpose(0, 1).flatten(1).to(TORCH_DTYPES[settings.dtype])

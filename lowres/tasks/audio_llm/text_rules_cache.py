@@ -1,0 +1,48 @@
+"""A stage's `TextRules` for a process that must stay small and quick: another one imports torch, and only once."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from lowres.config.stage import Stage
+from lowres.errors import LowresError
+from lowres.files import locations
+from lowres.files.atomic import writing
+from lowres.files.hub_cache import model_files
+from lowres.files.stamps import digest, stamps
+from lowres.tasks.audio_llm.tokenization import TextRules
+from lowres.version import __version__
+
+
+def text_rules(stage: Stage) -> TextRules | str:
+    """Or why the model has none to give."""
+    with suppress(OSError, ValueError):
+        return TextRules.model_validate_json(_path(stage).read_bytes())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        rules = process.submit(_read, stage).result()
+    if isinstance(rules, TextRules):
+        with writing(_path(stage)) as file:  # asked anew: the models' files may have just been downloaded
+            file.write(rules.model_dump_json().encode())
+    return rules
+
+
+def _path(stage: Stage) -> Path:
+    files = stamps(file for name in stage.model.sources.values() for file in model_files(name))
+    versions = __version__, version("transformers"), version("tokenizers")
+    return (
+        locations.indexes()
+        / f"{digest([stage.model.model_dump(), stage.data.max_seconds, versions, *files])}.text.json"
+    )
+
+
+def _read(stage: Stage) -> TextRules | str:
+    from lowres.models.pretrained import silence_transformers
+    from lowres.tasks.audio_llm.task import AudioLlmTask
+
+    silence_transformers()
+    try:
+        return AudioLlmTask(stage, None).text_rules
+    except LowresError as error:
+        return error.problem

@@ -1,0 +1,96 @@
+"""The audio-LLM's text, tokenized and held to the stage's limits. Imports no torch."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from lowres.config.schema import Schema
+from lowres.config.stage import DataSpec
+from lowres.data.audio import SAMPLE_RATE, Clip
+from lowres.data.checking import CheckedData, check
+from lowres.data.examples import Tokens
+from lowres.data.rows import BadRowError, Row
+from lowres.files.stamps import digest
+from lowres.models.chat import AUDIO, ChatFormat, ChatSpec, Pieces, text_format
+
+if TYPE_CHECKING:
+    from lowres.models.model_builder import ModelBuilder
+
+
+class TextRules(Schema):
+    """All that the model has to say about a row."""
+
+    chat: ChatSpec
+    positions: int | None
+    most_samples: list[int]  # of a clip that makes 0, 1, 2... tokens
+    features_shape: list[int] | None = None
+
+    @classmethod
+    def of(cls, builder: "ModelBuilder", spec: DataSpec) -> "TextRules":
+        lengths = range(1, round(spec.max_seconds * SAMPLE_RATE) + 1)
+        counts = range(1, builder.audio_tokens(lengths[-1]) + 2)
+        most = [bisect_left(lengths, count, key=builder.audio_tokens) for count in counts]
+        return cls(
+            chat=builder.chat.spec,
+            positions=builder.llm.max_positions,
+            most_samples=most,
+            features_shape=builder.encoder.features_shape,
+        )
+
+
+def check_split(spec: DataSpec, split: Literal["train", "eval"], rules: TextRules | None) -> CheckedData:
+    if rules is None:
+        return check(spec, split, None, "")
+    # Of what the rules say, not where they came from: stages with copies of one tokenizer share their index.
+    said = rules.model_dump(exclude={"chat": {"model"}} if rules.chat.tokenizer else None)
+    return check(spec, split, _RowTokenizer(rules, spec), digest([said, spec.max_tokens]))
+
+
+class _RowTokenizer:
+    def __init__(self, rules: TextRules, spec: DataSpec) -> None:
+        self._rules = rules
+        self.features_shape = rules.features_shape
+        self._max_tokens = spec.max_tokens
+        self._truncates = spec.too_long == "truncate"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_chat"}
+
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return text_format(self._rules.chat)
+
+    def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens:
+        (pieces, asked), too_long = self._chat.spell(row), None
+        length, (limit, cause) = sum(map(len, pieces)) - len(clips), self._limit(clips)
+        if length > limit:
+            too_long = f"the text has {length} tokens, chat template included, and {cause}"
+            if self._truncates and not (pieces := _truncated(pieces, limit)):
+                raise BadRowError(f"{too_long}: truncating would leave no response")
+        kept = sum(piece.count(AUDIO) for piece in pieces[::2]) if too_long else len(clips)
+        opening = self._chat.before_audio
+        # Memory is planned for rows that share the opening, so one that has its own counts both.
+        unshared = 0 if pieces[0][: len(opening)] == opening else len(opening)
+        given, targets = sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
+        asked = given + targets - len(pieces[-1]) if asked is None else min(asked, given + targets)
+        return Tokens(pieces, given - kept + unshared, targets, kept, asked, too_long)
+
+    def _limit(self, clips: Sequence[Clip]) -> tuple[int, str]:
+        if positions := self._rules.positions:
+            left = positions - sum(bisect_left(self._rules.most_samples, clip.samples) for clip in clips)
+            if left < self._max_tokens:
+                return left, f"the LLM's {positions} positions leave {max(left, 0)} beside the audio"
+        return self._max_tokens, f"`data.max_tokens` is {self._max_tokens}"
+
+
+def _truncated(pieces: Pieces, limit: int) -> Pieces:
+    """Only a response is cut. It then has no end token, which would teach the model to stop in mid-answer."""
+    kept = []
+    for given, response in zip(pieces[::2], pieces[1::2], strict=True):
+        limit -= len(given) - given.count(AUDIO)
+        if limit <= 0:
+            break
+        kept += [given, response[:limit]]
+        limit -= len(response)
+    return kept

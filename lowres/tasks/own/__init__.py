@@ -1,1 +1,0 @@
-"""Tasks that users write: the class that they extend, and what makes a full task of it."""

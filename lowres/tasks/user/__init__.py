@@ -1,0 +1,1 @@
+"""Tasks that users write: `lowres.Task`, and its adapter to the task protocol."""

@@ -1,0 +1,152 @@
+"""A user's `lowres.Task`, as the planner and the loop know a task."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowres.config.settings import Settings
+from lowres.config.stage import Stage
+from lowres.data.audio import SAMPLE_RATE, read_clip
+from lowres.data.batching import SharedPrefix, Sizes
+from lowres.data.checking import CheckedData
+from lowres.data.examples import clips_of
+from lowres.data.index import Example, Index
+from lowres.device.cuda import send
+from lowres.device.seeding import seed_from
+from lowres.errors import LowresError, suggest
+from lowres.files.locations import shown
+from lowres.tasks.protocol import MetricSum, Traits
+from lowres.tasks.user.base import defines
+from lowres.tasks.user.data import as_given, read_examples
+from lowres.tasks.user.loading import make_task
+from lowres.tasks.user.model import Builder, Runner
+
+
+class UserBatch(NamedTuple):
+    data: Any
+    targets: int
+
+    def to(self, device: torch.device) -> "UserBatch":
+        return send(self, device)
+
+
+class UserTask:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._own = make_task(stage)
+        self._builder = Builder(self._own, stage.seed)
+        self._indexes: list[Index] = []
+        self.traits = Traits(measurable=True, higher_is_better=tuple(self._own.higher_is_better))
+
+    def read(self, split: Literal["train", "eval"]) -> CheckedData:
+        data = read_examples(self._own, self._stage.data, split)
+        self._indexes.append(data.index)
+        return data
+
+    def build(self, settings: Settings, device: torch.device) -> nn.Module:
+        return self._builder.build(settings, device)
+
+    def notes(self) -> list[str]:
+        note = "the task's `build` does not run on the meta device, so its weights were loaded to plan it"
+        return [note] if self._builder.reads_weights_to_plan else []
+
+    def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        assert isinstance(model, Runner)
+        return model.stored_tensors()
+
+    def untrained_tensors(self) -> dict[str, Tensor]:
+        return {}
+
+    def predictor(self) -> None:
+        return None
+
+    def unsupported(self) -> dict[str, str]:
+        return {
+            "encoder_cache": "",
+            "packing": "",
+            "selective_checkpointing": "a task's layers are checkpointed whole or not at all",
+            "quantization": "a task's model is not quantized, whatever the profile says",
+        }
+
+    def cache(self, settings: Settings) -> None:
+        return None
+
+    def sizes(self, example: Example) -> Sizes:
+        return tuple(example["sizes"])
+
+    def all_sizes(self, index: Index) -> np.ndarray:
+        pieces = [cells.flatten().to_numpy() for cells in index.cells("sizes", np.arange(len(index)))]
+        return np.concatenate(pieces).reshape(len(index), -1)
+
+    def shared_prefix(self, example: Example) -> SharedPrefix:
+        return SharedPrefix(object(), self.sizes(example))
+
+    def possible_sizes(self) -> list[Sizes]:
+        if not defines(self._own, "largest"):
+            fix = "leave out --no-data, or give the task a method `largest`"
+            raise LowresError("this task does not say how large an example can be", key="task", fix=fix)
+        return [tuple(self._own.largest(round(self._stage.data.max_seconds * SAMPLE_RATE)))]
+
+    def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        """Only where the first size is a clip's samples is it known which rows a limit would leave out."""
+        in_samples = self._indexes and all(
+            (self.all_sizes(index)[:, 0] == index.column("samples")).all() for index in self._indexes
+        )
+        return {"data.max_seconds": np.ceil(sizes[:, 0] / (SAMPLE_RATE // 100)) / 100} if in_samples else {}
+
+    def describe(self, example: Example) -> str:
+        facts = [*(shown(Path(clip.path)) for clip in clips_of(example)), f"sizes {self.sizes(example)}"]
+        return f"{shown(Path(example['file']))}:{example['row']} ({', '.join(facts)})"
+
+    def count_targets(self, example: Example) -> int:
+        return example["targets"]
+
+    def collate(self, examples: Sequence[Example], settings: Settings) -> UserBatch:
+        given = [
+            as_given(example)
+            # Evaluation has no step, so it draws the same noise each time.
+            | {"seed": seed_from(self._stage.seed, example.get("step", 0), example["position"])}
+            | ({"audio": read_clip(clips[0])} if (clips := clips_of(example)) else {})
+            for example in examples
+        ]
+        return UserBatch(self._own.collate(given), sum(map(self.count_targets, examples)))
+
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> UserBatch:
+        return UserBatch(self._own.dummy_batch(sizes, count), count)
+
+    def sample_batch(self, sizes: Sizes, count: int, settings: Settings) -> UserBatch:
+        for index in self._indexes:
+            (alike,) = (self.all_sizes(index) == sizes).all(axis=1).nonzero()
+            if len(alike):
+                return self.collate(index.take(np.resize(alike, count)), settings)
+        return self.dummy_batch(sizes, count, settings)
+
+    def loss(self, model: nn.Module, batch: UserBatch) -> Tensor:
+        loss = model(self._own.loss, batch.data)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise LowresError(f"`loss` gave {found}", key="task", fix="return one tensor: the sum over the batch")
+        return loss.reshape(()).float()
+
+    def metrics(self, model: nn.Module, batch: UserBatch) -> dict[str, MetricSum]:
+        own = model(self._own.metrics, batch.data) if defines(self._own, "metrics") else {}
+        if not isinstance(own, Mapping) or not all(map(_is_pair, own.values())):
+            fix = 'return a dict like `{"accuracy": (right, len(labels))}`: a mean cannot be added up over batches'
+            raise LowresError("`metrics` must give two numbers for each name, a total and a count", key="task", fix=fix)
+        tallies = {name: MetricSum(*pair) for name, pair in own.items()}
+        if (best := self._stage.eval.best) not in (names := ["loss", *tallies]):
+            raise LowresError(
+                f"the task has no metric `{best}`", key="eval.best", fix=suggest(best, dict.fromkeys(names))
+            )
+        return tallies if "loss" in own else {"loss": MetricSum(self.loss(model, batch), batch.targets)} | tallies
+
+    def predict(self, model: nn.Module, batch: UserBatch) -> object:
+        return self.loss(model, batch)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(np.ndim(part) == 0 for part in value)

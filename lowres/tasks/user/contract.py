@@ -1,0 +1,165 @@
+"""Whether a task keeps the rules that make it train the same model on any hardware. It is run on the CPU, in fp32."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowres.config.settings import Settings
+from lowres.config.sizes import format_bytes
+from lowres.config.stage import Stage
+from lowres.data.index import Example
+from lowres.device.meters import CpuMeter
+from lowres.device.seeding import seed_everything
+from lowres.engines.base import GATHER_WHOLE
+from lowres.errors import first_few
+from lowres.tasks.user.adapter import UserBatch, UserTask
+
+_CPU, _SETTINGS = torch.device("cpu"), Settings(device="cpu")
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_TOLERANCE = 1e-3
+_LEAST_DUMMY_SHARE = 0.8
+
+
+class Violation(NamedTuple):
+    problem: str
+    fix: str
+    only_under_zero3: bool = False
+
+
+class Contract:
+    def __init__(self, stage: Stage) -> None:
+        self._task = UserTask(stage)
+        data = self._task.read("train")
+        if error := data.refusal():
+            raise error
+        # Short ones, to be quick; of different lengths, so that there is padding.
+        by_size = np.argsort(self._task.all_sizes(data.index)[:, 0], kind="stable")
+        self._examples = list(data.index.take(by_size[sorted({0, len(by_size) // 4, len(by_size) // 2})]))
+        # With dropout off, the same examples must give the same loss.
+        self._model = self._task.build(_SETTINGS, _CPU).eval()
+        self._modules = dict(self._model.get_submodule("model").named_modules())
+
+    def check(self) -> Iterator[tuple[str, Violation | None]]:
+        """Each rule, and how it is broken."""
+        yield "`build` gives the same model each time", self._build_repeats()
+        yield "the loss is finite", (violation := self._loss_is_finite())
+        if violation:
+            return
+        yield "the loss repeats", (violation := self._loss_repeats())
+        if not violation:
+            yield "the loss and metrics add up over examples", self._adds_up()
+        yield "no layer mixes a batch's examples", self._no_batch_norm()
+        yield "gradients reach all that learns", self._gradients_reach()
+        yield "`dummy_batch` stands for a real batch", self._dummy_is_like_real()
+        yield "every batch calls the same modules", self._calls_agree()
+
+    def _batch(self, examples: list[Example]) -> UserBatch:
+        return self._task.collate(examples, _SETTINGS)
+
+    def _loss(self, examples: list[Example], seed: int = 0) -> float:
+        seed_everything(seed)
+        with torch.no_grad():
+            return self._task.loss(self._model, self._batch(examples)).item()
+
+    def _build_repeats(self) -> Violation | None:
+        first, second = map(self._task.stored_tensors, (self._model, self._task.build(_SETTINGS, _CPU)))
+        if not (changed := [name for name in first if name not in second or not first[name].equal(second[name])]):
+            return None
+        fix = "draw them from torch's, NumPy's or Python's global generator, which lowres seeds"
+        return Violation(f"ranks would start with different weights:{first_few(changed)}", fix)
+
+    def _loss_is_finite(self) -> Violation | None:
+        bad = [self._task.describe(example) for example in self._examples if not math.isfinite(self._loss([example]))]
+        fix = "mend `loss`, or raise lowres.BadRowError in `sizes` for such examples"
+        return Violation(f"the loss is not finite on:{first_few(bad)}", fix) if bad else None
+
+    def _loss_repeats(self) -> Violation | None:
+        first, second = self._loss(self._examples), self._loss(self._examples, seed=1)
+        if math.isclose(first, second, rel_tol=1e-5):
+            return None
+        fix = 'draw noise in `collate`, from a generator seeded with `example["seed"]`'
+        return Violation(f"with dropout off, the same examples gave losses of {first:.6g} and {second:.6g}", fix)
+
+    def _adds_up(self) -> Violation | None:
+        with torch.no_grad():
+            together = self._task.metrics(self._model, self._batch(self._examples))
+            alone = [self._task.metrics(self._model, self._batch([example])) for example in self._examples]
+        if any(own.keys() != together.keys() for own in alone):
+            return Violation("`metrics` gives different names for different batches", "give each, with a count of 0")
+        sums = {"`loss`": (self._loss(self._examples), sum(self._loss([example]) for example in self._examples))}
+        for name, tally in together.items():
+            for at, part in enumerate(tally._fields):
+                sums[f"the {part} of `{name}`"] = float(tally[at]), sum(float(own[name][at]) for own in alone)
+        for what, (whole, added) in sums.items():
+            if not math.isclose(whole, added, rel_tol=_TOLERANCE, abs_tol=1e-6):
+                problem = f"{what} is {whole:.6g} for {len(alone)} examples together, and {added:.6g} one by one"
+                return Violation(
+                    problem, 'sum it (`reduction="sum"`), and mask the padding in every layer and in the sum'
+                )
+        return None
+
+    def _no_batch_norm(self) -> Violation | None:
+        self._model.train()
+        names = [name for name, it in self._modules.items() if isinstance(it, _BATCH_NORMS) and it.training]
+        self._model.eval()
+        problem = (
+            f"with batch norm, what is learnt depends on the micro-batch, and so on the profile:{first_few(names)}"
+        )
+        return Violation(problem, "use LayerNorm or GroupNorm, or keep these in eval mode") if names else None
+
+    def _gradients_reach(self) -> Violation | None:
+        loss = self._task.loss(self._model.train(), self._batch(self._examples))
+        if loss.requires_grad:
+            loss.backward()
+        tensors = self._task.stored_tensors(self._model)
+        unreached = [name for name, it in tensors.items() if it.requires_grad and it.grad is None]
+        self._model.eval().zero_grad()
+        fix = "freeze them with `requires_grad_(False)`, or look for a `detach` or `no_grad` on their way to the loss"
+        return Violation(f"no gradient reaches:{first_few(unreached)}", fix) if unreached else None
+
+    def _dummy_is_like_real(self) -> Violation | None:
+        example, meter = self._examples[-1], CpuMeter(None)
+        sizes = self._task.sizes(example)
+
+        def tried(batch: UserBatch) -> tuple[Tensor, int]:
+            with meter.watching() as reading:
+                loss = self._task.loss(self._model, batch.to(_CPU)).detach()
+            return loss, reading.peak - reading.before
+
+        tried(self._batch([example]))  # the meter takes the weights for new when it first meets them
+        _, real = tried(self._batch([example] * 2))
+        loss, dummy = tried(self._task.dummy_batch(sizes, 2, _SETTINGS))
+        if not loss.isfinite():
+            return Violation(
+                f"a dummy batch of sizes {sizes} has a loss of {loss.item()}", "give it valid inputs and targets"
+            )
+        if dummy >= _LEAST_DUMMY_SHARE * real:
+            return None
+        problem = f"2 examples of sizes {sizes} take {format_bytes(real)}, and their dummy batch {format_bytes(dummy)}"
+        return Violation(problem, "make its tensors as large as those of `collate`, or the plan will be too hopeful")
+
+    def _calls_agree(self) -> Violation | None:
+        whole = tuple(f"{name}." for name, it in self._modules.items() if getattr(it, GATHER_WHOLE, False))
+
+        def calls(examples: list[Example]) -> list[str]:
+            names: list[str] = []
+            with ExitStack() as hooks:
+                for name, module in self._modules.items():
+                    if not name.startswith(whole):
+                        hook = partial(lambda name, *_: names.append(name), name)
+                        hooks.enter_context(module.register_forward_pre_hook(hook))
+                self._loss(examples)
+            return names
+
+        one, several = calls(self._examples[:1]), calls(self._examples)
+        if one == several or "." in whole:
+            return None
+        uneven = [name for name in dict.fromkeys(one + several) if one.count(name) != several.count(name)]
+        problem = f"ZeRO-3 would hang, since ranks would not call these modules in step:{first_few(uneven or one)}"
+        return Violation(problem, "call them from a module that has `gather_whole = True`", only_under_zero3=True)

@@ -1,0 +1,38 @@
+"""What `data.bad_rows` makes of a file that goes bad in mid-run."""
+
+import json
+from contextlib import suppress
+
+from lowres.data.decoders import AudioError
+from lowres.data.index import Example
+from lowres.errors import ExitCode, LowresError, counted
+from lowres.files.locations import shown
+from lowres.run import metrics_log
+from lowres.train.job import Job
+
+
+def skip_or_stop(job: Job, example: Example, error: AudioError, step: int) -> None:
+    """Any rank may meet one, so each writes to the list itself."""
+    reason = f"{error.problem}: {error.where}"
+    if job.plan.stage.data.bad_rows == "error":
+        raise LowresError(
+            f"{job.task.describe(example)} has gone bad since it was checked: {reason}",
+            fix="restore the file, and the same command resumes; `data.bad_rows: skip` would have passed over it",
+            exit_code=ExitCode.RUN_FAILED,
+        )
+    print(f"step {step}: skipping {job.task.describe(example)}: {reason}", flush=True)
+    line = {"file": example["file"], "row": example["row"], "reason": reason, "step": step}
+    with suppress(OSError), job.plan.run.skipped.open("a") as file:  # a full disk must not end the run
+        file.write(metrics_log.as_line(line))
+
+
+def report_skipped(job: Job) -> None:
+    job.engine.all_reduce_sum(0)  # every rank has written its lines
+    listing, rows = job.plan.run.skipped, set()
+    for text in listing.read_text().splitlines() if listing.exists() else ():
+        with suppress(ValueError):  # cut short by a kill
+            line = json.loads(text)
+            rows.add((line["file"], line["row"]))
+    if rows:
+        message = f"{counted(len(rows), 'row')} went bad in mid-run; {shown(listing)} lists where each was skipped"
+        job.reporter.event("skipped", job.plan.steps or 0, message, rows=len(rows))

@@ -1,0 +1,110 @@
+"""This rank's micro-batches, made in the background while earlier ones are computed."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, tee
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from lowres.config.settings import Settings
+from lowres.data.batching import Limits, SharedPrefix, Sizes, split_step
+from lowres.data.decoders import AudioError
+from lowres.data.index import Example
+from lowres.engines.base import Engine
+from lowres.tasks.protocol import Batcher, MainThreadOnlyError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    weight: float  # 0 for a batch that only keeps this rank in step with the others
+    last: bool
+    left_out: list[tuple[Example, AudioError]]
+
+
+class Step(NamedTuple):
+    examples: Sequence[Example]  # of all ranks
+    parts: list[list[Example]]  # of each of this rank's micro-batches
+    micro_batches: Iterator[MicroBatch]  # to be used up before the next step is asked for
+
+
+class _Part(NamedTuple):
+    examples: list[Example]  # none in a filler
+    filler: Sizes
+
+
+def load_steps(
+    task: Batcher[Any],
+    engine: Engine,
+    limits: Limits,
+    steps: Iterable[Sequence[Example]],
+    *,
+    lockstep: bool,
+) -> Iterator[Step]:
+    """In `lockstep`, all ranks get the same number of micro-batches."""
+    settings = engine.settings
+
+    def split(examples: Sequence[Example]) -> list[_Part]:
+        sizes = [task.sizes(example) for example in examples]
+        shares = split_step(sizes, settings.world_size, *limits, prefixes_of(task, examples, settings))
+        own = shares[engine.rank]
+        fillers: list[list[int]] = [[]] * (max(map(len, shares)) - len(own) if lockstep else 0)
+        return [_Part([examples[at] for at in positions], min(sizes)) for positions in own + fillers]
+
+    def collate(part: _Part) -> MicroBatch:
+        examples = part.examples
+        left_out: list[tuple[Example, AudioError]] = []
+        while examples:
+            try:
+                return MicroBatch(task.collate(examples, settings), 1.0, False, left_out)
+            except AudioError as error:
+                # If each can be read by itself, the fault comes and goes, and trying again might never end.
+                bad = _unreadable(task, examples, settings) or [(example, error) for example in examples]
+            left_out += bad
+            examples = [example for example in examples if all(example is not other for other, _ in bad)]
+        return MicroBatch(task.dummy_batch(part.filler, 1, settings), 0.0, False, left_out)
+
+    def sent(collated: MicroBatch, *, last: bool) -> MicroBatch:
+        return collated._replace(batch=collated.batch.to(engine.device), last=last)
+
+    def on_device(parts: list[_Part]) -> Iterator[MicroBatch]:
+        for number in range(1, len(parts) + 1):
+            yield sent(next(batches), last=number == len(parts))
+
+    current, coming = tee((examples, split(examples)) for examples in steps)
+    batches = (in_background if settings.background_loading else map)(
+        collate, (part for _, parts in coming for part in parts)
+    )
+    for examples, parts in current:
+        yield Step(examples, [part.examples for part in parts], on_device(parts))
+
+
+def _unreadable(task: Batcher[Any], examples: list[Example], settings: Settings) -> list[tuple[Example, AudioError]]:
+    found = []
+    for example in examples:
+        try:
+            task.collate([example], settings)
+        except AudioError as error:
+            found.append((example, error))
+    return found
+
+
+def prefixes_of(task: Batcher[Any], examples: Sequence[Example], settings: Settings) -> list[SharedPrefix] | None:
+    return [task.shared_prefix(example) for example in examples] if settings.shares_prefixes else None
+
+
+def in_background(function: Callable[[T], R], items: Iterable[T], threads: int = 1) -> Iterator[R]:
+    """As `map`, with threads working ahead. A failure is raised in its turn, so nothing before it is lost."""
+    remaining = iter(items)
+    torch.get_num_threads()  # settles this thread's own number, before the others set one
+    # With a second team of OpenMP threads, all of the main thread's operations slow down.
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        started = deque((item, pool.submit(function, item)) for item in islice(remaining, threads + 1))
+        while started:
+            item, future = started.popleft()
+            started.extend((item, pool.submit(function, item)) for item in islice(remaining, 1))
+            yield function(item) if isinstance(future.exception(), MainThreadOnlyError) else future.result()
