@@ -14,12 +14,13 @@ from safetensors.torch import load_file
 from lowres.data import index
 from lowres.data.batching import Limits
 from lowres.device.meters import CpuMeter
-from lowres.engines.registry import join
+from lowres.engines.registry import create_engine
 from lowres.errors import LowresError
 from lowres.plan.plan import PlannedData
 from lowres.run import metrics_log
 from lowres.run.checkpoints import Progress, latest_state, newest_first
 from lowres.run.folder import RunFolder
+from lowres.tasks.protocol import TaskOptions
 from lowres.train.checkpoints import find_saved, restore_optimizer
 from lowres.train.control import Control
 from lowres.train.job import Job
@@ -43,6 +44,8 @@ class Points:
 class FitSlope:
     """Learns y = 2x. `factors` multiplies the loss of each step."""
 
+    options = TaskOptions()
+
     def __init__(self, factors):
         self.factors = iter(factors)
 
@@ -54,12 +57,6 @@ class FitSlope:
 
     def stored_tensors(self, model):
         return {"weight": model.weight}
-
-    def untrained_tensors(self):
-        return {}
-
-    def count_targets(self, example):
-        return 1
 
     def collate(self, examples, settings):
         return Points(torch.tensor([[example["x"]] for example in examples]))
@@ -75,12 +72,14 @@ def fit(project):
     def fit(dtype, factors=(), task=None, optimizer="sgd", final=False, **stage):
         stage = project.stage(**{"max_steps": 30, "schedule": "constant"} | stage)
         plan = project.plan(stage, dtype=dtype, optimizer=optimizer, packing=False, micro_batch_size=2)
-        feather.write_feather(pa.table({"x": [-1.0, 1.0]}), project.folder / "points.arrow", "uncompressed")
+        feather.write_feather(
+            pa.table({"x": [-1.0, 1.0], "targets": [1, 1]}), project.folder / "points.arrow", "uncompressed"
+        )
         data = PlannedData(
             index=str(index.store([index.IndexPart(str(project.folder / "points.arrow"), "")])), examples=2
         )
         plan = plan.model_copy(update={"train_data": data})
-        engine = join(plan)
+        engine = create_engine(plan)
         meter = CpuMeter(cap=2**30)
         model = torch.nn.Linear(1, 1, bias=False)
         # For a quantized model, that would copy every frozen weight.

@@ -73,8 +73,8 @@ def test_a_trace_gives_the_peak_of_the_real_pass(task_with, encoder, changes):
     assert traces.trace("training", settings, None, SIZES, 4).peak_bytes == pytest.approx(
         real.peak - real.before, rel=0.03
     )
-    inventory = traces.inventory(settings)
-    stored = inventory.frozen_bytes + inventory.unshardable_bytes + 4 * inventory.trainable + gradients.nbytes
+    model_size = traces.model_size(settings)
+    stored = model_size.frozen_bytes + model_size.unshardable_bytes + 4 * model_size.trainable + gradients.nbytes
     # Each real tensor is rounded up to 512 bytes, and NF4 keeps two small tables for each layer.
     assert stored == pytest.approx(real.before, rel=0.1 if settings.quantization == "nf4" else 0.03)
 
@@ -87,7 +87,7 @@ def test_folded_layers_give_the_peak_and_the_work_of_all(task_with, share, kind)
     folded, whole = (
         MetaModel(task.build(settings, META), fold=fold).trace(
             lambda: task.dummy_batch(SIZES, 4, settings),
-            getattr(task, kind),
+            task.options.predictor.largest_pass if kind == "predict" else getattr(task, kind),
             settings,
             find_gpu("a100-80g"),
             autocast_to="bf16",

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Literal, cast
 
 import typer
@@ -53,10 +54,15 @@ def estimate(
     name = model_name_or_folder(model, absolute("."))
 
     from lowres.models.pretrained import silence_transformers
+    from lowres.models.stock import StockModel
     from lowres.plan.estimate import estimate_step
 
     silence_transformers()
-    result = estimate_step(name, seq_len, settings, "fp32" if autocast == "none" else autocast, lora, card)
+    stock = StockModel(name)
+    batch = partial(stock.blank_batch, seq_len, settings)
+    result = estimate_step(
+        stock.meta_model(settings, lora), batch, settings, "fp32" if autocast == "none" else autocast, card
+    )
     if as_json:
         print(json.dumps(asdict(result)))
         return

@@ -11,6 +11,7 @@ import typer
 from lowres.cli.options import Assignments, Run, Trusted
 from lowres.cli.output import note, print_table, say
 from lowres.errors import LowresError
+from lowres.files.atomic import write_errors
 from lowres.files.locations import absolute, shown
 from lowres.launch.evaluation import plan_evaluation
 from lowres.launch.supervision.supervisor import supervise
@@ -55,11 +56,7 @@ def evaluate(
 def _keep(source: Path, target: Path) -> None:
     if not source.exists():
         return
-    try:
+    with write_errors(target, "pass --predictions FILE"):
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
-    except OSError as error:
-        raise LowresError(
-            f"cannot write there: {error.strerror}", where=shown(target), fix="pass --predictions FILE"
-        ) from error
     say(f"saved {shown(target)}")

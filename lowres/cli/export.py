@@ -1,7 +1,5 @@
 """`lowres export`"""
 
-import shutil
-import uuid
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +8,7 @@ import typer
 from lowres.cli.options import Run, Trusted
 from lowres.cli.output import note
 from lowres.errors import ExitCode, LowresError
+from lowres.files.atomic import atomic_write
 from lowres.files.locations import absolute, shown
 from lowres.run.exports import find_trained
 
@@ -32,18 +31,15 @@ def export(
     from lowres.models.pretrained import silence_transformers
 
     silence_transformers()
-    partial = folder.with_name(f"{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        partial.mkdir(parents=True)
-        exporting.export(record, weights, partial, merge=merge)
-        partial.replace(folder)
+        with atomic_write(folder) as partial:
+            partial.mkdir(parents=True)
+            exporting.export(record, weights, partial, merge=merge)
     except (OSError, SafetensorError) as error:
         fix = "check that there is room there, and that the base models can be reached"
         raise LowresError(
             f"cannot export: {error}", where=shown(folder), fix=fix, exit_code=ExitCode.RUN_FAILED
         ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     if record.quantization != "none" and record.model.pretrained:
         note(f"it was trained beside an LLM in {record.quantization}, and may answer otherwise beside the whole one")
     print(shown(folder))

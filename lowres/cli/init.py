@@ -9,6 +9,7 @@ import typer
 from lowres.cli.output import say
 from lowres.errors import LowresError, first_few, suggest
 from lowres.files import locations
+from lowres.files.atomic import write_errors
 
 
 def _recipes() -> dict[str, Path]:
@@ -34,12 +35,8 @@ def init(
     files = [path for path in sorted(source.iterdir()) if path.suffix in (".yaml", ".py", ".md")]
     if taken := [str(folder / file.name) for file in files if (folder / file.name).exists()]:
         raise LowresError(f"these files exist already:{first_few(taken)}", fix="name another folder")
-    try:
+    with write_errors(folder, "name another folder"):
         folder.mkdir(parents=True, exist_ok=True)
         for file in files:
             print(shutil.copyfile(file, folder / file.name))
-    except OSError as error:
-        raise LowresError(
-            f"cannot write there: {error.strerror}", where=str(folder), fix="name another folder"
-        ) from error
     say(f"{folder / 'README.md'} says how to get the data and launch.")

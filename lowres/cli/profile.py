@@ -13,6 +13,7 @@ from lowres.config.profile import Profile
 from lowres.config.sizes import format_bytes
 from lowres.errors import LowresError, counted
 from lowres.files import locations
+from lowres.files.atomic import write_errors
 from lowres.files.locations import absolute, shown
 
 app = typer.Typer(help="List, show, write and check profiles.", no_args_is_help=True)
@@ -67,22 +68,18 @@ def new(
         profile = detect_profile(note)
     else:
         profile = load_profile(extends or "1x24g").profile
-    try:
+    with write_errors(path, "give another path"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(
             "# A single value is obeyed. A list or `auto` lets the planner choose.\n" + _as_yaml(profile), "utf-8"
         )
-    except OSError as error:
-        raise LowresError(
-            f"cannot write there: {error.strerror}", where=shown(path), fix="give another path"
-        ) from error
     print(path)
 
 
 def _as_yaml(profile: Profile) -> str:
     values: dict[str, Any] = profile.model_dump()
     values["memory"] = profile.memory and f"{profile.memory / 2**20:.10g}MiB"
-    values |= {key: None for key in ("gradient_checkpointing", "selective_checkpointing") if len(set(values[key])) > 1}
+    values |= {key: None for key, allowed in profile.allowed.items() if set(map(repr, allowed)) == {"True", "False"}}
 
     def written(key: str, value: Any) -> str:
         if isinstance(value, list):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from lowres.cli.output import note
-from lowres.errors import LowresError
+from lowres.files.atomic import write_errors
 from lowres.files.locations import absolute, shown
 from lowres.report.history import histories
 from lowres.run.folder import RunFolder
@@ -24,10 +24,6 @@ def report(
     from lowres.report.page import render  # matplotlib is slow to import
 
     path, page = absolute(output) if output else folders[-1].path / "report.html", render(stages)
-    try:
+    with write_errors(path, "pass --output FILE"):
         path.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise LowresError(
-            f"cannot write there: {error.strerror}", where=shown(path), fix="pass --output FILE"
-        ) from error
     print(shown(path))

@@ -2,24 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import psutil
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from lowres.config.gpus import Gpu, find_gpu
-from lowres.config.schema import OneOrMore, Schema
-from lowres.config.settings import (
-    Device,
-    Dtype,
-    Offload,
-    Optimizer,
-    Quantization,
-    Settings,
-    Tuning,
-    ZeroStage,
-    conflict,
-)
+from lowres.config.optimizers import OPTIMIZERS, Optimizer
+from lowres.config.schema import OneOrMore, Schema, as_list
+from lowres.config.settings import Device, Dtype, Offload, Quantization, Settings, Tuning, ZeroStage, conflict
 from lowres.config.sizes import parse_bytes
 from lowres.config.slurm import SlurmSpec
 from lowres.errors import LowresError
@@ -37,7 +28,7 @@ AUTO: dict[str, Any] = {
     "packing": True,
     "zero_stage": list(get_args(ZeroStage)),
     "offload": list(get_args(Offload)),
-    "optimizer": ["adamw", "adamw_8bit", "paged_adamw_8bit"],
+    "optimizer": [name for name, spec in OPTIMIZERS.items() if spec.in_auto],
 }
 
 
@@ -73,11 +64,9 @@ class Profile(Schema):
     def _spell_out_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {name: AUTO.get(name, value) if value == "auto" else value for name, value in values.items()}
 
-    def changed(self, **values: Any) -> "Profile":
-        """`values` are as a file would give them."""
-        return Profile.model_validate(
-            self.model_dump() | {"memory": self.memory and f"{self.memory / 2**10}KiB"} | values
-        )
+    def changed(self, **values: Any) -> Self:
+        """Return a copy with these values, written as in a file."""
+        return self.model_validate(self.model_dump() | {"memory": self.memory and f"{self.memory / 2**10}KiB"} | values)
 
     @property
     def world_size(self) -> int:
@@ -102,6 +91,11 @@ class Profile(Schema):
             return self.card.memory_bytes
         return int(psutil.virtual_memory().total * HOST_MEMORY_SHARE / self.devices)
 
+    @property
+    def allowed(self) -> dict[str, list[Any]]:
+        """The values that it allows for each setting. A key reaches the plan by having a field's name in `Settings`."""
+        return {key: as_list(value) for key, value in self if key in Settings.model_fields}
+
     def choices(self) -> list[Settings]:
         """The listed combinations that can work; at least one. Checkpointing and micro-batch are left open."""
         card = self.card
@@ -112,20 +106,11 @@ class Profile(Schema):
         return [settings for settings, error in verdicts if not error]
 
     def _combinations(self) -> Iterator[Settings]:
-        allowed: dict[str, list[Any]] = {
-            "dtype": self.dtype or (["fp32"] if self.device == "cpu" else ["bf16", "fp16"]),
-            "quantization": self.quantization,
-            "offload": self.offload,
-            "zero_stage": self.zero_stage,
-            "optimizer": self.optimizer,
-            "selective_checkpointing": [min(self.selective_checkpointing)],
-            "encoder_cache": [self.encoder_cache],
-            "packing": [self.packing],
-            "compile": [self.compile],
-        }
-        cards = [self.card] if self.card else []
+        # The first keys vary slowest, so the first choices are exact and have no offload.
+        allowed = {key: self.allowed[key] for key in ("dtype", "quantization", "offload", *self.allowed)}
+        allowed["dtype"] = self.dtype or (["fp32"] if self.device == "cpu" else ["bf16", "fp16"])
+        allowed["selective_checkpointing"] = [min(self.selective_checkpointing)]
+        del allowed["gradient_checkpointing"], allowed["micro_batch_size"]
         for values in itertools.product(*allowed.values()):
-            chosen = dict(zip(allowed, values, strict=True))
-            yield Settings(
-                device=self.device, world_size=self.world_size, nodes=self.nodes, tuning=self.tuning, **chosen
-            ).on_cards(cards)
+            settings = Settings(world_size=self.world_size, **dict(zip(allowed, values, strict=True)))
+            yield settings.on_cards([self.card] if self.card else [])

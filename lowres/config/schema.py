@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from types import UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -17,6 +17,10 @@ S = TypeVar("S", bound="Schema")
 class Schema(BaseModel):
     # Strict, so that `batch_size: true` is a mistake and not 1.
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    def changed(self, **values: Any) -> Self:
+        """Return a copy with these values. Unlike with `model_copy`, an unknown name or value is an error."""
+        return self.model_validate({name: getattr(self, name) for name in self.model_fields_set} | values)
 
 
 def as_list(value: Any) -> Any:

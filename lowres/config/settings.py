@@ -1,9 +1,10 @@
 """One definite way to run a stage, and the combinations that cannot work."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from lowres.config.gpus import BF16_CAPABILITY, Gpu
+from lowres.config.optimizers import OPTIMIZERS, Optimizer, OptimizerSpec
 from lowres.config.schema import Schema
 from lowres.errors import LowresError
 
@@ -13,7 +14,6 @@ Tuning = Literal["lora", "full"]
 Quantization = Literal["none", "int8", "nf4"]
 ZeroStage = Literal[0, 1, 2, 3]
 Offload = Literal["none", "optimizer", "parameters"]
-Optimizer = Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "sgd"]
 
 
 class Settings(Schema):
@@ -38,13 +38,14 @@ class Settings(Schema):
     shared_prefixes: bool = True
     background_loading: bool = True
 
-    def changed(self, **values: Any) -> "Settings":
-        return self.model_copy(update=values)
+    def reset(self, *names: str) -> Self:
+        """Return a copy in which these settings have their default values."""
+        return self.changed(**{name: Settings.model_fields[name].default for name in names})
 
     def on_cards(self, gpus: Sequence[Gpu]) -> Self:
         """With the attention kernel that all these cards have."""
         has_flash = self.dtype != "fp32" and bool(gpus) and all(gpu.has_flash_attention for gpu in gpus)
-        return self.model_copy(update={"flash_attention": has_flash})
+        return self.changed(flash_attention=has_flash)
 
     @property
     def why_not_compiled(self) -> str | None:
@@ -81,6 +82,10 @@ class Settings(Schema):
     @property
     def shares_prefixes(self) -> bool:
         return self.packing and self.shared_prefixes
+
+    @property
+    def optimizer_spec(self) -> OptimizerSpec:
+        return OPTIMIZERS[self.optimizer]
 
     @property
     def dtype_bytes(self) -> int:

@@ -139,7 +139,7 @@ class DataSpec(Schema):
         given = getattr(self, split) or []
         shared = {key: getattr(self, key) for key in ("format", "columns", "audio_root", "prompt")}
         return [
-            source.model_copy(update={key: value for key, value in shared.items() if getattr(source, key) is None})
+            source.changed(**{key: value for key, value in shared.items() if getattr(source, key) is None})
             for source in ([Source(path=given)] if isinstance(given, str) else given)
         ]
 
@@ -186,6 +186,11 @@ class Stage(Schema):
     trackers: Annotated[list[Tracker], BeforeValidator(as_list)] = Field(default=[])
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     output_dir: Name
+
+    def trained_parts(self, tuning: Tuning) -> str:
+        """Such as `projector, llm (LoRA)`."""
+        by_lora = {"llm": tuning == "lora", "encoder": self.encoder_lora is not None}
+        return ", ".join(f"{it} ({'LoRA' if by_lora[it] else 'full'})" if it in by_lora else it for it in self.train)
 
     def require_one_kind(self) -> None:
         """An audio-LLM or a task, with none of the other's keys."""

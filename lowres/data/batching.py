@@ -65,7 +65,7 @@ class Limits(NamedTuple):
         if self.budget is None:
             return Limits(max(1, int(len(sizes) * share)), None)
         cost = min(_Costs(sizes, prefixes, self.budget).total(list(range(len(sizes)))), self.budget.room_bytes)
-        return Limits(self.most, self.budget.model_copy(update={"room_bytes": int(cost * share)}))
+        return Limits(self.most, self.budget.changed(room_bytes=int(cost * share)))
 
 
 def split_step(

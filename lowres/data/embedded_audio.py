@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lowres.data.rows import BadRowError
 from lowres.files import locations
-from lowres.files.atomic import writing
+from lowres.files.atomic import cache_file
 
 _COMMAND_SECONDS = 600
 
@@ -16,7 +16,7 @@ def keep(content: bytes) -> Path:
     name = hashlib.sha256(content).hexdigest()[:32]
     path = locations.extracted_audio() / name[:2] / name
     if not path.exists() or path.stat().st_size != len(content):
-        with writing(path) as file:
+        with cache_file(path) as file:
             file.write(content)
     return path
 

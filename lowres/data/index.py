@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lowres.errors import ExitCode, LowresError
 from lowres.files import locations
-from lowres.files.atomic import writing
+from lowres.files.atomic import cache_file
 from lowres.files.stamps import digest
 
 FORMAT_VERSION = 2
@@ -30,7 +30,7 @@ class IndexPart(NamedTuple):
 def store(parts: Sequence[IndexPart]) -> Path:
     """The file that an Index opens."""
     path = locations.indexes() / f"{digest(parts)}.index.json"
-    with writing(path) as file:
+    with cache_file(path) as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, "parts": parts}).encode())
     return path
 

@@ -25,7 +25,7 @@ from lowres.data.recordings import Finder, Probe, Recording
 from lowres.data.rows import AudioSource
 from lowres.errors import LowresError, counted
 from lowres.files import locations
-from lowres.files.atomic import writing
+from lowres.files.atomic import cache_file
 from lowres.files.locations import shown
 from lowres.files.stamps import digest, stamps
 from lowres.version import __version__
@@ -35,6 +35,8 @@ _CHUNK_CHARACTERS = 4_000_000
 _PROBES_AT_A_TIME = 32
 _SECONDS_BETWEEN_REPORTS = 10
 _AUDIO_STAMPS = ".audio.jsonl"
+# Keys of `data` that do not change an index, or that reach its cache key in another form. Any other is part of it.
+_NOT_IN_THE_KEY = {"train", "eval", "bad_rows", "group_by_audio", "too_long", "max_tokens", *Source.model_fields}
 
 
 class Indexed(Schema):
@@ -60,10 +62,7 @@ def is_current(index: Path) -> bool:
 def indexed(
     source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, tokenizer_digest: str, *, keeps_text: bool
 ) -> Indexed:
-    read_by = (
-        source.model_dump(exclude={"weight"}),
-        spec.model_dump(include={"audio_remap", "allow_commands", "features", "max_seconds"}),
-    )
+    read_by = source.model_dump(exclude={"weight"}), spec.model_dump(exclude=_NOT_IN_THE_KEY)
     versions = FORMAT_VERSION, __version__, tokenizer_digest
     key = digest([versions, read_by, keeps_text, spec.too_long == "truncate", *stamps(files_of(source))])
     record = locations.indexes() / f"{key}.json"
@@ -73,7 +72,7 @@ def indexed(
         if whole and _audio_is_unchanged(known.table):
             return known
     built = _build(source, spec, tokenizer, keeps_text)
-    with writing(record) as file:
+    with cache_file(record) as file:
         file.write(json.dumps(built.model_dump()).encode())
     return built
 
@@ -127,9 +126,9 @@ def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps
     first = list(islice(chunks, 2))
     with (
         Pool(tools, processes=len(first) > 1) as pool,
-        writing(table) as table_file,
-        writing(listing) as listing_file,
-        writing(audio_stamps) as stamps_file,
+        cache_file(table) as table_file,
+        cache_file(listing) as listing_file,
+        cache_file(audio_stamps) as stamps_file,
         pa.ipc.new_file(table_file, COLUMNS) as writer,
     ):
         prober = _Prober(pool, stamps_file)

@@ -65,7 +65,7 @@ def manifests_in(source: Source) -> list[Source]:
         path = path.parent
     paths = [path] if path.exists() else matching(path) or [path]
     files = [file for path in paths for file in (_inside(path) if path.is_dir() else [path])]
-    return [source.model_copy(update={"path": str(file)}) for file in files]
+    return [source.changed(path=str(file)) for file in files]
 
 
 def files_of(source: Source) -> list[Path]:

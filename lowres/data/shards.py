@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from lowres.errors import ExitCode, LowresError
+from lowres.files.atomic import atomic_write
 from lowres.files.locations import nearest_existing
 
 FORMAT_VERSION = "1"
@@ -94,15 +95,12 @@ class Shards:
         if not self._pending:
             return
         pending, self._pending, self._pending_bytes = self._pending, {}, 0
-        partial = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_abandoned()
-            save_file(pending, partial, metadata=self.about | {"format_version": FORMAT_VERSION})
-            partial.rename(partial.with_suffix(".safetensors"))
+            with atomic_write(self.folder / f"{uuid.uuid4().hex}.safetensors") as partial:
+                save_file(pending, partial, metadata=self.about | {"format_version": FORMAT_VERSION})
         except (OSError, SafetensorError) as error:
-            with suppress(OSError):
-                partial.unlink()
             raise LowresError(
                 f"cannot write the encoder cache: {error}",
                 where=str(self.folder),

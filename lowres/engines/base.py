@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,8 +12,9 @@ from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from lowres.config.settings import Settings
 from lowres.device.cuda import is_gpu, torch_device
+from lowres.device.precision import autocast
+from lowres.engines.spec import EngineSpec
 from lowres.errors import ExitCode, LowresError
 from lowres.run.checkpoints import Counters
 
@@ -41,13 +42,12 @@ class Update:
 class Engine(ABC):
     """Creating one joins the process group. Do so before the model loads: ZeRO-3 shards it on the way in."""
 
-    # Whether every rank must run the same number of micro-batches.
-    lockstep: bool
     # The model as it is to be called, once started.
     model: nn.Module
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec, self.lockstep = spec, spec.lockstep
+        self.settings = settings = spec.settings
         if settings.device == "cpu":
             # This starts gloo with the true rank and size. Accelerator(cpu=True) would switch DeepSpeed off,
             # and Accelerator() alone would leave each process believing that it is the only one.
@@ -60,7 +60,7 @@ class Engine(ABC):
         self.expect("number of processes", settings.world_size, self.accelerator.num_processes)
         self.expect("process group size", settings.world_size, dist.get_world_size() if dist.is_initialized() else 1)
         uses_deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED
-        self.expect("use of DeepSpeed", settings.zero_stage > 0, uses_deepspeed)
+        self.expect("use of DeepSpeed", spec.library == "deepspeed", uses_deepspeed)
 
     def expect(self, what: str, planned: object, found: object) -> None:
         """accelerate falls back without a word, and the weights alone would not show it."""
@@ -104,6 +104,16 @@ class Engine(ABC):
             dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return int(tensor)
 
+    def all_reduce_max(self, value: int) -> int:
+        return -self.all_reduce_min(-value)
+
+    def barrier(self) -> None:
+        self.all_reduce_sum(0)  # unlike torch's barrier, this needs no device id under NCCL
+
+    def precision(self) -> AbstractContextManager[object]:
+        """The context for a forward pass."""
+        return nullcontext() if self.spec.casts_model else autocast(self.device, self.settings.dtype)
+
     def close(self) -> None:
         self.accelerator.wait_for_everyone()
         self.accelerator.end_training()
@@ -118,10 +128,6 @@ class Engine(ABC):
         rates: Mapping[str, float],
     ) -> None:
         """Take charge of the model, with the `initial` values in place of those that it was built with."""
-
-    @abstractmethod
-    def precision(self) -> AbstractContextManager[object]:
-        """The context for a forward pass."""
 
     @abstractmethod
     def backward(self, loss: Tensor, *, last: bool) -> None:

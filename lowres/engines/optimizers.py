@@ -1,33 +1,68 @@
-"""The optimizers that a profile can name."""
+"""Create an optimizer, and read or write its moments in fp32, so that a run can resume with another optimizer."""
 
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lowres.config.settings import Optimizer
+from lowres.config.optimizers import BLOCK_SIZE, OptimizerSpec
 
 
 def make_optimizer(
-    name: Optimizer, model: nn.Module, weight_decay: float, rates: Mapping[str, float]
+    spec: OptimizerSpec, model: nn.Module, weight_decay: float, rates: Mapping[str, float]
 ) -> torch.optim.Optimizer:
-    """`rates` has, by the name of one of the model's children, its learning rate over that of the rest."""
+    """`rates` multiplies the learning rate of the model's children, by name."""
     by_rate: dict[float, list[nn.Parameter]] = {}
     for path, parameter in model.named_parameters():
         if parameter.requires_grad:
             by_rate.setdefault(rates.get(path.partition(".")[0], 1.0), []).append(parameter)
-    trainable = [{"params": parameters, "relative_rate": rate} for rate, parameters in by_rate.items()]
-    if name in ("adamw", "sgd"):
-        # Unfused, CUDA's default makes a temporary the size of all the trainable weights.
-        kind = torch.optim.AdamW if name == "adamw" else torch.optim.SGD
-        return kind(trainable, lr=0.0, weight_decay=weight_decay, fused=True)
-    from bitsandbytes import optim
-
-    lossy = optim.AdamW8bit if name == "adamw_8bit" else optim.PagedAdamW8bit
-    return lossy(trainable, lr=0.0, weight_decay=weight_decay)
+    groups = [{"params": parameters, "relative_rate": rate} for rate, parameters in by_rate.items()]
+    return pkgutil.resolve_name(spec.class_path)(groups, lr=0.0, weight_decay=weight_decay, **spec.options)
 
 
 def set_learning_rate(optimizer: Any, rate: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate * group["relative_rate"]
+
+
+def steps_taken(optimizer: torch.optim.Optimizer) -> int:
+    return max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
+
+
+def read_moment(spec: OptimizerSpec, optimizer: torch.optim.Optimizer, weights: Tensor, name: str) -> Tensor:
+    state, number = optimizer.state[weights], spec.moments.index(name) + 1
+    if spec.library == "torch":
+        return state[name]
+    held = state[f"state{number}"]  # bitsandbytes numbers its moments
+    if held.dtype != torch.uint8:  # it keeps small tensors in fp32
+        return held
+    from bitsandbytes.functional import dequantize_blockwise
+
+    scales, code = state[f"absmax{number}"], state[f"qmap{number}"]
+    return dequantize_blockwise(held.to(weights.device), absmax=scales, code=code, blocksize=BLOCK_SIZE).view_as(
+        weights
+    )
+
+
+def write_moment(spec: OptimizerSpec, optimizer: Any, weights: Tensor, name: str, value: Tensor, steps: int) -> None:
+    state, number = optimizer.state[weights], spec.moments.index(name) + 1
+    value = value.detach().to(weights.device, copy=True)
+    if spec.library == "torch":
+        state |= {name: value, "step": torch.tensor(float(steps), device=weights.device)}
+        return
+    from bitsandbytes.functional import quantize_blockwise
+
+    if not state:
+        group = optimizer.param_groups[0]
+        # `init_state` looks the tensor up in its group, which ZeRO-3 leaves empty between steps.
+        listed, group["params"] = group["params"], [weights]
+        optimizer.init_state(group, weights, 0, 0)
+        group["params"] = listed
+    state["step"] = steps
+    held = state[f"state{number}"]
+    if held.dtype == torch.uint8:
+        value, quantized = quantize_blockwise(value, code=state[f"qmap{number}"], blocksize=BLOCK_SIZE)
+        state[f"absmax{number}"].copy_(quantized.absmax)
+    held.copy_(value.view_as(held))

@@ -1,13 +1,23 @@
-"""The engine that settings ask for."""
+"""The engine for given settings."""
+
+import pkgutil
+from typing import TYPE_CHECKING
 
 from lowres.config.settings import Settings
-from lowres.engines.base import Engine
-from lowres.engines.replicated.engine import ReplicatedEngine
+from lowres.engines.replicated.spec import ReplicatedSpec
+from lowres.engines.spec import EngineSpec
+from lowres.engines.zero.spec import Zero3Spec, ZeroSpec
+
+if TYPE_CHECKING:
+    from lowres.engines.base import Engine
+
+_BY_ZERO_STAGE: dict[int, type[EngineSpec]] = {0: ReplicatedSpec, 1: ZeroSpec, 2: ZeroSpec, 3: Zero3Spec}
 
 
-def join(settings: Settings) -> Engine:
-    if not settings.zero_stage:
-        return ReplicatedEngine(settings)
-    from lowres.engines.zero.engine import ZeroEngine  # DeepSpeed is slow to import
+def engine_spec(settings: Settings) -> EngineSpec:
+    return _BY_ZERO_STAGE[settings.zero_stage](settings)
 
-    return ZeroEngine(settings)
+
+def create_engine(settings: Settings) -> "Engine":
+    spec = engine_spec(settings)
+    return pkgutil.resolve_name(spec.engine_class)(spec)

@@ -1,5 +1,7 @@
-"""Files in the cache, which appear whole or not at all, however many launches write them."""
+"""Write files and folders so that they appear whole or not at all, and explain a write that fails."""
 
+import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,22 +9,62 @@ from pathlib import Path
 from typing import BinaryIO
 
 from lowres.errors import LowresError
+from lowres.files.locations import shown
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+def atomic_write(path: Path, partial: Path | None = None, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a path at which to create a file or folder. It is renamed to `path` on success, and removed on failure.
+
+    By default its name is unique, so several processes may write `path` at once. A lone writer can name it `partial`,
+    so that the next write removes what a kill left. A `durable` folder is synced to disk, and replaces an existing one.
+    """
+    partial = partial or path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    _remove(partial)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
+        yield partial
+        if durable:
+            _sync(*partial.iterdir())
+            if path.exists():  # a folder cannot be renamed over another
+                _remove(path.with_suffix(".outdone"))
+                path.rename(path.with_suffix(".outdone"))
         partial.replace(path)
-    except OSError as error:
-        raise LowresError(
-            f"cannot write the cache: {error.strerror or error}",
-            where=str(path.parent),
-            fix="point XDG_CACHE_HOME at a writable folder with free space",
-        ) from error
+        if durable:
+            with suppress(OSError):  # some network file systems cannot sync a folder
+                _sync(path.parent)
+            _remove(path.with_suffix(".outdone"))
     finally:
-        with suppress(OSError):
-            partial.unlink()
+        _remove(partial)
+
+
+@contextmanager
+def cache_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file in the user's cache for an atomic write."""
+    with write_errors(path.parent, "point XDG_CACHE_HOME at a writable folder with free space", "the cache"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as partial, partial.open("wb") as file:
+            yield file
+
+
+@contextmanager
+def write_errors(path: Path, fix: str, what: str = "there") -> Iterator[None]:
+    """Turn an OSError into an error for the user, about writing to `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise LowresError(f"cannot write {what}: {error.strerror or error}", where=shown(path), fix=fix) from error
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,8 +1,8 @@
 """Users' text files, gzipped or not, in the encodings and line endings that editors save."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -15,13 +15,6 @@ from lowres.files.locations import shown
 
 # Of a line, and of a row of data.
 MAX_ROW_CHARACTERS = 1_000_000
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _GZIP = b"\x1f\x8b"
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 _SAVE_AS_UTF8 = "save it as plain text in UTF-8"
@@ -61,7 +54,7 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
         with path.open("rb") as raw:
             zipped = raw.read(len(_GZIP)) == _GZIP
         with gzip.open(path) if zipped else path.open("rb") as binary:
-            encoding = _encoding(binary.read(4))
+            encoding = json.detect_encoding(binary.read(4))
             binary.seek(0)
             yield io.TextIOWrapper(binary, encoding, errors="surrogateescape")
     except UnicodeError as error:
@@ -79,13 +72,3 @@ def _require_decoded(text: str, path: Path, first_line: int) -> None:
             "this line holds a zero byte, so it is not text" if found[0] == "\0" else "this line is not UTF-8 text"
         )
         raise LowresError(problem, where=f"{shown(path)}:{line}", fix=_SAVE_AS_UTF8)
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
-    # YAML and JSON begin with ASCII, so zero bytes give away UTF-16 that has no mark.
-    return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(
-        (start[:1] == b"\0", start[1:2] == b"\0"), "utf-8-sig"
-    )

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import os
 import shlex
 import sys
@@ -14,10 +13,10 @@ from typing import Any, NamedTuple
 import psutil
 from ruamel.yaml import YAML
 
-from lowres.config.settings import Settings
-from lowres.engines.zero.config import deepspeed_config
-from lowres.errors import LowresError
+from lowres.engines.registry import engine_spec
+from lowres.engines.spec import EngineSpec
 from lowres.files import locations
+from lowres.files.atomic import write_errors
 from lowres.files.locations import shown
 from lowres.libraries import library_environment
 from lowres.plan.plan import Plan
@@ -54,15 +53,11 @@ class Launch:
         return "\n".join([*configs, f"# environment and command\n{self.shell_line}\n"])
 
     def write(self) -> None:
-        try:
+        with write_errors(self.folder, "choose a writable folder"):
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / DEEPSPEED_FILE).unlink(missing_ok=True)
             for name, text in self.files.items():
                 (self.folder / name).write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise LowresError(
-                f"cannot write there: {error.strerror}", where=shown(self.folder), fix="choose a writable folder"
-            ) from error
 
 
 def scratch_folder(content: str) -> Path:
@@ -72,75 +67,55 @@ def scratch_folder(content: str) -> Path:
 
 def prepare_launch(plan: Plan, folder: Path, address: NodeAddress | None = None) -> Launch:
     """Only paths depend on `folder`, so a dump and a run folder hold the same configs."""
-    counts = plan.parameters
-    zero = deepspeed_config(plan, counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
-    launch = prepare_program(
-        plan, folder, zero, ["-m", "lowres.train.worker", str(folder / PLAN_FILE)], address or NodeAddress()
-    )
+    engine, counts = engine_spec(plan), plan.parameters
+    engine_files = engine.config_files(counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
+    program = ["-m", "lowres.train.worker", str(folder / PLAN_FILE)]
+    launch = prepare_program(engine, folder, engine_files, program, address or NodeAddress())
     files = {PLAN_FILE: plan.model_dump_json(indent=2) + "\n"} | launch.files
     return replace(launch, files=files, environment=launch.environment | library_environment())
 
 
 def prepare_program(
-    settings: Settings, folder: Path, zero_config: dict[str, Any], program: list[str], address: NodeAddress
+    engine: EngineSpec, folder: Path, engine_files: dict[str, str], program: list[str], address: NodeAddress
 ) -> Launch:
-    files = {ACCELERATE_FILE: _as_yaml(_accelerate_config(settings, folder))}
-    if settings.zero_stage:
-        files[DEEPSPEED_FILE] = json.dumps(zero_config, indent=2) + "\n"
+    files = {ACCELERATE_FILE: _as_yaml(_accelerate_config(engine, folder))} | engine_files
     command = [*_accelerate_launch(), "--config_file", str(folder / ACCELERATE_FILE), "--quiet"]
-    if settings.nodes > 1:
+    if engine.settings.nodes > 1:
         # Not in the config file, which all nodes share.
         command += [
             f"--machine_rank={address.rank}",
             f"--main_process_ip={address.host}",
             f"--main_process_port={address.port}",
         ]
-    return Launch(folder, files, _environment(settings, address), [*command, *program])
+    return Launch(folder, files, _environment(engine, address), [*command, *program])
 
 
-def _accelerate_config(settings: Settings, folder: Path) -> dict[str, Any]:
-    config: dict[str, Any] = {
+def _accelerate_config(engine: EngineSpec, folder: Path) -> dict[str, Any]:
+    settings = engine.settings
+    return {
         "compute_environment": "LOCAL_MACHINE",
-        # MULTI_GPU on the CPU too: without MPI, MULTI_CPU starts a single process.
-        "distributed_type": "DEEPSPEED" if settings.zero_stage else "MULTI_GPU" if settings.world_size > 1 else "NO",
         "num_machines": settings.nodes,
         "num_processes": settings.world_size,
-        "main_process_port": 0,  # any free one
-        "use_cpu": settings.device == "cpu" and settings.world_size == 1 and not settings.zero_stage,
+        "use_cpu": settings.device == "cpu" and not engine.has_process_group,
+        # Port 0 means any free one.
+        **({"rdzv_backend": "static", "same_network": True} if settings.nodes > 1 else {"main_process_port": 0}),
+        **engine.accelerate_config(folder),
     }
-    if settings.zero_stage:
-        # Beside a config file, accelerate refuses even `mixed_precision: "no"`.
-        file = str(folder / DEEPSPEED_FILE)
-        config["deepspeed_config"] = {"deepspeed_config_file": file, "zero3_init_flag": settings.zero_stage == 3}
-    else:
-        config["mixed_precision"] = "no" if settings.dtype == "fp32" else settings.dtype
-    if settings.nodes > 1:
-        del config["main_process_port"]
-        config |= {"rdzv_backend": "static", "same_network": True}
-        if settings.zero_stage:
-            config["deepspeed_config"]["deepspeed_multinode_launcher"] = "standard"  # torchrun, not ssh
-    return config
 
 
-def _environment(settings: Settings, address: NodeAddress) -> dict[str, str]:
-    threads = max(1, _usable_cores() // settings.devices)
+def _environment(engine: EngineSpec, address: NodeAddress) -> dict[str, str]:
+    threads = max(1, _usable_cores() // engine.settings.devices)
     defaults = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
     required = {}
-    if settings.device == "cuda":
+    if engine.settings.device == "cuda":
         # Clips differ in length, which fragments fixed segments.
         if "PYTORCH_ALLOC_CONF" not in os.environ:
             defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     else:
         required["CUDA_VISIBLE_DEVICES"] = ""
-        if settings.zero_stage:
-            required["DS_ACCELERATOR"] = "cpu"
-        if (
-            sys.platform == "linux"
-            and address.host in ("localhost", "127.0.0.1")
-            and (settings.world_size > 1 or settings.zero_stage)
-        ):
+        if sys.platform == "linux" and address.host in ("localhost", "127.0.0.1") and engine.has_process_group:
             defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    return {name: os.environ.get(name) or value for name, value in defaults.items()} | required
+    return {name: os.environ.get(name) or value for name, value in defaults.items()} | required | engine.environment()
 
 
 def _usable_cores() -> int:

@@ -42,7 +42,7 @@ def plan_evaluation(
         note(text)
     if plan.dtype != record.dtype:
         note(f"trained in {record.dtype}, evaluated in {plan.dtype}")
-    return plan.model_copy(update={"only_evaluates": True})
+    return plan.changed(only_evaluates=True)
 
 
 def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scratch: Path) -> StageFile:
@@ -70,7 +70,7 @@ def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scra
     spec = file.stage.data
     if spec.eval is None:
         raise LowresError("its stage has no `data.eval`", where=shown(run.path), fix="pass --data FILE")
-    return replace(file, stage=file.stage.model_copy(update={"data": spec.model_copy(update={"train": spec.eval})}))
+    return replace(file, stage=file.stage.changed(data=spec.changed(train=spec.eval)))
 
 
 def _profile(

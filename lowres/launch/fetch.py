@@ -9,7 +9,7 @@ from lowres.config.loading import StageFile
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.errors import counted
-from lowres.files.atomic import writing
+from lowres.files.atomic import cache_file
 from lowres.files.hub_cache import OFFLINE_VARIABLE, is_fetched, receipt, receipt_path
 from lowres.tasks.user.loading import locating_task_errors
 
@@ -55,5 +55,5 @@ def _needs(stage: Stage) -> list[str]:
 
 
 def _record(need: str, files: list[str]) -> None:
-    with writing(receipt_path(need)) as file:
+    with cache_file(receipt_path(need)) as file:
         file.write(receipt(files))

@@ -39,11 +39,11 @@ def with_checkpoint_imported(file: StageFile) -> tuple[StageFile, list[str]]:
         if not run.finished:
             _import(stage, path, run)
     note = (run.final / _NOTE_FILE).read_text(encoding="utf-8")
-    return replace(file, stage=stage.model_copy(update={"init_from": str(run.path)})), [note]
+    return replace(file, stage=stage.changed(init_from=str(run.path))), [note]
 
 
 def _import(stage: Stage, path: Path, run: RunFolder) -> None:
-    from lowres.models.families.ltu_checkpoints import read_checkpoint
+    from lowres.models.ltu_checkpoints import read_checkpoint
     from lowres.train.weights import write_final
 
     tensors, lora, note = read_checkpoint(path, stage)

@@ -18,7 +18,7 @@ from lowres.plan.explain import describe
 from lowres.plan.plan import Plan
 from lowres.run.checkpoints import latest_state
 from lowres.run.folder import RunFolder
-from lowres.run.lineage import StageOutput, differences
+from lowres.run.lineage import StageOutput, differences, encoder_in_use, lora_in_use
 from lowres.tasks.user.loading import locating_task_errors
 
 if TYPE_CHECKING:
@@ -92,9 +92,11 @@ def make_planner(stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no
     with heavy_imports():
         from lowres.models.pretrained import silence_transformers
         from lowres.plan.planner import Planner
+        from lowres.tasks.registry import open_task
 
     silence_transformers()
-    return Planner(stage, tuning, parent, no_data=no_data)
+    task = open_task(stage, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
+    return Planner(task, stage, tuning, parent, no_data=no_data)
 
 
 def _parent(file: StageFile, outcomes: dict[Path, StageOutput]) -> StageOutput | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lowres.config.profile import Profile
 from lowres.config.settings import Settings
-from lowres.engines.zero.config import trainer_config
+from lowres.engines.registry import engine_spec
 from lowres.launch.configs import Launch, NodeAddress, prepare_program, scratch_folder
 from lowres.launch.trainer_arguments import SETTINGS_VARIABLE
 
@@ -34,8 +34,8 @@ def notes_on_script(profile: Profile) -> Iterator[str]:
 
 
 def prepare_script(settings: Settings, script: Path, arguments: Sequence[str], address: NodeAddress) -> Launch:
-    told = settings.model_dump_json()
+    told, engine = settings.model_dump_json(), engine_spec(settings)
     folder = scratch_folder(told)
-    starter = ["-m", "lowres.train.cpu_script"] if settings.device == "cpu" and settings.engine != "one process" else []
-    launch = prepare_program(settings, folder, trainer_config(settings), [*starter, str(script), *arguments], address)
+    starter = ["-m", "lowres.train.cpu_script"] if settings.device == "cpu" and engine.has_process_group else []
+    launch = prepare_program(engine, folder, engine.script_config_files(), [*starter, str(script), *arguments], address)
     return replace(launch, environment=launch.environment | {SETTINGS_VARIABLE: told})

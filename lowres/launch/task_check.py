@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lowres.config.loading import StageFile
+from lowres.engines.registry import engine_spec
 from lowres.errors import LowresError
 from lowres.plan.plan import Plan
 from lowres.tasks.user.loading import locating_task_errors
@@ -33,7 +34,7 @@ def warnings_on_task(file: StageFile, plan: Plan) -> Iterator[str]:
         return
     try:
         for _, violation in checked_rules(file):
-            if violation and (plan.zero_stage == 3 or not violation.only_under_zero3):
+            if violation and (engine_spec(plan).shards_weights or not violation.only_under_zero3):
                 yield f"warning: {violation.problem}\n  fix: {violation.fix}"
     except LowresError as error:
         yield f"warning: the task's contract could not be checked on the CPU: {error}"

@@ -8,7 +8,6 @@ from lowres.config.settings import Settings
 from lowres.errors import LowresError
 
 SETTINGS_VARIABLE = "LOWRES_SETTINGS"
-_OPTIMIZERS = {"adamw_8bit": "adamw_bnb_8bit", "paged_adamw_8bit": "paged_adamw_8bit", "sgd": "sgd"}
 
 
 def trainer_keywords(batch_size: int | None, given: dict[str, Any]) -> dict[str, Any]:
@@ -23,8 +22,8 @@ def trainer_keywords(batch_size: int | None, given: dict[str, Any]) -> dict[str,
         "activation_checkpointing": settings.gradient_checkpointing > 0,
         "per_device_train_batch_size": settings.micro_batch_size,
     }
-    if settings.optimizer in _OPTIMIZERS:
-        keywords["optim"] = _OPTIMIZERS[settings.optimizer]
+    if optimizer := settings.optimizer_spec.trainer_name:
+        keywords["optim"] = optimizer
     for name, value in keywords.items():
         if given.get(name, value) != value:
             warnings.warn(f"the script's {name}={given[name]!r} is used, not the profile's {value!r}", stacklevel=3)

@@ -22,7 +22,7 @@ def usual_targets(model_type: str) -> list[str]:
 
 def with_targets(spec: LoraSpec, usual: list[str] | tuple[str, ...]) -> LoraSpec:
     """Fill in the usual targets for the architecture, where the stage names none."""
-    return spec.model_copy(update={"targets": sorted(set(spec.targets or usual))})
+    return spec.changed(targets=sorted(set(spec.targets or usual)))
 
 
 def add_lora(model: Any, spec: LoraSpec, key: str = "lora") -> list[nn.Parameter]:

@@ -14,6 +14,7 @@ from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelPart, ModelSpec
 from lowres.device.precision import TORCH_DTYPES
 from lowres.engines.base import LOADED_WHOLE
+from lowres.engines.registry import engine_spec
 from lowres.engines.zero.deepspeed_internals import loading_whole
 from lowres.models.batches import AudioTextBatch, Clips, TokenRow, end_to_end, lay_out
 from lowres.models.chat import ChatFormat, Pieces, text_format
@@ -66,18 +67,18 @@ class ModelBuilder:
 
         If the encoder learns, `whole_encoder` says that it is not only its adapters that do.
         """
-        dtype = TORCH_DTYPES[settings.dtype]
+        dtype, engine = TORCH_DTYPES[settings.dtype], engine_spec(settings)
         whole_llm = "llm" in train and settings.tuning == "full"
         whole_encoder &= "encoder" in train
         # Trainable weights are kept in fp32: by the model, or under ZeRO by the optimizer.
-        trained_dtype = dtype if settings.zero_stage else torch.float32
+        trained_dtype = dtype if engine.casts_model else torch.float32
         llm_dtype, weights = trained_dtype if whole_llm else dtype, device.type != "meta"
         # New weights are drawn on the CPU, each part from its own seed, so that no hardware changes them.
         with nullcontext() if weights else device:
             torch.manual_seed(seed)
             frozen = self.build_frozen(dtype, device) if self.can_cache and not settings.encoder_cache else None
             if weights:
-                llm = self.llm.load(llm_dtype, settings.quantization, None if settings.zero_stage == 3 else device)
+                llm = self.llm.load(llm_dtype, settings.quantization, None if engine.shards_weights else device)
             else:
                 llm = self.llm.meta_model(llm_dtype)
             torch.manual_seed(seed)
@@ -96,9 +97,8 @@ class ModelBuilder:
         checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
         if settings.compile and weights:
             compile_layers(llm)
-        sharded = settings.zero_stage == 3
-        model = ComposedModel(frozen, encoder, projector, llm, pools=self.family.pools, sharded=sharded)
-        if not settings.zero_stage:  # which runs without autocast
+        model = ComposedModel(frozen, encoder, projector, llm, pools=self.family.pools, sharded=engine.shards_weights)
+        if not engine.casts_model:
             leave_casting_to_autocast(model)
         return model
 

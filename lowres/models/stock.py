@@ -4,10 +4,17 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
+from lowres.config.settings import Settings
+from lowres.config.stage import LoraSpec
+from lowres.device.precision import TORCH_DTYPES
+from lowres.engines.registry import engine_spec
 from lowres.errors import LowresError
+from lowres.models.checkpointing import checkpoint_layers
 from lowres.models.encoders.whisper import MELS_PER_FRAME
+from lowres.models.llm import mark_quantizable
+from lowres.models.lora import add_lora, usual_targets, with_targets
 from lowres.models.pretrained import Pretrained
 
 # For the native audio-LLMs with a Whisper-like encoder: its frames in one audio token, and the name of its mask.
@@ -35,12 +42,21 @@ class StockModel:
                 fix=f"name a causal LM, Whisper, or an audio-LLM of one of these types: {', '.join(_NATIVE)}",
             )
 
-    def meta_model(self, dtype: torch.dtype) -> Any:
-        return self._auto_class.from_config(self.config, dtype=dtype)
+    def meta_model(self, settings: Settings, lora: LoraSpec | None) -> nn.Module:
+        """Build it without weights, in `settings.dtype`, as peft and transformers would set it up for training."""
+        with torch.device("meta"):
+            model = self._auto_class.from_config(self.config, dtype=TORCH_DTYPES[settings.dtype])
+            mark_quantizable(model)
+            adapters = add_lora(model, with_targets(lora, usual_targets(self.config.model_type))) if lora else []
+            for parameter in () if engine_spec(settings).casts_model else adapters:
+                parameter.data = parameter.data.float()  # as get_peft_model() leaves them
+        checkpoint_layers(model, settings.gradient_checkpointing)
+        return model
 
-    def blank_batch(self, count: int, length: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    def blank_batch(self, length: int, settings: Settings) -> dict[str, Tensor]:
         """`length` counts text tokens. A model that hears gets a full window of audio as well."""
-        config = self.config
+        config, dtype = self.config, TORCH_DTYPES[settings.dtype]
+        count = settings.micro_batch_size
         text = torch.zeros(count, length, dtype=torch.long)
         if config.model_type == "whisper":
             if length > config.max_target_positions:

@@ -62,14 +62,14 @@ def _settings(traces: TraceCache, profile: Profile, workload: Workload) -> Itera
 
 
 def _length_caps(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
-    for key in traces.task.against_limits(workload.train[:1]):
+    for key in traces.task.options.limits(workload.train[:1]):
         if line := _length_cap(traces, profile, workload, key):
             yield line
 
 
 def _length_cap(traces: TraceCache, profile: Profile, workload: Workload, key: str) -> str | None:
     evaluation = workload.train[:0] if workload.evaluation is None else workload.evaluation
-    trained, evaluated = (traces.task.against_limits(rows)[key] for rows in (workload.train, evaluation))
+    trained, evaluated = (traces.task.options.limits(rows)[key] for rows in (workload.train, evaluation))
 
     def fits_under(cap: float) -> bool:
         kept = evaluation[evaluated <= cap]

@@ -13,10 +13,7 @@ _INDENT = 11
 
 def describe(plan: Plan) -> str:
     stage, counts = plan.stage, plan.parameters
-    by_lora = {"llm": plan.tuning == "lora", "encoder": stage.encoder_lora is not None}
-    parts = ", ".join(
-        f"{part} ({'LoRA' if by_lora[part] else 'full'})" if part in by_lora else part for part in stage.train
-    )
+    parts = stage.trained_parts(plan.tuning)
     start = f", from {shown(Path(stage.init_from))}" if stage.init_from else ""
     rows = {
         "task" if stage.task else "model": [plan.record.task or stage.model.summary],

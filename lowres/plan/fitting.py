@@ -37,7 +37,7 @@ def fit(traces: TraceCache, profile: Profile, workload: Workload, *, with_advice
     notes = []
     if not traces.layers(settings) and False not in profile.gradient_checkpointing:
         notes.append("this model has no layers that can be checkpointed, so `gradient_checkpointing` is off")
-    notes += [why for name, why in traces.task.unsupported().items() if why and _asks_for(profile, name)]
+    notes += [why for name, why in traces.task.options.unsupported.items() if why and _asks_for(profile, name)]
     if profile.compile and not settings.compile:
         notes.append(f"`compile` is off: {settings.why_not_compiled}")
     if traces.why_measured:
@@ -58,8 +58,7 @@ def fit(traces: TraceCache, profile: Profile, workload: Workload, *, with_advice
 
 
 def _asks_for(profile: Profile, setting: str) -> bool:
-    allowed = getattr(profile, setting)
-    return Settings.model_fields[setting].default not in (allowed if isinstance(allowed, list) else [allowed])
+    return Settings.model_fields[setting].default not in profile.allowed[setting]
 
 
 def _cautious(traces: TraceCache, profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
@@ -72,7 +71,10 @@ def _cautious(traces: TraceCache, profile: Profile, hardware: Hardware, error: U
 
 
 def _reason(option: Option, chosen: Option, hardware: Hardware) -> str:
-    way = f"{option.settings.summary}, micro-batches of {option.micro_batch}"
-    if option.fits:
-        return f"{way}: is all that fits, and {option.seconds / chosen.seconds - 1:.0%} slower"
-    return f"{way}: needs {format_bytes(hardware.required(option.peak_bytes))}"
+    way, size = option.settings.summary, option.micro_batch
+    if not option.fits:
+        return f"{way}, micro-batches of {size}: needs {format_bytes(hardware.required(option.peak_bytes))}"
+    slower = option.seconds / chosen.seconds - 1
+    return (
+        f"{way}: fits only at micro-batch {size}, which is {f'{slower:.0%}' if slower >= 0.01 else 'slightly'} slower"
+    )

@@ -7,7 +7,8 @@ import numpy as np
 
 from lowres.config.settings import Settings
 from lowres.data.batching import MemoryBudget, Sizes
-from lowres.engines.spec import FP32, engine_share
+from lowres.engines.registry import engine_spec
+from lowres.engines.spec import FP32
 from lowres.plan.hardware import PROCESS_BYTES, Hardware
 from lowres.plan.plan import Memory, ProbeBatch
 from lowres.plan.speed import CPU_MICRO_BATCH_BYTES
@@ -33,8 +34,8 @@ class MemoryPlanner:
         self._settings = settings
         self._hardware = hardware
         self._workload = workload
-        self._inventory = traces.inventory(settings)
-        self._share = engine_share(settings, self._inventory)
+        self._model_size = traces.model_size(settings)
+        self._share = engine_spec(settings).memory(self._model_size)
         self._encoding = traces.encoding(settings, hardware.gpu, workload.largest_of_all)
         self._beside_pass = self._share.resident + self._share.buffers
 
@@ -65,7 +66,7 @@ class MemoryPlanner:
             "activations": phases["training"] - self._beside_pass,
             "overhead": required - peak,
         }
-        if self._traces.task.traits.generates:
+        if self._traces.task.options.predictor:
             phases["generation"] = self._generation_bytes()
         memory = Memory(
             peak_bytes=round(peak),
@@ -90,7 +91,7 @@ class MemoryPlanner:
         grid[0] = sorted({*grid[0], int(np.quantile(rows[:, 0], 0.75))})
         smallest = tuple(points[0] for points in grid)
         padded = not (self._settings.packing and self._settings.encoder_cache)
-        if workload.akin and not padded:
+        if workload.shares_prefixes and not padded:
             grid[0] = sorted({0, *grid[0]})  # for the examples whose weightiest part another has paid for
         one, many = (self._trace("training", smallest, count) for count in (1, most))
         # What a pass takes whatever its batch, such as a dequantized layer.
@@ -129,34 +130,30 @@ class MemoryPlanner:
 
     def _answers_at_a_time(self) -> int:
         """As many as have room for their keys and values, were every answer to run to its limit."""
-        predictor, largest = self._traces.task.predictor(), self._workload.largest_evaluated
-        if predictor is None or largest is None:
+        predictor, largest = self._traces.task.options.predictor, self._workload.largest_evaluated
+        if predictor is None or not predictor.metrics or largest is None:
             return 1
         one, two = (self._trace("generation", predictor.longest(largest), count) for count in (1, 2))
         room = self._hardware.tensor_bytes - self._beside_pass
         if one > room:
             return 0
         room = room if self._hardware.gpu else min(room, CPU_MICRO_BATCH_BYTES)
-        return min(self._traces.task.traits.most_examples, 1 + max(0, int((room - one) / max(two - one, 1))))
+        return min(self._traces.task.options.max_micro_batch, 1 + max(0, int((room - one) / max(two - one, 1))))
 
     def _generation_bytes(self) -> float:
         """`lowres generate` holds the whole model on one device, and answers one clip at a time."""
         alone = self._settings.changed(zero_stage=0, offload="none")
-        model = self._traces.inventory(alone)
+        model = self._traces.model_size(alone)
         trace = self._traces.trace("generation", alone, self._hardware.gpu, self._workload.largest, 1)
         trained_width = alone.dtype_bytes if model.trainable > model.total / 2 else FP32
         weights = model.frozen_bytes + model.unshardable_bytes + trained_width * model.trainable
         return weights + self._encoding.weight_bytes + max(trace.peak_bytes, self._encoding.pass_bytes)
 
     def _host_bytes(self, peak: float) -> float:
-        settings, model = self._settings, self._inventory
+        settings, model = self._settings, self._model_size
         each = PROCESS_BYTES[settings.device] + self._share.host + (peak if settings.device == "cpu" else 0)
         # Weights stream from their files to the device, except that under ZeRO-3 the first rank reads them all.
-        reading = (
-            settings.dtype_bytes * model.total if settings.zero_stage == 3 and settings.quantization == "none" else 0
-        )
-        loading = (
-            reading
-            + settings.devices * self._traces.inventory(settings.changed(quantization="none")).loaded_whole_bytes
-        )
+        reads_all = engine_spec(settings).shards_weights and settings.quantization == "none"
+        whole = self._traces.model_size(settings.changed(quantization="none")).loaded_whole_bytes
+        loading = reads_all * settings.dtype_bytes * model.total + settings.devices * whole
         return settings.devices * each + max(loading, FP32 * model.trainable)

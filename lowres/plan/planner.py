@@ -1,6 +1,7 @@
 """From a stage and a profile to a plan, with no GPU and no weights."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,27 +10,24 @@ from torch import nn
 from lowres.config.loading import ProfileFile
 from lowres.config.profile import Profile
 from lowres.config.settings import Settings, Tuning
-from lowres.config.stage import ModelPart, Stage
+from lowres.config.stage import Stage
 from lowres.data.checking import CheckedData
 from lowres.data.order import count_steps, epoch_length
 from lowres.data.statistics import in_both, note_on_overlap
+from lowres.errors import LowresError
 from lowres.plan.fitting import fit
 from lowres.plan.plan import ParameterCounts, Plan, PlannedData
 from lowres.plan.plan_warnings import plan_warnings
+from lowres.plan.trace.model_size import quantized_weights
 from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
-from lowres.run.folder import ModelRecord
 from lowres.run.lineage import (
     StageOutput,
     changes_from_parent,
-    encoder_in_use,
-    lora_in_use,
+    make_record,
     require_match,
-    what_is_learnt,
-    without_quantization,
 )
-from lowres.tasks.protocol import changed_by_training
-from lowres.tasks.registry import open_task
+from lowres.tasks.protocol import TaskProtocol, changed_by_training
 
 _META = torch.device("meta")
 
@@ -37,12 +35,12 @@ _META = torch.device("meta")
 class Planner:
     """Plans one stage on any profile with this `tuning`. The profiles share its data check and its traces."""
 
-    def __init__(self, stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool) -> None:
-        self._stage = stage
-        self._parent = parent
-        self._task = open_task(stage, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
-        self._traces = TraceCache(self._task)
-        tensors = self._task.stored_tensors(self._task.build(Settings(device="cpu", tuning=tuning), _META))
+    def __init__(
+        self, task: TaskProtocol[Any], stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool
+    ) -> None:
+        self._task, self._stage, self._parent = task, stage, parent
+        model = task.build(Settings(device="cpu", tuning=tuning), _META)
+        tensors = task.stored_tensors(model)
         parameters = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
         self._counts = ParameterCounts(
             trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
@@ -54,12 +52,15 @@ class Planner:
             self._shapes |= parent.shapes
         self._train_data = None if no_data else _accepted(self._task.read("train"))
         self._eval_data = _accepted(self._task.read("eval")) if stage.data.eval and not no_data else None
+        self._traces = TraceCache(task, [data.index for data in (self._train_data, self._eval_data) if data])
+        quantizable = quantized_weights(model, "nf4")
+        self._can_quantize = not (parent and any(tensors[name] in quantizable for name in parent.shapes))
 
     def plan(
         self, source: ProfileFile, *, rehearse: bool = False, with_advice: bool = True
     ) -> tuple[Plan, StageOutput]:
         stage, parent, train_data = self._stage, self._parent, self._train_data
-        profile = without_quantization(source.profile, parent)
+        profile = source.profile if self._can_quantize else _without_quantization(source.profile)
         fitted = fit(self._traces, profile, self._workload, with_advice=with_advice)
         notes = []
         if rehearse and profile.device != "cpu" and fitted.fits is not False:
@@ -73,29 +74,20 @@ class Planner:
         notes += data_notes
         if train_data and self._eval_data and (shared := in_both(train_data.index, self._eval_data.index)):
             notes.append(note_on_overlap(shared))
-        notes += [*self._task.notes(), *fitted.notes, *plan_warnings(stage, settings, steps, self._random_parts)]
+        notes += [*fitted.notes, *plan_warnings(stage, settings, steps), *self._task.options.notes(settings, parent)]
         notes += changes_from_parent(stage, settings, parent) if parent else []
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
             notes.append(
                 f"a clip has {self._rows_per_clip:.1f} rows on average; "
                 "with `data.group_by_audio: true` they would share a step, and the work on their audio"
             )
-        lora = self._task.traits.lora
-        record = ModelRecord(
-            model=stage.model,
-            lora=lora,
-            encoder=self._task.traits.trained_encoder,
-            dtype=settings.dtype,
-            quantization=settings.quantization,
-            prompt=stage.data.prompt,
-            max_tokens=stage.data.max_tokens,
-            learnt=what_is_learnt(stage, settings.tuning, lora, train_data.fingerprint if train_data else None, parent),
-        )
+        fingerprint = train_data.fingerprint if train_data else None
+        record = make_record(stage, settings, fingerprint, parent, self._task.options.recorded)
         plan = Plan(
             **settings.model_dump(),
             profile=source.name,
             fits=fitted.fits,
-            parameters=self._counts.model_copy(update={"cached": self._cached_parameters(settings)}),
+            parameters=self._counts.changed(cached=self._cached_parameters(settings)),
             memory=fitted.account.memory,
             budget=fitted.account.budget,
             probes=fitted.account.probes,
@@ -115,24 +107,12 @@ class Planner:
         )
         return plan, StageOutput(record, self._shapes)
 
-    @property
-    def _random_parts(self) -> list[ModelPart]:
-        """When the stage begins."""
-        random = self._task.traits.random_parts
-        if self._parent is None:
-            return list(random) if not self._stage.init_from else []
-        return [
-            part
-            for part in random
-            if not any(name.startswith(f"{part}.") and ".lora_" not in name for name in self._parent.shapes)
-        ]
-
     def _cached_parameters(self, settings: Settings) -> int:
-        cache = self._task.cache(settings)
+        cache = self._task.options.cache(settings)
         return sum(parameter.numel() for parameter in cache.build(_META).parameters()) if cache else 0
 
     def _cache_bytes(self, settings: Settings) -> int | None:
-        cache = self._task.cache(settings)
+        cache = self._task.options.cache(settings)
         if cache is None or self._train_data is None:
             return None
         examples = (
@@ -152,13 +132,13 @@ class Planner:
             return Workload(possible, None, self._stage.batch_size, real=False)
         index = self._train_data.index
         evaluation = self._task.all_sizes(self._eval_data.index) if self._eval_data else None
-        akin = len(index.firsts) < max(len(index), epoch_length(index))
+        shares_prefixes = len(index.firsts) < max(len(index), epoch_length(index))
         return Workload(
             self._task.all_sizes(index),
             evaluation,
             self._stage.batch_size,
             real=True,
-            akin=akin,
+            shares_prefixes=shares_prefixes,
             epoch=epoch_length(index),
         )
 
@@ -169,11 +149,20 @@ def _accepted(data: CheckedData) -> CheckedData:
     return data
 
 
+def _without_quantization(profile: Profile) -> Profile:
+    if "none" not in profile.quantization:
+        problem = "`init_from` holds a fully tuned LLM, which cannot be loaded into quantized layers"
+        raise LowresError(problem, key="init_from", fix="pass `--set profile.quantization=none`")
+    return profile.changed(quantization="none")
+
+
 def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
     """What was chosen for the GPUs, with micro-batches that this host has room for."""
-    kept = chosen.model_dump(include={"quantization", "zero_stage", "offload", "optimizer", "compile"})
-    checkpointing = {key: True for key in ("gradient_checkpointing", "selective_checkpointing") if getattr(chosen, key)}
-    return profile.changed(device="cpu", dtype="fp32", memory="auto", **kept, **checkpointing)
+    kept = {key: getattr(chosen, key) for key, values in profile.allowed.items() if len(values) > 1}
+    kept["micro_batch_size"] = profile.micro_batch_size
+    for key in ("gradient_checkpointing", "selective_checkpointing"):  # the host may need it where the GPUs do not
+        kept[key] = True if getattr(chosen, key) else getattr(profile, key)
+    return profile.changed(**kept | {"device": "cpu", "dtype": "fp32", "memory": "auto"})
 
 
 def _stored(data: CheckedData | None) -> PlannedData | None:

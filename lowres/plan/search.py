@@ -7,7 +7,7 @@ from functools import cached_property
 from lowres.config.profile import Profile
 from lowres.config.settings import Settings, conflict
 from lowres.data.batching import Sizes
-from lowres.engines.spec import engine_share
+from lowres.engines.registry import engine_spec
 from lowres.plan.hardware import Hardware
 from lowres.plan.speed import step_seconds
 from lowres.plan.trace_cache import TraceCache
@@ -56,7 +56,7 @@ class SettingsSearch:
 
     def _candidates(self) -> list[Settings]:
         """Each at its fastest: the least checkpointing, and the largest micro-batch."""
-        sizes = self._profile.micro_batch_size or [min(self._share, self._traces.task.traits.most_examples)]
+        sizes = self._profile.micro_batch_size or [min(self._share, self._traces.task.options.max_micro_batch)]
         least = float(min(self._profile.gradient_checkpointing))
         return [
             settings.changed(micro_batch_size=size, gradient_checkpointing=least)
@@ -67,7 +67,7 @@ class SettingsSearch:
     def _loss(self, settings: Settings) -> tuple[bool, bool, int]:
         """What speed must not buy. Optimizers learn differently, so the profile's order ranks them."""
         position = self._profile.optimizer.index(settings.optimizer)
-        return settings.quantization != "none", "8bit" in settings.optimizer, position
+        return settings.quantization != "none", settings.optimizer_spec.eight_bit, position
 
     def _fitted(self, fastest: Settings) -> Option:
         """With the checkpointing that makes it fastest in the room there is."""
@@ -76,7 +76,7 @@ class SettingsSearch:
         best = self._with_whole_layers(fastest)
         selective = fastest.changed(selective_checkpointing=True)
         allowed = True in self._profile.selective_checkpointing and not conflict(selective, self._hardware.gpu)
-        allowed &= "selective_checkpointing" not in self._traces.task.unsupported()
+        allowed &= "selective_checkpointing" not in self._traces.task.options.unsupported
         # With every layer checkpointed whole, it would have none to work on.
         could_help = self._seconds(selective) < best.seconds if best.fits else best.settings.gradient_checkpointing < 1
         if allowed and could_help:
@@ -104,20 +104,20 @@ class SettingsSearch:
         options = tried[:position] + [option for option in tried[position + 1 :] if not option.fits]
         settings = chosen.settings
         least = settings.changed(
-            gradient_checkpointing=min(settings.gradient_checkpointing, *profile.gradient_checkpointing),
+            gradient_checkpointing=float(min(settings.gradient_checkpointing, *profile.gradient_checkpointing)),
             selective_checkpointing=min(settings.selective_checkpointing, *profile.selective_checkpointing),
         )
         if least != settings:
             options.append(self._option(least))
         if chosen.micro_batch < settings.micro_batch_size:
-            share = engine_share(settings, self._traces.inventory(settings))
+            share = engine_spec(settings).memory(self._traces.model_size(settings))
             most = settings.micro_batch_size
             peak = share.resident + share.buffers + self._activations(settings, self._workload.typical, most)
             options.append(Option(settings, peak, False, most, self._seconds(settings)))
         return options
 
     def _option(self, settings: Settings) -> Option:
-        share = engine_share(settings, self._traces.inventory(settings))
+        share = engine_spec(settings).memory(self._traces.model_size(settings))
         workload, budget = self._workload, self._hardware.tensor_bytes
         fixed = self._profile.micro_batch_size is not None
         least = min(settings.micro_batch_size, self._share) if fixed else 1
@@ -151,8 +151,8 @@ class SettingsSearch:
         # Arithmetic is the same under all settings, so one trace serves.
         reference, gpu = self._reference, self._hardware.gpu
         example = self._traces.trace("training", reference, gpu, self._workload.typical, 1)
-        inventory = self._traces.inventory(reference.changed(quantization=settings.quantization))
-        return step_seconds(settings, gpu, inventory, example, self._share)
+        model_size = self._traces.model_size(reference.changed(quantization=settings.quantization))
+        return step_seconds(settings, gpu, model_size, example, self._share)
 
     @cached_property
     def _reference(self) -> Settings:

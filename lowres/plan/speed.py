@@ -2,7 +2,8 @@
 
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Settings
-from lowres.engines.spec import FP32, ModelSize
+from lowres.engines.registry import engine_spec
+from lowres.engines.spec import ModelSize
 from lowres.plan.trace.meta_model import Trace
 
 SHARE_OF_PEAK_FLOPS = 0.4
@@ -10,9 +11,6 @@ CPU = Gpu("CPU", 0, 0, flops=2.5e11, bandwidth=2e10)
 # A GPU without its tensor cores, and a CPU that emulates half precision.
 WRONG_DTYPE_SLOWDOWN = 8
 INT8_SLOWDOWN = 2
-DEEPSPEED_SLOWDOWN = 1.05
-# Beyond its traffic, offload makes the host and the device wait for each other.
-OFFLOAD_SLOWDOWN = 1.05
 # What selective checkpointing recomputes, as a share of the forward pass's time.
 SELECTIVE_PASS = 0.2
 # A larger micro-batch makes a CPU no busier, and outgrows its caches.
@@ -34,10 +32,9 @@ def step_seconds(settings: Settings, gpu: Gpu | None, model: ModelSize, example:
     host = micro_batches * _host_seconds(settings, gpu, model, example)
     # A GPU computes while the host launches what comes next, unless the host keeps waiting for it.
     passes = max(host, device) if gpu and settings.quantization != "int8" else host + device
-    once, for_each = _traffic(settings, model)
-    seconds = passes + (once + micro_batches * for_each) / LINK_BYTES_PER_SECOND
-    seconds *= DEEPSPEED_SLOWDOWN if settings.zero_stage else 1
-    return seconds * (OFFLOAD_SLOWDOWN if settings.offload != "none" else 1)
+    engine = engine_spec(settings)
+    once, for_each = engine.traffic(model)
+    return engine.slowdown * (passes + (once + micro_batches * for_each) / LINK_BYTES_PER_SECOND)
 
 
 def _passes(settings: Settings, model: ModelSize, checkpointed: float, selective: float) -> float:
@@ -70,19 +67,3 @@ def _host_seconds(settings: Settings, gpu: Gpu | None, model: ModelSize, example
         recomputed = 1 if settings.selective_checkpointing else settings.gradient_checkpointing
         seconds += (1 + recomputed) * model.quantized_layers * INT8_SECONDS_PER_CALL
     return seconds
-
-
-def _traffic(settings: Settings, model: ModelSize) -> tuple[float, float]:
-    """Bytes over the link, once a step and for each micro-batch."""
-    gradients = FP32 * model.trainable
-    weights = model.frozen_bytes + settings.dtype_bytes * model.trainable
-    remote = 1 - 1 / settings.world_size
-    once, for_each = (2 * remote * gradients, 0.0) if settings.zero_stage < 2 else (0.0, 2 * remote * gradients)
-    if settings.zero_stage == 3:
-        for_each += 2 * remote * weights
-    if settings.offload != "none":
-        for_each += gradients / settings.world_size
-        once += 4 * gradients / settings.world_size  # also stands for the optimizer's work on the CPU
-    if settings.offload == "parameters":
-        for_each += 2 * weights / settings.world_size
-    return once, for_each

@@ -1,65 +1,82 @@
-"""Traces of a task's passes under any settings, each made once."""
+"""Trace a task's passes under any settings, and keep each trace for reuse.
 
-from collections.abc import Callable
-from functools import cached_property
+A cache key is the settings themselves, and the work is done from the key alone. So a new setting is part of every key,
+and can never be given a stale trace. To share traces between its values, list it below.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
-from lowres.config.gpus import Gpu
+from lowres.config.gpus import FLASH_CAPABILITY, Gpu
 from lowres.config.profile import Profile
-from lowres.config.settings import Settings
+from lowres.config.settings import Dtype, Settings
 from lowres.data.batching import Sizes
+from lowres.data.index import Index
 from lowres.device.precision import TORCH_DTYPES
+from lowres.engines.registry import engine_spec
 from lowres.engines.spec import ModelSize
 from lowres.plan.trace.measuring import Measurer
 from lowres.plan.trace.meta_model import MetaModel, Trace
-from lowres.tasks.protocol import TaskProtocol
+from lowres.tasks.protocol import Cache, TaskProtocol
 
 Pass = Literal["training", "evaluation", "generation"]
+# Settings that change nothing in a traced pass, and further ones that change nothing in a model on the meta device.
+_NOT_IN_A_PASS = ("world_size", "nodes", "offload", "optimizer", "micro_batch_size", "background_loading")
+_NOT_IN_THE_MODEL = (*_NOT_IN_A_PASS, "quantization", "flash_attention", "shared_prefixes")
 
 
 class Encoding(NamedTuple):
-    """What filling the cache takes."""
+    """The memory that filling the encoder cache takes."""
 
     weight_bytes: int = 0
     pass_bytes: int = 0
 
 
 class TraceCache:
-    def __init__(self, task: TaskProtocol[Any]) -> None:
-        self.task = task
+    def __init__(self, task: TaskProtocol[Any], indexes: Sequence[Index] = ()) -> None:
+        """If the task cannot be traced, it is measured on examples from `indexes`."""
+        self.task, self._indexes = task, indexes
         self.why_measured: str | None = None
-        self._meta_models: dict[Any, MetaModel] = {}
-        self._traces: dict[Any, Trace] = {}
+        self._meta_models, self._traces = cache(self._new_meta_model), cache(self._new_trace)
+        self._encoders = cache(lambda store: MetaModel(store.build(torch.device("meta"))))
+        self._encodings = cache(self._new_encoding)
 
     def choices(self, profile: Profile) -> list[Settings]:
-        off = {name: Settings.model_fields[name].default for name in self.task.unsupported()}
-        choices = (settings.changed(**off) for settings in profile.choices())
+        """The profile's choices, with the settings that the task does not support turned off."""
+        choices = (settings.reset(*self.task.options.unsupported) for settings in profile.choices())
         return list(dict.fromkeys(it.changed(compile=False) if it.why_not_compiled else it for it in choices))
 
-    def inventory(self, settings: Settings) -> ModelSize:
-        return self._meta_model(settings.changed(gradient_checkpointing=1.0)).inventories[settings.quantization]
+    def model_size(self, settings: Settings) -> ModelSize:
+        return self._meta_model(settings.changed(gradient_checkpointing=1.0)).sizes[settings.quantization]
 
     def layers(self, settings: Settings) -> int:
-        """How many can be checkpointed."""
+        """The number of layers that can be checkpointed."""
         return self._meta_model(settings.changed(gradient_checkpointing=1.0)).checkpointed_layers
 
     def trace(self, kind: Pass, settings: Settings, gpu: Gpu | None, sizes: Sizes, count: int) -> Trace:
-        if kind != "training":
-            settings = settings.changed(gradient_checkpointing=1.0)  # no matter which, so one that is built anyway
-        meta_model = self._meta_model(settings)
-        kernels = _has_flash(gpu), settings.flash_attention, settings.quantization, settings.zero_stage == 3
-        key = (meta_model, kernels, settings.shared_prefixes, kind, sizes, count)
-        if key not in self._traces:
-            self._traces[key] = self._traced_or_measured(kind, meta_model, settings, gpu, sizes, count)
-        return self._traces[key]
+        if kind != "training":  # checkpointing has no effect, so use the model that is built anyway
+            settings = settings.changed(gradient_checkpointing=1.0)
+        return self._traces(kind, _key(settings, _NOT_IN_A_PASS), _gpu_key(gpu), sizes, count)
 
-    def _traced_or_measured(
-        self, kind: Pass, meta_model: MetaModel, settings: Settings, gpu: Gpu | None, sizes: Sizes, count: int
-    ) -> Trace:
-        task = self.task
+    def encoding(self, settings: Settings, gpu: Gpu | None, sizes: Sizes, count: int = 1) -> Encoding:
+        store = self.task.options.cache(settings)
+        return self._encodings(store, settings.dtype, _gpu_key(gpu), sizes, count) if store else Encoding()
+
+    def _meta_model(self, settings: Settings) -> MetaModel:
+        return self._meta_models(_key(settings, _NOT_IN_THE_MODEL))
+
+    def _new_meta_model(self, settings: Settings) -> MetaModel:
+        model = self.task.build(settings, torch.device("meta"))
+        if engine_spec(settings).casts_model:
+            model.to(TORCH_DTYPES[settings.dtype])
+        return MetaModel(model, fold=self.task.options.uniform_layers)
+
+    def _new_trace(self, kind: Pass, settings: Settings, gpu: Gpu | None, sizes: Sizes, count: int) -> Trace:
+        task, meta_model, predictor = self.task, self._meta_model(settings), self.task.options.predictor
 
         def traced(forward: Callable[[nn.Module, Any], Any]) -> Trace:
             return meta_model.trace(
@@ -67,56 +84,42 @@ class TraceCache:
                 forward,
                 settings,
                 gpu,
-                autocast_to="fp32" if settings.zero_stage else settings.dtype,
+                autocast_to="fp32" if engine_spec(settings).casts_model else settings.dtype,
                 gradients="buffered" if kind == "training" else None,
             )
 
-        forward = {"training": task.loss, "evaluation": task.metrics, "generation": task.predict}[kind]
-        if not task.traits.measurable:
+        if kind == "generation":
+            assert predictor
+            return traced(predictor.largest_pass)
+        forward = task.loss if kind == "training" else task.metrics
+        if not task.options.measurable:
             return traced(forward)
-        # Metrics often decode the model's output, which takes little memory, and cannot be traced.
+        # Metrics often decode the model's output, which cannot be traced and takes little memory. So try the loss too.
         for attempt in () if self.why_measured else dict.fromkeys([forward, task.loss]):
             try:
                 return traced(attempt)
-            except Exception as error:  # a real fault comes again when the step is run
+            except Exception as error:  # a real fault is raised again when the step is measured
                 reason = (str(error).splitlines() or [type(error).__name__])[0].partition(". ")[0]
         self.why_measured = self.why_measured or reason
         return self._measurer.trace(settings.gradient_checkpointing, sizes, count, training=kind == "training")
 
     @cached_property
     def _measurer(self) -> Measurer:
-        return Measurer(self.task)
+        return Measurer(self.task, self._indexes)
 
-    def encoding(self, settings: Settings, gpu: Gpu | None, sizes: Sizes, count: int = 1) -> Encoding:
-        if (cache := self.task.cache(settings)) is None:
-            return Encoding()
-        if settings.dtype not in self._meta_models:
-            self._meta_models[settings.dtype] = MetaModel(cache.build(torch.device("meta")))
-        meta_model = self._meta_models[settings.dtype]
-        key = (meta_model, _has_flash(gpu), sizes, count)
-        if key not in self._traces:
-            self._traces[key] = meta_model.trace(
-                lambda: cache.dummy_inputs(sizes, count),
-                cache.compute,
-                Settings(device=settings.device),
-                gpu,
-                autocast_to=settings.dtype,
-                gradients=None,
-            )
-        weights = meta_model.inventories["none"]
-        return Encoding(weights.frozen_bytes + weights.unshardable_bytes, self._traces[key].peak_bytes)
-
-    def _meta_model(self, settings: Settings) -> MetaModel:
-        share = settings.gradient_checkpointing
-        speedups = settings.selective_checkpointing and share < 1, settings.encoder_cache, settings.packing
-        key = (settings.dtype, settings.tuning, settings.zero_stage > 0, share, speedups)
-        if key not in self._meta_models:
-            model = self.task.build(settings, torch.device("meta"))
-            if settings.zero_stage:
-                model.to(TORCH_DTYPES[settings.dtype])  # as the ZeRO engine does
-            self._meta_models[key] = MetaModel(model, fold=self.task.traits.uniform_layers)
-        return self._meta_models[key]
+    def _new_encoding(self, store: Cache, dtype: Dtype, gpu: Gpu | None, sizes: Sizes, count: int) -> Encoding:
+        encoder, plain = self._encoders(store), Settings(device="cpu")
+        trace = encoder.trace(
+            lambda: store.dummy_inputs(sizes, count), store.compute, plain, gpu, autocast_to=dtype, gradients=None
+        )
+        return Encoding(encoder.sizes["none"].frozen_bytes + encoder.sizes["none"].unshardable_bytes, trace.peak_bytes)
 
 
-def _has_flash(gpu: Gpu | None) -> bool | None:
-    return None if gpu is None else gpu.has_flash_attention
+def _key(settings: Settings, ignored: Sequence[str]) -> Settings:
+    # With every layer checkpointed whole, no layer is left for selective checkpointing.
+    return settings.reset(*ignored, *["selective_checkpointing"] * (settings.gradient_checkpointing == 1))
+
+
+def _gpu_key(gpu: Gpu | None) -> Gpu | None:
+    """A stand-in for all the cards that have the same kernels."""
+    return gpu and Gpu("", 0, FLASH_CAPABILITY * gpu.has_flash_attention)

@@ -14,7 +14,7 @@ class Workload:
     evaluation: np.ndarray | None
     batch_size: int
     real: bool  # False if these are only the sizes that the stage's limits allow
-    akin: bool = False  # some examples have a part in common
+    shares_prefixes: bool = False  # some examples have a part in common
     epoch: int | None = None  # the examples in one, where weights make that another number
 
     @cached_property

@@ -17,7 +17,7 @@ def find_trained(path: Path, *, trusted: bool) -> tuple[ModelRecord, Path]:
     else:
         record, weights = read_stored(ModelRecord, path / EXPORT_FILE), path / WEIGHTS_FILE
         inside = {key: str(path / key) for key in record.model.sources}
-        record = record.model_copy(update={"model": record.model.model_copy(update=inside)})
+        record = record.changed(model=record.model.changed(**inside))
     if record.task:
         raise LowresError(
             f"this is a run of the task `{record.task}`, and only audio-LLMs answer prompts or are exported",

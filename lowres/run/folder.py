@@ -46,7 +46,7 @@ class ModelRecord(Schema):
 
     format_version: Literal[1] = 1
     model: ModelSpec
-    lora: LoraSpec | None
+    lora: LoraSpec | None = None
     encoder: TrainedEncoder | None = None
     dtype: Dtype
     quantization: Quantization

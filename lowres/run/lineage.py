@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lowres.config.profile import Profile
 from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import LoraSpec, Stage
 from lowres.config.task_names import TaskName
@@ -48,7 +47,7 @@ def encoder_in_use(stage: Stage, parent: StageOutput | None) -> TrainedEncoder |
 def _over(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpec:
     if inherited is None:
         return stated
-    lora = inherited.model_copy(update=stated.model_dump(exclude_unset=True, exclude_none=True))
+    lora = inherited.changed(**stated.model_dump(exclude_unset=True, exclude_none=True))
     for key in ("rank", "alpha"):
         if getattr(lora, key) != getattr(inherited, key):
             raise LowresError(
@@ -59,19 +58,6 @@ def _over(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpe
     return lora
 
 
-def without_quantization(profile: Profile, parent: StageOutput | None) -> Profile:
-    """If the parent tuned the LLM's own weights, they cannot be loaded into quantized layers."""
-    if not parent or not any(name.startswith("llm.") and ".lora_" not in name for name in parent.shapes):
-        return profile
-    if "none" not in profile.quantization:
-        raise LowresError(
-            "`init_from` holds a fully tuned LLM, which cannot be loaded into quantized layers",
-            key="init_from",
-            fix="pass `--set profile.quantization=none`",
-        )
-    return profile.changed(quantization="none")
-
-
 def changes_from_parent(stage: Stage, settings: Settings, parent: StageOutput) -> Iterator[str]:
     """Notes on what changes the inherited tensors' meaning though not their shapes."""
     before = _flattened(parent.record.model.model_dump(), "model.") | {"quantization": parent.record.quantization}
@@ -80,7 +66,22 @@ def changes_from_parent(stage: Stage, settings: Settings, parent: StageOutput) -
         yield f"unlike in `init_from`, {change}; the carried tensors will have to adapt"
 
 
-def what_is_learnt(
+def make_record(
+    stage: Stage, settings: Settings, data_fingerprint: str | None, parent: StageOutput | None, own: Mapping[str, Any]
+) -> ModelRecord:
+    """`own` has the fields that the task records."""
+    return ModelRecord(
+        model=stage.model,
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        prompt=stage.data.prompt,
+        max_tokens=stage.data.max_tokens,
+        learnt=_what_is_learnt(stage, settings.tuning, own.get("lora"), data_fingerprint, parent),
+        **own,
+    )
+
+
+def _what_is_learnt(
     stage: Stage, tuning: Tuning, lora: LoraSpec | None, data_fingerprint: str | None, parent: StageOutput | None
 ) -> dict[str, Any]:
     """Paths give way to fingerprints, so that data and runs can be moved."""

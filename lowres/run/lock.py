@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import IO, Literal
 
 from lowres.errors import LowresError
+from lowres.files.atomic import write_errors
 from lowres.files.locations import shown
 from lowres.run.folder import RunFolder
 
@@ -15,13 +16,9 @@ from lowres.run.folder import RunFolder
 @contextmanager
 def locked(run: RunFolder, holder: Literal["launcher", "workers"], patience: float = 0) -> Iterator[None]:
     """The workers have their own, since a pasted command starts them with no launcher."""
-    try:
+    with write_errors(run.path, "choose a writable folder"):
         run.path.mkdir(parents=True, exist_ok=True)
         file = (run.path / f".{holder}.lock").open("a")
-    except OSError as error:
-        raise LowresError(
-            f"cannot write there: {error.strerror}", where=shown(run.path), fix="choose a writable folder"
-        ) from error
     with file:
         deadline = time.monotonic() + patience
         while not _take(file, run):

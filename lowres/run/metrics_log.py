@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lowres.files.atomic import atomic_write
 from lowres.run.folder import FORMAT_VERSION
 
 
@@ -28,9 +29,8 @@ def append(path: Path, text: str) -> None:
 def rewind(path: Path, step: int) -> None:
     """Drop the steps that will be trained again, and any line that a kill cut short. Events stay."""
     lines = path.read_bytes().splitlines() if path.exists() else []
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(b"".join(line + b"\n" for line in lines if _holds(line, step)))
-    partial.replace(path)
+    with atomic_write(path, path.with_suffix(".partial")) as partial:
+        partial.write_bytes(b"".join(line + b"\n" for line in lines if _holds(line, step)))
 
 
 def _holds(line: bytes, step: float) -> bool:

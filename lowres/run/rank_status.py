@@ -5,6 +5,7 @@ from typing import Literal
 
 from lowres.config.schema import Schema
 from lowres.errors import counted
+from lowres.files.atomic import atomic_write
 
 FOLDER_VARIABLE = "LOWRES_STATUS_FOLDER"
 LAUNCHER_VARIABLE = "LOWRES_LAUNCHER_PID"
@@ -46,9 +47,8 @@ class RankStatus(Schema):
         return self.state in ("done", "stopped", "failed")
 
     def write(self, folder: Path) -> None:
-        partial = folder / f"{self.rank}.partial"
-        partial.write_text(self.model_dump_json(), encoding="utf-8")
-        partial.replace(folder / f"{self.rank}.json")
+        with atomic_write(folder / f"{self.rank}.json") as partial:
+            partial.write_text(self.model_dump_json(), encoding="utf-8")
 
 
 def read_statuses(folder: Path) -> list[RankStatus]:

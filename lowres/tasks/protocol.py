@@ -1,9 +1,9 @@
-"""All that the planner, the batcher, the loop and the engines know about what is trained.
+"""The task protocol: all that the planner and the training loop know about what is trained.
 
-Users write the smaller `lowres.Task`, of which `tasks/own` makes one of these.
+Users write the smaller `lowres.Task`, which `tasks/user/adapter.py` adapts to this protocol.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from lowres.config.settings import Settings
-from lowres.config.stage import LoraSpec, ModelPart
 from lowres.data.batching import SharedPrefix, Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.index import Example, Index
 from lowres.data.shards import Shards
-from lowres.run.folder import TrainedEncoder
+from lowres.run.lineage import StageOutput
 
 
 class Batch(Protocol):
@@ -24,147 +23,139 @@ class Batch(Protocol):
 
 
 B = TypeVar("B", bound=Batch)
-Made = TypeVar("Made", bound=Batch, covariant=True)
+B_co = TypeVar("B_co", bound=Batch, covariant=True)
 
 
 class MetricSum(NamedTuple):
-    """A metric's parts, which add up over batches and ranks. The metric is total / count."""
+    """Both parts are summed over batches and ranks. The metric is then total / count."""
 
     total: Tensor | float
     count: Tensor | float  # type: ignore[assignment]
 
 
-class Traits(NamedTuple):
-    most_examples: int = 512  # in a micro-batch of `auto`; beyond this a device is no busier
-    uniform_layers: bool = False  # like modules in a list are run one after another, so a trace may fold them
-    measurable: bool = False  # if it cannot be traced, the planner may load its weights and run it
-    generates: bool = False  # `lowres generate` can use the trained model
-    higher_is_better: tuple[str, ...] = ()
-    random_parts: tuple[ModelPart, ...] = ()  # those that have no pretrained weights
-    # With every default filled in, for the run's record:
-    lora: LoraSpec | None = None
-    trained_encoder: TrainedEncoder | None = None
-
-
 class MainThreadOnlyError(Exception):
-    """From `collate`, which runs in the background: call it again in the main thread."""
+    """Raised by `collate`, which runs in a background thread, to be called again in the main thread."""
 
 
-class Cache(Protocol):
-    """The results of a frozen part of the model, computed before the rest loads. `collate` reads them."""
+class Collator(Protocol[B_co]):
+    def collate(self, examples: Sequence[Example], settings: Settings) -> B_co:
+        """Make a batch on the CPU. Raises AudioError for a file that has gone bad since it was checked."""
+
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> B_co:
+        """Make a batch that runs every module, as `count` examples of these sizes would, without reading data."""
+
+
+class TaskProtocol(Collator[B], Protocol[B]):
+    """What every task has. Anything that only some tasks need belongs in `TaskOptions`."""
+
+    options: "TaskOptions"
+
+    def read(self, split: Literal["train", "eval"]) -> CheckedData:
+        """Check and index the stage's data. An example's `targets` is the number of terms that it adds to the loss."""
+
+    def sizes(self, example: Example) -> Sizes:
+        """The lengths that decide its memory. A batch must cost no more than if padded to the largest of each."""
+
+    def all_sizes(self, index: Index) -> np.ndarray:
+        """One row of `sizes` for each example."""
+
+    def possible_sizes(self) -> list[Sizes]:
+        """Sizes from small ones up to the stage's limits, for planning without data."""
+
+    def describe(self, example: Example) -> str:
+        """Say where the user can find the example, for messages."""
+
+    def build(self, settings: Settings, device: torch.device) -> nn.Module:
+        """Build the same model on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
+
+    def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        """The parameters, and the buffers that training may change, by the names under which they are saved."""
+
+    def loss(self, model: nn.Module, batch: B) -> Tensor:
+        """The loss, summed over the batch's targets. Call `model`, not its parts: an engine may have wrapped it."""
+
+    def metrics(self, model: nn.Module, batch: B) -> dict[str, MetricSum]:
+        """The metrics that one forward pass gives. Every batch must give the same names."""
+
+
+class Cache(Hashable, Protocol):
+    """The outputs of a frozen part of the model. They are computed before the rest loads, and `collate` reads them."""
 
     @property
     def shards(self) -> Shards: ...
 
     def entries(self, examples: Iterable[Example]) -> list[Any]:
-        """What these examples need, each thing once."""
+        """The distinct inputs, such as clips, that these examples need."""
 
     def key(self, entry: Any) -> str:
-        """It changes whenever the result would."""
+        """A key that changes whenever the entry's output would."""
 
     def count_bytes(self, entry: Any) -> int: ...
 
     def build(self, device: torch.device) -> nn.Module:
-        """The frozen part. On `meta`, read no weights."""
+        """Build the frozen part. On `meta`, read no weights."""
 
     def read(self, entry: Any) -> Any:
-        """Raises AudioError for a file that has gone bad since it was checked. It runs in a thread."""
+        """Read an entry, in a background thread. Raises AudioError for a file that has gone bad."""
 
     def collate(self, read: Sequence[Any]) -> Any:
-        """One batch of inputs. It runs in a thread."""
+        """Make one batch of inputs, in a background thread."""
 
     def dummy_inputs(self, sizes: Sizes, count: int) -> Any: ...
 
     def compute(self, module: nn.Module, inputs: Any) -> Tensor:
-        """The pass itself, for tracing. It gives a padded row for each entry."""
+        """Run the forward pass, which gives a padded row for each entry. The planner traces this."""
 
     def encode(self, module: nn.Module, inputs: Any) -> Tensor:
-        """Start `compute` on the module's device, in the cache's dtype, without waiting for it."""
+        """Start `compute` on the module's device, in the cache's dtype, without synchronizing the device."""
 
     def put(self, key: str, entry: Any, result: Tensor) -> object:
-        """Add an entry's row of results, now on the CPU, to the shards."""
+        """Add an entry's row of outputs, which is on the CPU, to the shards."""
 
 
-class Batcher(Protocol[Made]):
-    def sizes(self, example: Example) -> Sizes:
-        """A batch must need no more memory than one whose examples all have its largest size of each kind."""
+class Predictor(Collator[B], Protocol[B]):
+    """Generates outputs, such as text, for the metrics that one forward pass cannot give."""
 
-    def shared_prefix(self, example: Example) -> SharedPrefix:
-        """What a packed batch saves by holding this example together with others."""
-
-    def describe(self, example: Example) -> str:
-        """For messages: how the user can find it."""
-
-    def collate(self, examples: Sequence[Example], settings: Settings) -> Made:
-        """Raises AudioError for a file that has gone bad since it was checked."""
-
-    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> Made:
-        """A batch that runs every module, as `count` examples of these sizes would. Reads no data."""
-
-
-class Predictor(Batcher[B], Protocol[B]):
-    """For the metrics that need more than one pass, such as those of generated text."""
+    metrics: Sequence[str]  # those that the stage asks for; with none, evaluation generates nothing
 
     def longest(self, sizes: Sizes) -> Sizes:
-        """What an example of these sizes may grow to, for the task's `predict` to be traced at."""
+        """The sizes that an example may grow to while its output is generated."""
+
+    def largest_pass(self, model: nn.Module, batch: Any) -> object:
+        """Run the pass that takes the most memory in generation, on one of the task's batches. It is only traced."""
 
     def records(self, model: nn.Module, batch: B) -> list[dict[str, Any]]:
-        """One for each of the batch's examples, to be saved as JSON, with its `file` and `row`."""
+        """Generate a record for each example, with its `file` and `row`, to be saved as JSON."""
 
     def score(self, record: dict[str, Any]) -> dict[str, MetricSum]: ...
 
 
-class TaskProtocol(Batcher[B], Protocol[B]):
-    traits: Traits
+class TaskOptions(NamedTuple):
+    """What only some tasks have. Each default means that the task does without."""
 
-    def read(self, split: Literal["train", "eval"]) -> CheckedData:
-        """Check the stage's data, and list its examples."""
-
-    def build(self, settings: Settings, device: torch.device) -> nn.Module:
-        """The model, the same on every rank, with `requires_grad` on what learns. On `meta`, read no weights."""
-
-    def notes(self) -> list[str]:
-        """For the plan."""
-
-    def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
-        """The parameters, and the buffers that training may change, by the names under which they are saved."""
-
-    def untrained_tensors(self) -> dict[str, Tensor]:
-        """Random ones that stay frozen. They are saved with the trained ones, which are of no use without them."""
-
-    def predictor(self) -> Predictor[Any] | None: ...
-
-    def unsupported(self) -> dict[str, str]:
-        """The settings that must stay off, each with the reason, which is empty if it goes without saying."""
-
-    def cache(self, settings: Settings) -> Cache | None:
-        """None unless `settings.encoder_cache`, with which `build` leaves the cached part out."""
-
-    def sample_batch(self, sizes: Sizes, count: int, settings: Settings) -> B:
-        """As `dummy_batch`, but of real examples where it can be."""
-
-    def all_sizes(self, index: Index) -> np.ndarray:
-        """A row of `sizes` for each example."""
-
-    def possible_sizes(self) -> list[Sizes]:
-        """For planning with no data: sizes from small ones up to the stage's limits."""
-
-    def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
-        """For each stage key that limits a length, the value at which each row of sizes would just pass."""
-
-    def count_targets(self, example: Example) -> int:
-        """How many terms the example adds to the loss."""
-
-    def loss(self, model: nn.Module, batch: B) -> Tensor:
-        """Summed over the batch's targets. Call `model`, not its parts: an engine may have wrapped it."""
-
-    def metrics(self, model: nn.Module, batch: B) -> dict[str, MetricSum]:
-        """The same names for every batch."""
-
-    def predict(self, model: nn.Module, batch: B) -> object:
-        """The pass that takes the most memory when the trained model is used. It is only traced."""
+    max_micro_batch: int = 512  # for `micro_batch_size: auto`; a larger one makes a device no busier
+    uniform_layers: bool = False  # similar modules in a list run one after another, so a trace may fold them
+    measurable: bool = False  # if the step cannot be traced, the planner may load the weights and run it
+    higher_is_better: tuple[str, ...] = ()
+    unsupported: Mapping[str, str] = {}  # settings that must stay off, each with the reason to give the user, if any
+    recorded: Mapping[str, Any] = {}  # fields of the run's `ModelRecord` that the task needs to rebuild its model
+    predictor: Predictor[Any] | None = None
+    # With `encoder_cache`: the same object for settings that give the same outputs. `build` leaves its part out.
+    cache: Callable[[Settings], Cache | None] = lambda _: None
+    # With `packing`: the part of an example that a micro-batch computes once for all the examples that have it.
+    shared_prefix: Callable[[Example], SharedPrefix] | None = None
+    # For rows of sizes, and each stage key that limits a length: the lowest value that would let each row pass.
+    limits: Callable[[np.ndarray], dict[str, np.ndarray]] = lambda _: {}
+    # Notes for the plan, given its settings and the output of `init_from`.
+    notes: Callable[[Settings, StageOutput | None], Iterable[str]] = lambda *_: ()
+    # Random tensors that stay frozen. They are saved with the trained ones, which are useless without them.
+    untrained_tensors: Callable[[], dict[str, Tensor]] = dict
 
 
 def changed_by_training(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The parameters that learn, and the buffers."""
+    """Select the trainable parameters and the buffers."""
     return {name: it for name, it in tensors.items() if it.requires_grad or not isinstance(it, nn.Parameter)}
+
+
+def positions_with_sizes(task: TaskProtocol[Any], index: Index, sizes: Sequence[int]) -> np.ndarray:
+    return np.flatnonzero((task.all_sizes(index) == sizes).all(axis=1))

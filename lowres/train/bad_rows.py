@@ -27,7 +27,7 @@ def skip_or_stop(job: Job, example: Example, error: AudioError, step: int) -> No
 
 
 def report_skipped(job: Job) -> None:
-    job.engine.all_reduce_sum(0)  # every rank has written its lines
+    job.engine.barrier()  # every rank has written its lines
     listing, rows = job.plan.run.skipped, set()
     for text in listing.read_text().splitlines() if listing.exists() else ():
         with suppress(ValueError):  # cut short by a kill

@@ -11,16 +11,15 @@ from safetensors.numpy import save_file
 from torch import Tensor
 
 from lowres.engines.base import Engine
-from lowres.engines.optimizer_state import MOMENTS
 from lowres.engines.zero.deepspeed_internals import full_shape
 from lowres.errors import ExitCode, LowresError, first_few
+from lowres.files.atomic import atomic_write
 from lowres.files.locations import shown
 from lowres.plan.plan import Plan
 from lowres.run.checkpoints import KEPT, STATE_FILE, Checkpoint, Progress, State, checksum, newest_first
 from lowres.run.folder import FORMAT_VERSION, DamagedError
 from lowres.run.lineage import differences
 from lowres.train.job import Job
-from lowres.train.weights import flush
 
 _WEIGHT = "weight"
 # The host holds about this much at a time.
@@ -34,6 +33,7 @@ class OpenCheckpoint:
         self.state = checkpoint.read_state()
         files = [safe_open(path, framework="pt") for path in checkpoint.tensor_files]
         self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+        self.moments = {key.partition("/")[0] for key in self._files} - {_WEIGHT}
 
     def weights_for(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A task's code, unlike its stage, may have changed unnoticed."""
@@ -74,8 +74,8 @@ def restore_optimizer(job: Job, saved: OpenCheckpoint) -> None:
     """The weights were given to the engine when it started."""
     plan, state = job.plan, saved.state
     counters = state.counters
-    has_moments, needs_moments = counters.optimizer_steps > 0, plan.optimizer != "sgd"
-    for kind in MOMENTS if has_moments and needs_moments else ():
+    same_moments = saved.moments == set(plan.optimizer_spec.moments)
+    for kind in plan.optimizer_spec.moments if same_moments else ():
         values = ((parameter, saved.tensor(name, kind)) for name, parameter in job.trained.items())
         job.engine.set_moment(kind, values, counters.optimizer_steps)
     if plan.dtype == "fp16" and counters.loss_scale:
@@ -85,7 +85,7 @@ def restore_optimizer(job: Job, saved: OpenCheckpoint) -> None:
         for key in ("dtype", "quantization")
         if getattr(plan, key) != getattr(state.record, key)
     ]
-    if has_moments != needs_moments:
+    if not same_moments:
         changes.append(f"{plan.optimizer} starts with no state")
     message = "; ".join(["resumed from this step's checkpoint", *changes])
     job.reporter.event("resume", state.progress.step, message, changes=changes)
@@ -98,24 +98,19 @@ def save_checkpoint(job: Job, progress: Progress) -> bool:
     tensors = _gathered(job, with_moments=counters.optimizer_steps > 0)
     problem = None
     if engine.rank == 0:
-        partial = Checkpoint(run.checkpoints / "partial")
+        partial = run.checkpoints / "partial"
         try:
-            shutil.rmtree(partial.path, ignore_errors=True)
-            partial.path.mkdir(parents=True)
-            (partial.path / STATE_FILE).touch()
-            checksums = {path.name: checksum(path) for path in _write(tensors, partial.path)}
-            state = State(progress=progress, counters=counters, record=job.plan.record, checksums=checksums)
-            (partial.path / STATE_FILE).write_text(state.model_dump_json(indent=2) + "\n", encoding="utf-8")
-            flush(partial.path / STATE_FILE)
-            partial.read_state()
-            partial.path.rename(Checkpoint.at(run, progress.step).path)
-            flush(run.checkpoints)
+            with atomic_write(Checkpoint.at(run, progress.step).path, partial, durable=True):
+                partial.mkdir(parents=True)
+                (partial / STATE_FILE).touch()
+                checksums = {path.name: checksum(path) for path in _write(tensors, partial)}
+                state = State(progress=progress, counters=counters, record=job.plan.record, checksums=checksums)
+                (partial / STATE_FILE).write_text(state.model_dump_json(indent=2) + "\n", encoding="utf-8")
+                Checkpoint(partial).read_state()
             for old in newest_first(run)[KEPT:]:
-                # Renamed first, so that a kill leaves no half of one.
-                shutil.rmtree(old.path.rename(partial.path))
+                shutil.rmtree(old.path.rename(partial))  # renamed first, so that a kill leaves no half checkpoint
         except (OSError, SafetensorError, DamagedError) as error:
             problem = str(error)
-            shutil.rmtree(partial.path, ignore_errors=True)
     for _ in tensors:  # gathering takes all ranks, to the end
         pass
     if engine.all_reduce_sum(problem is not None):
@@ -129,7 +124,7 @@ def save_checkpoint(job: Job, progress: Progress) -> bool:
 def _gathered(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tensor]]:
     engine, parameters = job.engine, list(job.trained.values())
     kinds = {_WEIGHT: map(engine.full_value, parameters)}
-    moments = {kind: engine.moment(kind, parameters) for kind in MOMENTS if with_moments}
+    moments = {kind: engine.moment(kind, parameters) for kind in job.plan.optimizer_spec.moments if with_moments}
     for kind, values in chain(kinds.items(), moments.items()):
         for name, value in zip(job.trained, values, strict=True):
             job.control.beat()
@@ -159,7 +154,6 @@ def _write(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path
 def _write_file(arrays: dict[str, np.ndarray], path: Path) -> Path:
     save_file(arrays, path, metadata={"format_version": str(FORMAT_VERSION)})
     shutil.copymode(path.with_name(STATE_FILE), path)  # safetensors leaves it readable by the owner alone
-    flush(path)
     with safe_open(path, framework="numpy") as file:
         if not all(np.array_equal(file.get_tensor(key), value) for key, value in arrays.items()):
             raise DamagedError(path, "it reads back otherwise than it was written")

@@ -48,7 +48,7 @@ class Control:
             self.tell()
 
     def tell(self, **changes: Any) -> None:
-        self._status = self._status.model_copy(update={"time": time.time(), **changes})
+        self._status = self._status.changed(time=time.time(), **changes)
         if self._folder:
             with suppress(OSError):  # a full disk must not end the run
                 self._status.write(self._folder)

@@ -13,7 +13,7 @@ from lowres.data.batching import Limits, SharedPrefix, Sizes, split_step
 from lowres.data.decoders import AudioError
 from lowres.data.index import Example
 from lowres.engines.base import Engine
-from lowres.tasks.protocol import Batcher, MainThreadOnlyError
+from lowres.tasks.protocol import Collator, MainThreadOnlyError, TaskProtocol
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,7 +38,8 @@ class _Part(NamedTuple):
 
 
 def load_steps(
-    task: Batcher[Any],
+    task: TaskProtocol[Any],
+    collator: Collator[Any],
     engine: Engine,
     limits: Limits,
     steps: Iterable[Sequence[Example]],
@@ -60,13 +61,13 @@ def load_steps(
         left_out: list[tuple[Example, AudioError]] = []
         while examples:
             try:
-                return MicroBatch(task.collate(examples, settings), 1.0, False, left_out)
+                return MicroBatch(collator.collate(examples, settings), 1.0, False, left_out)
             except AudioError as error:
                 # If each can be read by itself, the fault comes and goes, and trying again might never end.
-                bad = _unreadable(task, examples, settings) or [(example, error) for example in examples]
+                bad = _unreadable(collator, examples, settings) or [(example, error) for example in examples]
             left_out += bad
             examples = [example for example in examples if all(example is not other for other, _ in bad)]
-        return MicroBatch(task.dummy_batch(part.filler, 1, settings), 0.0, False, left_out)
+        return MicroBatch(collator.dummy_batch(part.filler, 1, settings), 0.0, False, left_out)
 
     def sent(collated: MicroBatch, *, last: bool) -> MicroBatch:
         return collated._replace(batch=collated.batch.to(engine.device), last=last)
@@ -83,7 +84,7 @@ def load_steps(
         yield Step(examples, [part.examples for part in parts], on_device(parts))
 
 
-def _unreadable(task: Batcher[Any], examples: list[Example], settings: Settings) -> list[tuple[Example, AudioError]]:
+def _unreadable(task: Collator[Any], examples: list[Example], settings: Settings) -> list[tuple[Example, AudioError]]:
     found = []
     for example in examples:
         try:
@@ -93,8 +94,9 @@ def _unreadable(task: Batcher[Any], examples: list[Example], settings: Settings)
     return found
 
 
-def prefixes_of(task: Batcher[Any], examples: Sequence[Example], settings: Settings) -> list[SharedPrefix] | None:
-    return [task.shared_prefix(example) for example in examples] if settings.shares_prefixes else None
+def prefixes_of(task: TaskProtocol[Any], examples: Sequence[Example], settings: Settings) -> list[SharedPrefix] | None:
+    prefix_of = task.options.shared_prefix
+    return list(map(prefix_of, examples)) if prefix_of and settings.shares_prefixes else None
 
 
 def in_background(function: Callable[[T], R], items: Iterable[T], threads: int = 1) -> Iterator[R]:

@@ -34,7 +34,7 @@ def check_step(
 
     rows = [job.task.describe(example) for example in _involved(job, examples, losses)]
     job.reporter.event("diverged", step, problem, rows=rows)
-    job.engine.all_reduce_sum(0)  # no rank fails before that line is written
+    job.engine.barrier()  # no rank fails before that line is written
     wider = ", or train in bf16 or fp32" if job.plan.dtype == "fp16" else ""
     raise LowresError(
         f"{problem}, on these rows, which metrics.jsonl lists in full:{first_few(rows)}",

@@ -47,7 +47,7 @@ def evaluate(job: Job, step: int) -> None:
     with torch.no_grad():
         # Copies, so that running out of memory here does not make training's micro-batches smaller.
         metrics = _in_one_pass(replace(job), index, step) if "loss" in (*spec.metrics, spec.best) else {}
-        if predictor := job.task.predictor():
+        if (predictor := job.task.options.predictor) and predictor.metrics:
             metrics |= _of_predictions(
                 replace(job, limits=Limits(plan.answers_at_a_time, None)), predictor, index, step
             )
@@ -129,12 +129,12 @@ def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
         kept = json.loads(known.read_bytes()) if known.exists() else {}
         # `data.eval` may have changed on a resume, and a score on other rows is no measure.
         before = kept["metrics"].get(metric) if kept.get("data") == data else None
-        sign = -1 if metric in job.task.traits.higher_is_better else 1
+        sign = -1 if metric in job.task.options.higher_is_better else 1
         better = before is None or sign * metrics[metric] < sign * before
     if not job.engine.all_reduce_sum(better):
         return False
     # Its own fingerprint tells it from the stage's last weights.
-    record = plan.record.model_copy(update={"learnt": plan.record.learnt | {"step": step}})
+    record = plan.record.changed(learnt=plan.record.learnt | {"step": step})
     save_weights(
         job,
         best,

@@ -9,7 +9,7 @@ from lowres.data.index import Example
 from lowres.device import cuda
 from lowres.errors import counted
 from lowres.run.rank_status import OomReport
-from lowres.tasks.protocol import Batcher
+from lowres.tasks.protocol import Collator
 from lowres.train.bad_rows import skip_or_stop
 from lowres.train.dataloader import MicroBatch, Step, load_steps, prefixes_of
 from lowres.train.job import Job
@@ -61,13 +61,13 @@ def with_oom_recovery(
     *,
     done: int = 0,
     evaluating_at: int | None = None,
-    predictor: Batcher[Any] | None = None,
+    predictor: Collator[Any] | None = None,
 ) -> Iterator[tuple[Sequence[Example], R]]:
     """Each step after the first `done`, and what `attempt` makes of it and its number. `steps` skips as many.
 
     Without ZeRO an attempt has no collectives, so a rank that runs out of memory can redo its share by itself.
     """
-    engine, training, batcher = job.engine, evaluating_at is None, predictor or job.task
+    engine, training, collator = job.engine, evaluating_at is None, predictor or job.task
     failures: list[int] = []  # the sizes of this step's micro-batches that ran out
 
     def watched(step: Step) -> Iterator[MicroBatch]:
@@ -85,7 +85,7 @@ def with_oom_recovery(
     while True:
         # Evaluation is in lockstep on every engine, so that a rank with no examples still learns the metrics' names.
         lockstep = engine.lockstep or not training
-        for step in load_steps(batcher, engine, job.limits, steps(done), lockstep=lockstep):
+        for step in load_steps(job.task, collator, engine, job.limits, steps(done), lockstep=lockstep):
             number = evaluating_at or done + 1
             job.control.beat(shared=not failures, state="working", step=number)
             try:

@@ -18,7 +18,7 @@ from lowres.engines.base import Engine
 from lowres.errors import ExitCode, LowresError, counted
 from lowres.plan.hardware import FRAGMENTATION
 from lowres.plan.plan import ProbeBatch
-from lowres.tasks.protocol import TaskProtocol
+from lowres.tasks.protocol import TaskProtocol, positions_with_sizes
 from lowres.train.job import Job
 from lowres.train.oom_recovery import AFTER_RESTART, RankOomError
 
@@ -37,7 +37,7 @@ def probe(job: Job) -> None:
             tried, reading = _largest_that_runs(job, batch, count)
         if budget:
             room = _room(budget, batch, tried, reading, job.meter.capacity(), ran_out=tried < count)
-            budget = budget.model_copy(update={"room_bytes": engine.all_reduce_min(room)})
+            budget = budget.changed(room_bytes=engine.all_reduce_min(room))
         else:
             most = engine.all_reduce_min(tried if tried < count else most)
         job.limits = Limits(most, budget)
@@ -111,7 +111,7 @@ def _rows_like(job: Job, batch: ProbeBatch) -> list[str]:
     data = job.plan.train_data if batch.phase == "training" else job.plan.eval_data
     assert data
     index = Index(Path(data.index))
-    (alike,) = (job.task.all_sizes(index) == batch.sizes).all(axis=1).nonzero()
+    alike = positions_with_sizes(job.task, index, batch.sizes)
     return [job.task.describe(example) for example in index.take(alike[:5])]
 
 

@@ -13,7 +13,7 @@ from lowres.device import cuda
 from lowres.device.allocations import MemoryReading
 from lowres.device.meters import Meter, make_meter, watching_if_free
 from lowres.engines.base import Engine
-from lowres.engines.registry import join
+from lowres.engines.registry import create_engine
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.plan.plan import Plan
@@ -46,7 +46,7 @@ def run(plan_file: Path, control: Control) -> Engine:
         )
     if plan.steps is None:
         raise LowresError("this plan was made with --no-data", where=shown(plan_file), fix="make it again without")
-    engine = join(plan)
+    engine = create_engine(plan)
     meter, first = make_meter(engine.device, engine.rank), engine.rank == 0
     with locked(plan.run, "workers") if first else nullcontext():
         saved, warnings = find_saved(plan, engine)
@@ -69,7 +69,7 @@ def _start(
     plan: Plan, engine: Engine, meter: Meter, reporter: Reporter, control: Control, saved: OpenCheckpoint | None
 ) -> Job:
     task = open_task(plan.stage, plan.record.lora, plan.record.encoder)
-    if cache := task.cache(plan):
+    if cache := task.options.cache(plan):
         fill_cache(cache, plan, engine, reporter)
     model = task.build(plan, engine.device)
     tensors = task.stored_tensors(model)
@@ -119,7 +119,7 @@ def _see_through(job: Job, progress: Progress) -> None:
 
 
 def _report_memory(job: Job, reading: MemoryReading) -> None:
-    plan, peak = job.plan, -job.engine.all_reduce_min(-reading.peak)
+    plan, peak = job.plan, job.engine.all_reduce_max(reading.peak)
     predicted = max((plan.memory.phases.get(phase, 0) for phase in ("training", "optimizer step")), default=0) or None
     details = {"predicted_bytes": predicted, "measured_bytes": peak, "reserved_bytes": reading.reserved}
     job.reporter.event("memory", plan.steps or 0, f"tensors peaked at {format_bytes(peak)} in training", **details)

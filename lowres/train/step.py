@@ -20,7 +20,7 @@ def add_gradient(job: Job, number: int, step: Step) -> Losses:
     # Dropout then depends on the step and the rank, and on nothing that ran before.
     seed_everything(seed_from(job.plan.stage.seed, number, engine.rank))
     # Dividing by the whole step's count weights each target the same, however the step is split.
-    targets = sum(map(task.count_targets, step.examples))
+    targets = sum(example["targets"] for example in step.examples)
     losses = []
     for batch, weight, last, _ in step.micro_batches:
         with engine.precision():

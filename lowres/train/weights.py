@@ -1,14 +1,13 @@
 """Trained tensors: carried in from `init_from`, and written to `final/`."""
 
-import os
 import shutil
-from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lowres.errors import ExitCode, LowresError
+from lowres.files.atomic import atomic_write
 from lowres.files.locations import shown
 from lowres.plan.plan import Plan
 from lowres.run.folder import FORMAT_VERSION, RECORD_FILE, WEIGHTS_FILE, ModelRecord, RunFolder
@@ -37,7 +36,7 @@ def save_weights(job: Job, run: RunFolder, record: ModelRecord, texts: dict[str,
     """Every rank calls it. Tensors that this stage left frozen go on exactly as they came."""
     engine = job.engine
     writes = engine.rank == 0
-    tensors = job.task.untrained_tensors() | carried_tensors(job.plan) if writes else {}
+    tensors = job.task.options.untrained_tensors() | carried_tensors(job.plan) if writes else {}
     for name, parameter in job.trained.items():
         job.control.beat()
         value = engine.full_value(parameter)
@@ -51,36 +50,19 @@ def save_weights(job: Job, run: RunFolder, record: ModelRecord, texts: dict[str,
 
 
 def write_final(run: RunFolder, record: ModelRecord, tensors: dict[str, Tensor], texts: dict[str, str]) -> None:
-    # `final` marks the stage as finished, so it appears whole or not at all.
-    partial, outdone = run.final.with_suffix(".partial"), run.final.with_suffix(".outdone")
+    partial = run.final.with_suffix(".partial")
     try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        for name, text in (texts | {RECORD_FILE: record.model_dump_json(indent=2) + "\n"}).items():
-            (partial / name).write_text(text, encoding="utf-8")
-        save_file(tensors, partial / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
-        # safetensors leaves its file readable by the owner alone.
-        shutil.copymode(partial / RECORD_FILE, partial / WEIGHTS_FILE)
-        for path in partial.iterdir():
-            flush(path)
-        if run.finished:
-            shutil.rmtree(outdone, ignore_errors=True)
-            run.final.rename(outdone)
-        partial.rename(run.final)
-        shutil.rmtree(outdone, ignore_errors=True)
+        with atomic_write(run.final, partial, durable=True):  # `final` marks the stage as finished
+            partial.mkdir(parents=True)
+            for name, text in (texts | {RECORD_FILE: record.model_dump_json(indent=2) + "\n"}).items():
+                (partial / name).write_text(text, encoding="utf-8")
+            save_file(tensors, partial / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
+            # safetensors leaves its file readable by the owner alone.
+            shutil.copymode(partial / RECORD_FILE, partial / WEIGHTS_FILE)
     except (OSError, SafetensorError) as error:
         raise LowresError(
             f"cannot save the weights: {error}",
-            where=shown(partial),
+            where=shown(run.final),
             fix="make room on that disk",
             exit_code=ExitCode.RUN_FAILED,
         ) from error
-
-
-def flush(path: Path) -> None:
-    """A file, or a folder's list of names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -7,22 +7,17 @@ need a backward pass from ranks that have no examples.
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 
-from lowres.device.precision import autocast
 from lowres.engines.base import Engine, Update
-from lowres.engines.loss_scale import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
-from lowres.engines.optimizer_state import read_moment, steps_taken, write_moment
-from lowres.engines.optimizers import make_optimizer, set_learning_rate
+from lowres.engines.optimizers import make_optimizer, read_moment, set_learning_rate, steps_taken, write_moment
+from lowres.engines.spec import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
 from lowres.run.checkpoints import Counters
 
 
 class ReplicatedEngine(Engine):
-    lockstep = False
-
     def start(
         self,
         model: nn.Module,
@@ -37,7 +32,7 @@ class ReplicatedEngine(Engine):
                 parameter.copy_(value)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._gradients = share_gradient_buffer(self._trainable)
-        self._optimizer = make_optimizer(self.settings.optimizer, model, weight_decay, rates)
+        self._optimizer = make_optimizer(self.settings.optimizer_spec, model, weight_decay, rates)
         self._max_grad_norm = max_grad_norm
         # Not accelerate's scaler and autocast: on the CPU, those silently turn fp16 into fp32.
         self._scaler = torch.amp.GradScaler(
@@ -48,9 +43,6 @@ class ReplicatedEngine(Engine):
         )
         # The scale is made at first use, and a rank may reach its first step with no examples.
         self._scaler.scale(torch.zeros((), device=self.device))
-
-    def precision(self) -> AbstractContextManager[object]:
-        return autocast(self.device, self.settings.dtype)
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         self._scaler.scale(loss).backward()
@@ -74,11 +66,11 @@ class ReplicatedEngine(Engine):
         return parameter.detach()
 
     def moment(self, name: str, parameters: Sequence[nn.Parameter]) -> Iterator[Tensor]:
-        return (read_moment(self._optimizer, parameter, name) for parameter in parameters)
+        return (read_moment(self.settings.optimizer_spec, self._optimizer, parameter, name) for parameter in parameters)
 
     def set_moment(self, name: str, values: Iterable[tuple[nn.Parameter, Tensor]], steps: int) -> None:
         for parameter, value in values:
-            write_moment(self._optimizer, parameter, name, value, steps)
+            write_moment(self.settings.optimizer_spec, self._optimizer, parameter, name, value, steps)
 
     def counters(self) -> Counters:
         scaler = self._scaler.state_dict()  # empty unless in fp16

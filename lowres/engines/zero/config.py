@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowres.config.settings import Settings
-from lowres.engines.loss_scale import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
+from lowres.engines.spec import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
 
 # In elements. DeepSpeed's own default, 5e8, takes gigabytes even for a few megabytes of LoRA.
 MAX_BUCKET = 50_000_000

@@ -2,30 +2,27 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import deepspeed
 import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, set_z3_leaf_module
 from torch import Tensor, nn
 
-from lowres.config.settings import Settings
 from lowres.device.precision import TORCH_DTYPES
 from lowres.engines.base import GATHER_WHOLE, Engine, Update
-from lowres.engines.optimizer_state import read_moment, steps_taken, write_moment
-from lowres.engines.optimizers import make_optimizer, set_learning_rate
+from lowres.engines.optimizers import make_optimizer, read_moment, set_learning_rate, steps_taken, write_moment
+from lowres.engines.spec import EngineSpec
 from lowres.engines.zero import deepspeed_internals
 from lowres.engines.zero.deepspeed_internals import adapt_to_cpu, full_shape, shard_length
 from lowres.run.checkpoints import Counters
 
 
 class ZeroEngine(Engine):
-    lockstep = True
-
-    def __init__(self, settings: Settings) -> None:
-        if settings.device == "cpu":
+    def __init__(self, spec: EngineSpec) -> None:
+        if spec.settings.device == "cpu":
             adapt_to_cpu()
-        super().__init__(settings)
+        super().__init__(spec)
 
     def start(
         self,
@@ -42,10 +39,10 @@ class ZeroEngine(Engine):
         for module in model.modules():
             if getattr(module, GATHER_WHOLE, False):
                 set_z3_leaf_module(module, True)
-        optimizer = make_optimizer(self.settings.optimizer, model, weight_decay, rates)
+        optimizer = make_optimizer(self.settings.optimizer_spec, model, weight_decay, rates)
         self._engine, _ = self.accelerator.prepare(model, optimizer)
         self.model = self._engine
-        if self.settings.zero_stage == 3:
+        if self.spec.shards_weights:
             _share_attention_weights(model)
         # DeepSpeed copied its fp32 weights from the rounded ones.
         for parameter, value in exact.items():
@@ -76,14 +73,10 @@ class ZeroEngine(Engine):
         self.expect("optimizer offload", settings.offload != "none", engine.zero_offload_optimizer() is not None)
         self.expect("parameter offload", settings.offload == "parameters", engine.zero_offload_param() is not None)
         self.expect("gradient clipping", max_grad_norm, engine.gradient_clipping())
-        if settings.zero_stage == 3:
+        if self.spec.shards_weights:
             for name, parameter in model.named_parameters():
                 share = math.ceil(math.prod(full_shape(parameter)) / settings.world_size)
                 self.expect(f"a shard of {name} of length", share, shard_length(parameter))
-
-    def precision(self) -> AbstractContextManager[object]:
-        # The whole model is in the plan's dtype; the fp32 weights are the optimizer's.
-        return nullcontext()
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         # accelerate's backward() would also step, before the learning rate is set.
@@ -104,7 +97,9 @@ class ZeroEngine(Engine):
     def moment(self, name: str, parameters: Sequence[nn.Parameter]) -> Iterator[Tensor]:
         with self._borrowed_partitions() as partitions:
             for partition in partitions:
-                partition.data.copy_(read_moment(self._engine.basic_optimizer, partition, name))
+                partition.data.copy_(
+                    read_moment(self.settings.optimizer_spec, self._engine.basic_optimizer, partition, name)
+                )
             yield from map(safe_get_full_fp32_param, parameters)
 
     def set_moment(self, name: str, values: Iterable[tuple[nn.Parameter, Tensor]], steps: int) -> None:
@@ -112,7 +107,9 @@ class ZeroEngine(Engine):
             for parameter, value in values:
                 safe_set_full_fp32_param(parameter, value.to(self.device))
             for partition in partitions:
-                write_moment(self._engine.basic_optimizer, partition, name, partition, steps)
+                write_moment(
+                    self.settings.optimizer_spec, self._engine.basic_optimizer, partition, name, partition, steps
+                )
 
     @contextmanager
     def _borrowed_partitions(self) -> Iterator[list[Tensor]]:

@@ -8,6 +8,7 @@ from lowres.config.loading import ProfileFile
 from lowres.config.settings import Settings
 from lowres.config.sizes import format_bytes
 from lowres.data.shards import room_under
+from lowres.engines.registry import engine_spec
 from lowres.engines.spec import FP32
 from lowres.errors import ExitCode, LowresError
 from lowres.files import locations
@@ -40,7 +41,7 @@ def require_machine_for_script(source: ProfileFile, settings: Settings, note: Ca
 
 def require_room(plan: Plan, note: Callable[[str], None]) -> None:
     weights = FP32 * plan.parameters.trainable
-    checkpoint = weights * (1 if plan.optimizer == "sgd" else 3)
+    checkpoint = weights * (1 + len(plan.optimizer_spec.moments))
     results = [
         check_host_memory(plan.memory.host_bytes or 0),
         check_disk(plan.run.path, weights, weights + (KEPT + 1) * checkpoint),
@@ -51,8 +52,10 @@ def require_room(plan: Plan, note: Callable[[str], None]) -> None:
 
 
 def libraries_for(settings: Settings) -> list[str]:
-    eight_bits = settings.quantization != "none" or "8bit" in settings.optimizer
-    return ["bitsandbytes"] * eight_bits + ["deepspeed"] * bool(settings.zero_stage)
+    """The libraries, beside torch, that workers with these settings import."""
+    quantizer = "bitsandbytes" if settings.quantization != "none" else None
+    used = dict.fromkeys([quantizer, settings.optimizer_spec.library, engine_spec(settings).library])
+    return [name for name in used if name and name != "torch"]
 
 
 def _act_on(results: Iterable[CheckResult], profile: str, note: Callable[[str], None]) -> None:
@@ -73,7 +76,7 @@ def cache_shortfall(plan: Plan) -> str | None:
     # Only now is it worth finding out which clips are there already, which takes torch.
     from lowres.tasks.registry import open_task
 
-    cache = open_task(plan.stage, plan.record.lora, plan.record.encoder).cache(plan)
+    cache = open_task(plan.stage, plan.record.lora, plan.record.encoder).options.cache(plan)
     assert cache
     entries = cache.entries(plan.examples_used())
     needed = sum(cache.count_bytes(entry) for entry in entries if cache.key(entry) not in cache.shards)

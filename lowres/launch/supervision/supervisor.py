@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from lowres.engines.registry import engine_spec
 from lowres.errors import ExitCode, LowresError, first_few
 from lowres.files.locations import shown
 from lowres.launch.supervision.watchdog import run_on_this_node
@@ -35,21 +36,21 @@ def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this
 def _leaner(plan: Plan, oom: OomReport) -> tuple[Plan | None, str]:
     if oom.examples > 1 and oom.answering:
         fewer = {"answers_at_a_time": oom.micro_batch_size}
-        return plan.model_copy(update=fewer), "starting again from the last checkpoint, with fewer answers at a time"
+        return plan.changed(**fewer), "starting again from the last checkpoint, with fewer answers at a time"
     if oom.examples > 1:
-        budget = plan.budget and plan.budget.model_copy(update={"room_bytes": oom.room_bytes})
+        budget = plan.budget and plan.budget.changed(room_bytes=oom.room_bytes)
         changes = {"micro_batch_size": oom.micro_batch_size, "budget": budget}
-        return plan.model_copy(update=changes), "starting again from the last checkpoint, with smaller micro-batches"
+        return plan.changed(**changes), "starting again from the last checkpoint, with smaller micro-batches"
     if oom.training and plan.may_checkpoint and plan.gradient_checkpointing < 1:
         whole = {"gradient_checkpointing": 1.0, "selective_checkpointing": False}
-        return plan.model_copy(update=whole), "starting again from the last checkpoint, with every layer checkpointed"
+        return plan.changed(**whole), "starting again from the last checkpoint, with every layer checkpointed"
     return None, "the profile allows nothing leaner"
 
 
 def _give_up(plan: Plan, oom: OomReport, say: Callable[[str], None], run: RunPlan) -> LowresError:
     state = latest_state(plan.run)
     # ZeRO's ranks could not save when it happened.
-    if plan.zero_stage and oom.training and oom.step - 1 > (state.progress.step if state else 0):
+    if engine_spec(plan).lockstep and oom.training and oom.step - 1 > (state.progress.step if state else 0):
         say(f"training up to step {oom.step - 1} again, to save it")
         run(plan, oom.step - 1)
         state = latest_state(plan.run)

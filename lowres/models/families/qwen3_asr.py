@@ -76,8 +76,4 @@ class Qwen3Asr(Native):
         return config
 
     def chat_spec(self) -> ChatSpec:
-        return (
-            super()
-            .chat_spec()
-            .model_copy(update={"prompt_is_system": True, "heading": ["language None", "<asr_text>"]})
-        )
+        return super().chat_spec().changed(prompt_is_system=True, heading=["language None", "<asr_text>"])

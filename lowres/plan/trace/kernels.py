@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Settings
+from lowres.engines.registry import engine_spec
 
 FLASH_MAX_HEAD_WIDTH = 256
 
@@ -37,7 +38,7 @@ class Kernels(TorchFunctionMode):
         super().__init__()
         self._int8 = settings.quantization == "int8"
         self._keeps_inputs = self._int8 and stock
-        self._settings = settings
+        self._sharded = engine_spec(settings).shards_weights
         self._gpu = gpu
         self.quantized: set[torch.nn.Parameter] = set()
         self._stand_ins: dict[Any, Callable[..., Any]] = {
@@ -60,7 +61,7 @@ class Kernels(TorchFunctionMode):
             return _QuantizedProduct.apply(input, weight.t(), self._int8, self._keeps_inputs)
         output = functional.linear(input, weight, bias)
         # DeepSpeed's linear layer keeps its input even when its weight is frozen.
-        return _Keep.apply(output, input) if self._settings.zero_stage == 3 and output.requires_grad else output
+        return _Keep.apply(output, input) if self._sharded and output.requires_grad else output
 
     def _addmm(self, bias: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         if weight in self.quantized:  # GPT-2's Conv1D, which bitsandbytes also replaces

@@ -1,9 +1,11 @@
 """In place of a trace: run one and two examples on the CPU, with real weights, and draw a line through them."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
@@ -11,11 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lowres.config.settings import Settings
 from lowres.data.batching import Sizes
+from lowres.data.index import Index
 from lowres.device.meters import CpuMeter
 from lowres.engines.replicated.engine import share_gradient_buffer
 from lowres.plan.trace.fake_tensor import UntraceableError
 from lowres.plan.trace.meta_model import Trace
-from lowres.tasks.protocol import TaskProtocol
+from lowres.tasks.protocol import TaskProtocol, positions_with_sizes
 
 _OPERATIONS_IN_A_MODULE = 5
 
@@ -23,8 +26,8 @@ _OPERATIONS_IN_A_MODULE = 5
 class Measurer:
     """It runs in fp32, which overstates what half precision takes."""
 
-    def __init__(self, task: TaskProtocol[Any]) -> None:
-        self._task = task
+    def __init__(self, task: TaskProtocol[Any], indexes: Sequence[Index]) -> None:
+        self._task, self._indexes = task, indexes
         self._models: dict[float, nn.Module] = {}
         self._known: dict[Any, Trace] = {}
         self._meter = CpuMeter(psutil.virtual_memory().available // 2)
@@ -38,6 +41,13 @@ class Measurer:
         # If the second example was lost in a temporary of the weights' size, the probe finds that out.
         return replace(one, peak_bytes=one.peak_bytes + max(1, last.peak_bytes - one.peak_bytes) * (count - 1))
 
+    def _batch(self, sizes: Sizes, count: int, settings: Settings) -> Any:
+        """Real examples if the data has any of these sizes, since this step's memory depends on their values."""
+        for index in self._indexes:
+            if len(positions := positions_with_sizes(self._task, index, sizes)):
+                return self._task.collate(index.take(np.resize(positions, count)), settings)
+        return self._task.dummy_batch(sizes, count, settings)
+
     def _measured(self, share: float, sizes: Sizes, count: int, training: bool) -> Trace:
         task, settings = self._task, Settings(device="cpu", gradient_checkpointing=share)
         if share not in self._models:
@@ -46,7 +56,7 @@ class Measurer:
         model, flops = self._models[share].train(training), FlopCounterMode(display=False)
         try:
             with self._meter.watching() as reading, nullcontext() if training else torch.no_grad():
-                batch = task.sample_batch(sizes, count, settings).to(torch.device("cpu"))
+                batch = self._batch(sizes, count, settings).to(torch.device("cpu"))
                 if training:
                     with flops:
                         loss = task.loss(model, batch)

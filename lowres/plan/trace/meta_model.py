@@ -35,7 +35,7 @@ class MetaModel:
     def __init__(self, model: nn.Module, *, fold: bool = True, stock: bool = False) -> None:
         """Takes over a model on the meta device. A `stock` one is as transformers and peft make it."""
         self._stock = stock
-        self.inventories = {name: model_size_of(model, name) for name in get_args(Quantization)}
+        self.sizes = {name: model_size_of(model, name) for name in get_args(Quantization)}
         self.checkpointed_layers = len(checkpointed_layers(model))
         self._folds = fold_layers(model) if fold else []
         self._model = model

@@ -26,6 +26,9 @@ from lowres.models.model_builder import ModelBuilder
 from lowres.tasks.protocol import MainThreadOnlyError
 
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
+# Keys of `model` that do not change the encoder's output, or that `about` holds. Any other is part of the cache key.
+_NOT_IN_THE_KEY = {"llm", "projector", "system_prompt", "trust_remote_code", "pretrained", "encoder"}
+_NOT_IN_THE_KEY |= {"architecture", "encoder_window"}
 
 
 class EncoderCache:
@@ -41,7 +44,8 @@ class EncoderCache:
         # A Hub model's folder is named by its commit, and fills up as its files are needed.
         weights = list(stamps(files)) if Path(name).is_absolute() else [str(path.parent) for path in files[:1]]
         about = {"encoder": name, "dtype": self._dtype, "window": spec.architecture or spec.encoder_window}
-        shards = Shards(locations.encoder_cache() / digest([about, weights]), about)
+        others = spec.model_dump(exclude=_NOT_IN_THE_KEY, exclude_defaults=True)
+        shards = Shards(locations.encoder_cache() / digest([about, weights, *others.items()]), about)
         shards.refresh()
         return shards
 

@@ -1,24 +1,23 @@
 """Answers to evaluation's rows, many at a time."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
-from lowres.data.batching import SharedPrefix, Sizes
+from lowres.data.batching import Sizes
 from lowres.data.examples import clips_of
 from lowres.data.index import Example
 from lowres.device.cuda import send
-from lowres.models.batches import Questions
+from lowres.models.batches import AudioTextBatch, Questions
 from lowres.models.chat import ChatFormat
-from lowres.tasks.protocol import MetricSum
+from lowres.models.composed import ComposedModel
+from lowres.models.model_builder import ModelBuilder
+from lowres.tasks.protocol import Collator, MetricSum
 from lowres.tasks.text_metrics import compared
-
-if TYPE_CHECKING:
-    from lowres.tasks.audio_llm.task import AudioLlmTask
 
 
 class Answer(NamedTuple):
@@ -45,19 +44,14 @@ class _Asked(NamedTuple):
 class AnswerGenerator:
     """An answer may be as long as `data.max_tokens` allows a row to be."""
 
-    def __init__(self, task: "AudioLlmTask", stage: Stage) -> None:
-        self._task = task
+    def __init__(self, task: Collator[AudioTextBatch], builder: ModelBuilder, stage: Stage) -> None:
+        self._task, self._builder = task, builder
         self._max_tokens = stage.data.max_tokens
-        self._metrics = stage.eval.from_answers
+        self.metrics: Sequence[str] = stage.eval.from_answers
 
-    def sizes(self, example: Example) -> Sizes:
-        return self._task.sizes(example)
-
-    def shared_prefix(self, example: Example) -> SharedPrefix:
-        return self._task.shared_prefix(example)
-
-    def describe(self, example: Example) -> str:
-        return self._task.describe(example)
+    def largest_pass(self, model: nn.Module, batch: AudioTextBatch) -> object:
+        assert isinstance(model, ComposedModel)
+        return model.fill_cache(batch)
 
     def longest(self, sizes: Sizes) -> Sizes:
         # The longest question may be in one batch with the longest answer.
@@ -65,7 +59,7 @@ class AnswerGenerator:
         return samples, context, self._max_tokens, clips
 
     def collate(self, examples: Sequence[Example], settings: Settings) -> _Asked:
-        builder = self._task.builder
+        builder = self._builder
         cut = [
             {**row, "pieces": [[token for piece in row["pieces"] for token in piece][: row["asked"]]]}
             for row in examples
@@ -83,7 +77,7 @@ class AnswerGenerator:
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> _Asked:
         rows = self._task.dummy_batch(sizes, count, settings.changed(packing=False))
         lengths = [rows.input_ids.shape[1]] * count
-        return _Asked(Questions(rows, lengths, [1] * count, self._task.builder.chat.stop_ids), [])
+        return _Asked(Questions(rows, lengths, [1] * count, self._builder.chat.stop_ids), [])
 
     def records(self, model: nn.Module, batch: _Asked) -> list[dict[str, Any]]:
         return [
@@ -94,10 +88,10 @@ class AnswerGenerator:
                 "complete": answer.complete,
             }
             for example, answer in zip(
-                batch.examples, answers(model, batch.questions, self._task.builder.chat), strict=False
+                batch.examples, answers(model, batch.questions, self._builder.chat), strict=False
             )
         ]
 
     def score(self, record: dict[str, Any]) -> dict[str, MetricSum]:
-        tallies = compared(self._task.builder.chat.without_heading(record["reference"]), record["prediction"])
-        return {name: tallies[name] for name in self._metrics}
+        tallies = compared(self._builder.chat.without_heading(record["reference"]), record["prediction"])
+        return {name: tallies[name] for name in self.metrics}

@@ -1,6 +1,6 @@
 """The main task: answer a prompt about a clip."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from math import ceil
@@ -20,18 +20,19 @@ from lowres.data.examples import clips_of
 from lowres.data.features import read_features
 from lowres.data.index import Example, Index
 from lowres.device.precision import TORCH_DTYPES
+from lowres.engines.registry import engine_spec
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.models.batches import AudioTextBatch
 from lowres.models.chat import AUDIO
-from lowres.models.composed import ComposedModel
 from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
 from lowres.run.folder import ModelRecord, TrainedEncoder
+from lowres.run.lineage import StageOutput
 from lowres.tasks.audio_llm.encoder_cache import EncoderCache
 from lowres.tasks.audio_llm.generation import AnswerGenerator
 from lowres.tasks.audio_llm.tokenization import TextRules, check_split
-from lowres.tasks.protocol import MetricSum, Traits
+from lowres.tasks.protocol import MetricSum, TaskOptions
 
 _SIZES = ("samples", "context", "targets", "clip_count")
 
@@ -42,14 +43,18 @@ class AudioLlmTask:
     def __init__(self, stage: Stage, lora: LoraSpec | None, trained_encoder: TrainedEncoder | None = None) -> None:
         self._stage = stage
         self.builder = ModelBuilder(stage.model, lora, trained_encoder)
-        self.traits = Traits(
-            most_examples=64,
+        self.options = TaskOptions(
+            max_micro_batch=64,
             uniform_layers=True,
-            generates=True,
             higher_is_better=("exact_match",),
-            random_parts=tuple(self.builder.family.random_parts),
-            lora=self.builder.lora,
-            trained_encoder=self.builder.trained_encoder,
+            unsupported=self._unsupported(),
+            recorded={"lora": self.builder.lora, "encoder": self.builder.trained_encoder},
+            predictor=AnswerGenerator(self, self.builder, stage),
+            cache=self.cache,
+            shared_prefix=self._shared_prefix,
+            limits=self._limits,
+            notes=self._notes,
+            untrained_tensors=self._untrained_tensors,
         )
         self._caches: dict[Dtype, EncoderCache] = {}
         self._max_samples = round(stage.data.max_seconds * SAMPLE_RATE)
@@ -78,20 +83,17 @@ class AudioLlmTask:
             self._given_frames(settings), stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None
         )
 
-    def notes(self) -> list[str]:
-        return []
-
     def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return dict(by_stored_name(model))
 
-    def untrained_tensors(self) -> dict[str, Tensor]:
+    def _untrained_tensors(self) -> dict[str, Tensor]:
         learns_whole = "encoder" in self._stage.train and self._stage.encoder_lora is None
         if learns_whole or "encoder" not in self.builder.family.random_parts:
             return {}
         encoder = self.builder.build_trained_encoder(torch.float32, self._stage.seed, weights=True)
         return {f"encoder.{name}": value.detach() for name, value in encoder.named_parameters()}
 
-    def unsupported(self) -> dict[str, str]:
+    def _unsupported(self) -> dict[str, str]:
         reasons = {}
         if reason := self.builder.llm.why_not_packed:
             reasons["packing"] = f"{reason}, so rows are grouped by length and padded"
@@ -101,8 +103,25 @@ class AudioLlmTask:
             reasons["encoder_cache"] = "the encoder has weights of this run's own, so its results are not cached"
         return reasons
 
-    def predictor(self) -> AnswerGenerator | None:
-        return AnswerGenerator(self, self._stage) if self._stage.eval.from_answers else None
+    def _notes(self, settings: Settings, parent: StageOutput | None) -> Iterator[str]:
+        stage = self._stage
+        # An `init_from` that has not finished yet may train any part.
+        random = self.builder.family.random_parts if parent or not stage.init_from else ()
+        carried = {name.partition(".")[0] for name in (parent.shapes if parent else ()) if ".lora_" not in name}
+        for part in (part for part in random if part not in carried):
+            if part == "projector" and settings.quantization != "none":
+                yield (
+                    "warning: an untrained projector meets a quantized LLM, and may learn poorly; "
+                    "if you can, train the projector unquantized first and start from that run with `init_from`"
+                )
+            if part not in stage.train:
+                yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
+            elif part == "encoder" and stage.encoder_lora:
+                yield "warning: only adapters learn on this random encoder; drop `encoder_lora` or set `init_from`"
+        if stage.encoder_lora and "encoder" not in stage.train:
+            yield "`encoder_lora` is ignored, since `train` does not list the encoder"
+        if engine_spec(settings).shards_weights and stage.data.eval and stage.eval.from_answers:
+            yield "ZeRO-3 gathers every weight for each token of an answer; `eval.metrics: [loss]` is much quicker"
 
     def cache(self, settings: Settings) -> EncoderCache | None:
         if not settings.encoder_cache:
@@ -116,7 +135,7 @@ class AudioLlmTask:
     def all_sizes(self, index: Index) -> np.ndarray:
         return np.stack([index.column(name).astype(np.int32) for name in _SIZES], axis=1)
 
-    def shared_prefix(self, example: Example) -> SharedPrefix:
+    def _shared_prefix(self, example: Example) -> SharedPrefix:
         sizes, usual = self.sizes(example), [*self.builder.chat.before_audio, AUDIO]
         if len(example["clips"]) == 1 and example["pieces"][0][: len(usual)] == usual:
             return SharedPrefix(example["group"], (0, *sizes[1:]))
@@ -129,7 +148,7 @@ class AudioLlmTask:
             (ceil(self._max_samples * audio), 0, ceil(data.max_tokens * text), 1) for audio in shares for text in shares
         ]
 
-    def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
+    def _limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
         samples, context, targets, _ = sizes.T
         return {"data.max_seconds": np.ceil(samples / (SAMPLE_RATE // 100)) / 100, "data.max_tokens": context + targets}
 
@@ -137,9 +156,6 @@ class AudioLlmTask:
         audio = [shown(Path(clip.path)) for clip in clips_of(example)]
         lengths = f"{example['all_samples'] / SAMPLE_RATE:.2f} s", f"{example['context'] + example['targets']} tokens"
         return f"{shown(Path(example['file']))}:{example['row']} ({', '.join([*audio, *lengths])})"
-
-    def count_targets(self, example: Example) -> int:
-        return example["targets"]
 
     def collate(self, examples: Sequence[Example], settings: Settings) -> AudioTextBatch:
         builder, owned = self.builder, [clips_of(example) for example in examples]
@@ -166,17 +182,11 @@ class AudioLlmTask:
             self.builder.blank_clips(count * clips, samples, self._given_frames(settings)), opening, rows, settings
         )
 
-    sample_batch = dummy_batch
-
     def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:
         return model(batch)
 
     def metrics(self, model: nn.Module, batch: AudioTextBatch) -> dict[str, MetricSum]:
         return {"loss": MetricSum(self.loss(model, batch), len(batch.target_ids))}
-
-    def predict(self, model: nn.Module, batch: AudioTextBatch) -> object:
-        assert isinstance(model, ComposedModel)
-        return model.fill_cache(batch)
 
     def _given_frames(self, settings: Settings) -> Settings:
         """To the model, features from files are as good as those from the cache."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from lowres.config.stage import Stage
 from lowres.errors import LowresError
 from lowres.files import locations
-from lowres.files.atomic import writing
+from lowres.files.atomic import cache_file
 from lowres.files.hub_cache import model_files
 from lowres.files.stamps import digest, stamps
 from lowres.tasks.audio_llm.tokenization import TextRules
@@ -23,7 +23,7 @@ def text_rules(stage: Stage) -> TextRules | str:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         rules = process.submit(_read, stage).result()
     if isinstance(rules, TextRules):
-        with writing(_path(stage)) as file:  # asked anew: the models' files may have just been downloaded
+        with cache_file(_path(stage)) as file:  # asked anew: the models' files may have just been downloaded
             file.write(rules.model_dump_json().encode())
     return rules
 

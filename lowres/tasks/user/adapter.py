@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.data.audio import SAMPLE_RATE, read_clip
-from lowres.data.batching import SharedPrefix, Sizes
+from lowres.data.batching import Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.examples import clips_of
 from lowres.data.index import Example, Index
@@ -19,11 +19,18 @@ from lowres.device.cuda import send
 from lowres.device.seeding import seed_from
 from lowres.errors import LowresError, suggest
 from lowres.files.locations import shown
-from lowres.tasks.protocol import MetricSum, Traits
+from lowres.tasks.protocol import MetricSum, TaskOptions
 from lowres.tasks.user.base import defines
 from lowres.tasks.user.data import as_given, read_examples
 from lowres.tasks.user.loading import make_task
 from lowres.tasks.user.model import Builder, Runner
+
+_UNSUPPORTED = {
+    "encoder_cache": "",
+    "packing": "",
+    "selective_checkpointing": "a task's layers are checkpointed whole or not at all",
+    "quantization": "a task's model is not quantized, whatever the profile says",
+}
 
 
 class UserBatch(NamedTuple):
@@ -40,7 +47,13 @@ class UserTask:
         self._own = make_task(stage)
         self._builder = Builder(self._own, stage.seed)
         self._indexes: list[Index] = []
-        self.traits = Traits(measurable=True, higher_is_better=tuple(self._own.higher_is_better))
+        self.options = TaskOptions(
+            measurable=True,
+            higher_is_better=tuple(self._own.higher_is_better),
+            unsupported=_UNSUPPORTED,
+            limits=self._limits,
+            notes=self._notes,
+        )
 
     def read(self, split: Literal["train", "eval"]) -> CheckedData:
         data = read_examples(self._own, self._stage.data, split)
@@ -50,30 +63,13 @@ class UserTask:
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         return self._builder.build(settings, device)
 
-    def notes(self) -> list[str]:
+    def _notes(self, *_: object) -> list[str]:
         note = "the task's `build` does not run on the meta device, so its weights were loaded to plan it"
         return [note] if self._builder.reads_weights_to_plan else []
 
     def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         assert isinstance(model, Runner)
         return model.stored_tensors()
-
-    def untrained_tensors(self) -> dict[str, Tensor]:
-        return {}
-
-    def predictor(self) -> None:
-        return None
-
-    def unsupported(self) -> dict[str, str]:
-        return {
-            "encoder_cache": "",
-            "packing": "",
-            "selective_checkpointing": "a task's layers are checkpointed whole or not at all",
-            "quantization": "a task's model is not quantized, whatever the profile says",
-        }
-
-    def cache(self, settings: Settings) -> None:
-        return None
 
     def sizes(self, example: Example) -> Sizes:
         return tuple(example["sizes"])
@@ -82,16 +78,13 @@ class UserTask:
         pieces = [cells.flatten().to_numpy() for cells in index.cells("sizes", np.arange(len(index)))]
         return np.concatenate(pieces).reshape(len(index), -1)
 
-    def shared_prefix(self, example: Example) -> SharedPrefix:
-        return SharedPrefix(object(), self.sizes(example))
-
     def possible_sizes(self) -> list[Sizes]:
         if not defines(self._own, "largest"):
             fix = "leave out --no-data, or give the task a method `largest`"
             raise LowresError("this task does not say how large an example can be", key="task", fix=fix)
         return [tuple(self._own.largest(round(self._stage.data.max_seconds * SAMPLE_RATE)))]
 
-    def against_limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
+    def _limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
         """Only where the first size is a clip's samples is it known which rows a limit would leave out."""
         in_samples = self._indexes and all(
             (self.all_sizes(index)[:, 0] == index.column("samples")).all() for index in self._indexes
@@ -102,9 +95,6 @@ class UserTask:
         facts = [*(shown(Path(clip.path)) for clip in clips_of(example)), f"sizes {self.sizes(example)}"]
         return f"{shown(Path(example['file']))}:{example['row']} ({', '.join(facts)})"
 
-    def count_targets(self, example: Example) -> int:
-        return example["targets"]
-
     def collate(self, examples: Sequence[Example], settings: Settings) -> UserBatch:
         given = [
             as_given(example)
@@ -113,17 +103,10 @@ class UserTask:
             | ({"audio": read_clip(clips[0])} if (clips := clips_of(example)) else {})
             for example in examples
         ]
-        return UserBatch(self._own.collate(given), sum(map(self.count_targets, examples)))
+        return UserBatch(self._own.collate(given), sum(example["targets"] for example in examples))
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> UserBatch:
         return UserBatch(self._own.dummy_batch(sizes, count), count)
-
-    def sample_batch(self, sizes: Sizes, count: int, settings: Settings) -> UserBatch:
-        for index in self._indexes:
-            (alike,) = (self.all_sizes(index) == sizes).all(axis=1).nonzero()
-            if len(alike):
-                return self.collate(index.take(np.resize(alike, count)), settings)
-        return self.dummy_batch(sizes, count, settings)
 
     def loss(self, model: nn.Module, batch: UserBatch) -> Tensor:
         loss = model(self._own.loss, batch.data)
@@ -143,9 +126,6 @@ class UserTask:
                 f"the task has no metric `{best}`", key="eval.best", fix=suggest(best, dict.fromkeys(names))
             )
         return tallies if "loss" in own else {"loss": MetricSum(self.loss(model, batch), batch.targets)} | tallies
-
-    def predict(self, model: nn.Module, batch: UserBatch) -> object:
-        return self.loss(model, batch)
 
 
 def _is_pair(value: Any) -> bool:

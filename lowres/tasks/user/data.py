@@ -22,7 +22,7 @@ from lowres.data.problems import Problem, Problems
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
 from lowres.files import locations
-from lowres.files.atomic import writing
+from lowres.files.atomic import cache_file
 from lowres.files.locations import matching, shown
 from lowres.files.stamps import digest
 from lowres.tasks.user.base import Task, defines
@@ -128,19 +128,19 @@ class _Sizer:
             said.update(json.dumps([(row["row"], row["targets"]) for row in chunk]).encode())
         # Named by what it holds, so that a run which is reading another is not disturbed.
         table = locations.indexes() / f"{digest([content.hexdigest(), repr(listed)])}.arrow"
-        with writing(table) as file, pa.ipc.new_file(file, _COLUMNS) as writer:
+        with cache_file(table) as file, pa.ipc.new_file(file, _COLUMNS) as writer:
             for batch in batches:
                 writer.write_batch(batch)
-        with writing(listing := table.with_suffix(".problems.jsonl")) as file:
+        with cache_file(listing := table.with_suffix(".problems.jsonl")) as file:
             file.writelines(listed)
         changes = {
             "table": str(table),
             "table_bytes": table.stat().st_size,
             "rows": self._position - start,
             "fingerprint": digest([source.fingerprint, said.hexdigest()])[:16],
-            "problems": problems.model_copy(update={"listing": str(listing)}),
+            "problems": problems.changed(listing=str(listing)),
         }
-        return source.model_copy(update=changes)
+        return source.changed(**changes)
 
     def _sized(self, rows: Iterable[Example], problems: Problems, listed: list[bytes]) -> Iterator[dict[str, Any]]:
         for row in rows:

@@ -33,7 +33,7 @@ def read_checkpoint(path: Path, stage: Stage) -> tuple[dict[str, Tensor], LoraSp
     lora = None
     if downs:  # a checkpoint does not say what its alpha was
         shape = {"rank": len(next(iter(downs.values()))), "targets": sorted({name.split(".")[-3] for name in downs})}
-        lora = stage.lora.model_copy(update=shape)
+        lora = stage.lora.changed(**shape)
     model = ModelBuilder(stage.model, lora).build(Settings(device="cpu"), (), 0, torch.device("meta"))
     places = {
         name: value.shape

@@ -1,0 +1,136 @@
+"""The description of ZeRO. Its memory follows DeepSpeed's source, and scripts/memory_sweep.py checks it."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lowres.engines.spec import FP32, EngineMemory, EngineSpec, ModelSize
+from lowres.engines.zero.config import Buckets, deepspeed_config, trainer_config
+from lowres.run.folder import DEEPSPEED_FILE
+
+_SLOWDOWN = 1.05
+# Beyond its traffic, offload makes the host and the device wait for each other.
+_OFFLOAD_SLOWDOWN = 1.05
+
+
+class ZeroSpec(EngineSpec):
+    """Stages 1 and 2, in which every rank has all the weights."""
+
+    engine_class = "lowres.engines.zero.engine:ZeroEngine"
+    library = "deepspeed"
+    lockstep = casts_model = True
+
+    @property
+    def slowdown(self) -> float:
+        return _SLOWDOWN * (_OFFLOAD_SLOWDOWN if self.settings.offload != "none" else 1)
+
+    def traffic(self, model: ModelSize) -> tuple[float, float]:
+        settings, (reduced, _) = self.settings, super().traffic(model)
+        once, for_each = (reduced, 0.0) if settings.zero_stage == 1 else (0.0, reduced)
+        offloaded = FP32 * model.trainable / settings.world_size if settings.offload != "none" else 0
+        return once + 4 * offloaded, for_each + offloaded  # the 4 includes the optimizer's work on the CPU
+
+    def accelerate_config(self, folder: Path) -> dict[str, Any]:
+        section = {"deepspeed_config_file": str(folder / DEEPSPEED_FILE), "zero3_init_flag": self.shards_weights}
+        if self.settings.nodes > 1:
+            section["deepspeed_multinode_launcher"] = "standard"  # torchrun, not ssh
+        # Beside a config file, accelerate refuses even `mixed_precision: "no"`.
+        return {"distributed_type": "DEEPSPEED", "deepspeed_config": section}
+
+    def config_files(self, trainable: int, total: int, max_grad_norm: float) -> dict[str, str]:
+        config = deepspeed_config(self.settings, trainable, total, max_grad_norm)
+        return {DEEPSPEED_FILE: json.dumps(config, indent=2) + "\n"}
+
+    def script_config_files(self) -> dict[str, str]:
+        return {DEEPSPEED_FILE: json.dumps(trainer_config(self.settings), indent=2) + "\n"}
+
+    def environment(self) -> dict[str, str]:
+        return {"DS_ACCELERATOR": "cpu"} if self.settings.device == "cpu" else {}
+
+    def memory(self, model: ModelSize) -> EngineMemory:
+        settings, memory = self.settings, self._memory_with_host(model)
+        if settings.device != "cpu" or not memory.host:
+            return memory
+        # On the CPU, the host's memory is the memory that is being planned.
+        state = settings.optimizer_spec.state_bytes * model.trainable / settings.world_size
+        return replace(memory, weights=memory.weights + memory.host - state, optimizer=memory.optimizer + state, host=0)
+
+    def _memory_with_host(self, model: ModelSize) -> EngineMemory:
+        settings, width, ranks = self.settings, self.settings.dtype_bytes, self.settings.world_size
+        own = math.ceil(model.trainable / ranks)
+        bucket = Buckets.of(model.trainable, model.total).reduce
+        weights = model.frozen_bytes + model.unshardable_bytes + width * model.trainable
+        state = settings.optimizer_spec.state_bytes * own
+        # A rank keeps the whole gradient of each tensor that reaches into its part.
+        touched = min(model.trainable, own + model.largest_trainable) if ranks > 1 else own
+        # Flattening makes a second copy of the trainable weights.
+        loading = weights + max(model.staging_bytes, width * model.trainable)
+        saving = FP32 * model.largest_trainable
+        offloaded = settings.offload != "none"
+        # A full bucket is copied to be reduced; then the rank's part of it is set aside.
+        aside = 0 if offloaded else touched
+        several = model.trainable > bucket
+        reducing = width * (2 * bucket + aside if several else bucket + max(bucket, aside))
+        if settings.zero_stage == 1:
+            # All the gradients are kept, and reduced after the last pass, when its activations are gone.
+            gradients, in_pass = FP32 * model.trainable, width * bucket
+            if width == FP32:
+                reducing -= (
+                    FP32 * bucket
+                )  # they move into the bucket; in half precision they have a buffer of their own
+        else:
+            # One bucket that holds all the gradients fills only when the activations are gone.
+            gradients, in_pass = FP32 * aside, reducing if several else width * bucket
+        if offloaded:
+            # fp32 weights and gradients, the running sum of the gradients, and the weights on their way back.
+            host = (2 * FP32 + width) * own + FP32 * touched + state
+            return EngineMemory(weights, gradients, 0, in_pass, reducing, saving, loading, host)
+        return EngineMemory(weights + FP32 * own, gradients, state, in_pass, max(FP32 * own, reducing), saving, loading)
+
+
+class Zero3Spec(ZeroSpec):
+    shards_weights = True
+
+    def traffic(self, model: ModelSize) -> tuple[float, float]:
+        settings, (once, for_each) = self.settings, super().traffic(model)
+        weights = model.frozen_bytes + settings.dtype_bytes * model.trainable
+        # Each pass fetches the other ranks' slices and, if parameters are offloaded, this rank's too.
+        fetched = 1 if settings.offload == "parameters" else 1 - 1 / settings.world_size
+        return once, for_each + 2 * fetched * weights
+
+    def _memory_with_host(self, model: ModelSize) -> EngineMemory:
+        settings, width, ranks = self.settings, self.settings.dtype_bytes, self.settings.world_size
+        own = math.ceil(model.trainable / ranks)
+        buckets = Buckets.of(model.trainable, model.total)
+        shards = model.frozen_bytes / ranks + width * own
+        # A recomputed layer stays gathered, whole, until its backward pass ends.
+        recomputed = model.largest_layer_bytes if settings.gradient_checkpointing else 0
+        gathered = max(model.largest_gather_bytes, recomputed)
+        unsharded = model.unshardable_bytes + model.persistent_bytes
+        # A full bucket is copied to be reduced, and copied again on the CPU, where gloo has no reduce-scatter.
+        reducing = width * max(buckets.reduce, model.largest_trainable) * (2 if settings.device == "cpu" else 1)
+        # One that holds all the gradients fills only when the activations are gone.
+        in_pass = reducing if model.trainable > buckets.reduce else 0
+        memory = EngineMemory(
+            weights=shards + unsharded + FP32 * own,
+            gradients=FP32 * own,
+            optimizer=settings.optimizer_spec.state_bytes * own,
+            buffers=width * buckets.reduce + gathered + in_pass,
+            stepping=max(FP32 * own, width * buckets.reduce + reducing + gathered),
+            saving=2 * FP32 * model.largest_trainable,
+            loading=shards + model.loaded_whole_bytes + max(model.staging_bytes, 2 * width * model.largest),
+        )
+        if settings.offload == "none":
+            return memory
+        moved = shards if settings.offload == "parameters" else 0
+        return replace(
+            memory,
+            weights=shards - moved + unsharded,
+            gradients=0,
+            optimizer=0,
+            stepping=width * buckets.reduce + reducing + gathered,
+            loading=memory.loading - moved,
+            host=moved + 3 * FP32 * own + memory.optimizer,
+        )
