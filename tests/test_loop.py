@@ -86,7 +86,7 @@ def fit(project):
         model.register_state_dict_pre_hook(lambda *_: pytest.fail("state_dict() was called"))
         saved, warnings = find_saved(plan, engine)
         start = saved.tensor("weight") if saved else torch.zeros(1, 1)
-        engine.start(model, {model.weight: start}, weight_decay=0, max_grad_norm=0, rates={})
+        engine.start(model, {model.weight: start}, stage=plan.stage)
         with Reporter(project.folder / "metrics.jsonl", plan.steps) as reporter, meter.watching():
             trained = {"weight": model.weight}
             job = Job(

@@ -1,24 +1,24 @@
 """`lowres launch`"""
 
+import json
 import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lowres.cli.dry_run import show_plans
 from lowres.cli.options import Assignments, Cpu, MainNode, NoData, NodeRank, ProfileName, Stages
 from lowres.cli.output import note, say
 from lowres.config.loading import ProfileFile, StageFile, load_profile, load_stage
 from lowres.config.sizes import memory_cap
 from lowres.errors import LowresError
-from lowres.files.locations import shown
+from lowres.files.locations import absolute, shown
 from lowres.launch.cluster import slurm
 from lowres.launch.cluster.multinode import follow, leading
 from lowres.launch.cluster.placement import find_address
-from lowres.launch.configs import NodeAddress
+from lowres.launch.configs import NodeAddress, prepare_launch, scratch_folder
 from lowres.launch.fetch import go_offline_if_fetched
-from lowres.launch.machine.preflight import require_machine, require_room
+from lowres.launch.machine.preflight import cache_shortfall, require_machine, require_room
 from lowres.launch.planning import PlannedStage, plan_stages
 from lowres.launch.stage_order import check_sequence
 from lowres.launch.supervision.watchdog import stall_seconds
@@ -115,3 +115,32 @@ def _follow(files: list[StageFile], source: ProfileFile, address: NodeAddress, r
 
     say(f"node {address.rank}: following node 0, at {address.host_and_port}, which logs the run")
     raise typer.Exit(follow(address, _runs(files), preflight))
+
+
+def show_plans(planned: list[PlannedStage], dump: Path | None, address: NodeAddress, *, as_json: bool) -> None:
+    for stage in planned:
+        folder = _dump_folder(stage, planned, dump)
+        if RunFolder(folder).metrics.exists():
+            problem = f"{shown(folder)} holds a run, whose configs would be lost"
+            raise LowresError(problem, fix="give --dump another folder")
+        prepared = prepare_launch(stage.plan, folder, address)
+        prepared.write()
+        if as_json:
+            print(json.dumps(stage.plan.model_dump()), flush=True)
+        else:
+            print(stage.summary if stage.plan.fits is False else f"{stage.summary}\n\n{prepared.listing}", flush=True)
+        for text in stage.notes:
+            note(text)
+        if shortfall := cache_shortfall(stage.plan):
+            note(f"on this machine, {shortfall}")
+
+
+def _dump_folder(stage: PlannedStage, planned: list[PlannedStage], dump: Path | None) -> Path:
+    if dump is None:
+        # The printed command needs its files somewhere, and a dry run leaves `output_dir` alone.
+        return scratch_folder(stage.plan.model_dump_json())
+    if len(planned) == 1:
+        return absolute(dump)
+    stems = [other.file.path.stem for other in planned]
+    stem = stage.file.path.stem
+    return absolute(dump) / (stem if len(set(stems)) == len(stems) else f"{planned.index(stage) + 1}-{stem}")

@@ -89,15 +89,15 @@ def _set_cudnn_precision(convolutions: str, recurrent: str) -> None:
     cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = convolutions, recurrent
 
 
-def library_memory_error(error: BaseException) -> str | None:
-    """The first line of `error`, if it says that memory ran out outside torch's allocator."""
+def library_memory_error(error: BaseException) -> str:
+    """The line of `error` that says that memory ran out outside torch's allocator, or "" if there is none."""
     if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
-        return None
-    return next((line.strip() for line in str(error).splitlines() if _ALLOCATION_FAILURE.search(line)), None)
+        return ""
+    return next((line.strip() for line in str(error).splitlines() if _ALLOCATION_FAILURE.search(line)), "")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or library_memory_error(error) is not None
+    return isinstance(error, torch.OutOfMemoryError) or bool(library_memory_error(error))
 
 
 def send(value: Any, device: torch.device) -> Any:

@@ -12,6 +12,7 @@ from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from lowres.config.stage import Stage
 from lowres.device.cuda import is_gpu, torch_device
 from lowres.device.precision import autocast
 from lowres.engines.spec import EngineSpec
@@ -119,14 +120,7 @@ class Engine(ABC):
         self.accelerator.end_training()
 
     @abstractmethod
-    def start(
-        self,
-        model: nn.Module,
-        initial: Mapping[nn.Parameter, Tensor],
-        weight_decay: float,
-        max_grad_norm: float,
-        rates: Mapping[str, float],
-    ) -> None:
+    def start(self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], stage: Stage) -> None:
         """Take charge of the model, with the `initial` values in place of those that it was built with."""
 
     @abstractmethod

@@ -1,25 +1,24 @@
 """Create an optimizer, and read or write its moments in fp32, so that a run can resume with another optimizer."""
 
 import pkgutil
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowres.config.optimizers import BLOCK_SIZE, OptimizerSpec
+from lowres.config.stage import Stage
 
 
-def make_optimizer(
-    spec: OptimizerSpec, model: nn.Module, weight_decay: float, rates: Mapping[str, float]
-) -> torch.optim.Optimizer:
-    """`rates` multiplies the learning rate of the model's children, by name."""
+def make_optimizer(spec: OptimizerSpec, model: nn.Module, stage: Stage) -> torch.optim.Optimizer:
+    """Make one parameter group for each of the stage's learning rates, which go by the model's children."""
+    rates = {part: rate / stage.learning_rate for part, rate in stage.learning_rates if rate}
     by_rate: dict[float, list[nn.Parameter]] = {}
     for path, parameter in model.named_parameters():
         if parameter.requires_grad:
             by_rate.setdefault(rates.get(path.partition(".")[0], 1.0), []).append(parameter)
     groups = [{"params": parameters, "relative_rate": rate} for rate, parameters in by_rate.items()]
-    return pkgutil.resolve_name(spec.class_path)(groups, lr=0.0, weight_decay=weight_decay, **spec.options)
+    return pkgutil.resolve_name(spec.class_path)(groups, lr=0.0, weight_decay=stage.weight_decay, **spec.options)
 
 
 def set_learning_rate(optimizer: Any, rate: float) -> None:

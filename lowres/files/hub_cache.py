@@ -6,22 +6,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from lowres.files import locations
+from lowres.files.atomic import cache_file
 from lowres.files.stamps import digest
 
 OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
 
 
-def receipt_path(name: str) -> Path:
+def _receipt_path(name: str) -> Path:
     return locations.cache() / "fetched" / f"{digest([name, *map(os.environ.get, ('HF_HOME', 'HF_HUB_CACHE'))])}.json"
 
 
-def receipt(files: list[str]) -> bytes:
-    return json.dumps({"format_version": 1, "files": files}).encode()
+def record_fetch(name: str, files: list[str]) -> None:
+    with cache_file(_receipt_path(name)) as file:
+        file.write(json.dumps({"format_version": 1, "files": files}).encode())
 
 
 def is_fetched(name: str) -> bool:
     with suppress(OSError, ValueError, KeyError):
-        return all(Path(file).exists() for file in json.loads(receipt_path(name).read_bytes())["files"])
+        return all(Path(file).exists() for file in json.loads(_receipt_path(name).read_bytes())["files"])
     return False
 
 

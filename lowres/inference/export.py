@@ -59,12 +59,10 @@ def _composed(
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
     # With no trace of this machine's folders.
     inside = record.model.changed(**{key: key for key in record.model.sources})
-    changes = {
-        "model": inside,
-        "lora": None if merge else record.lora,
-        "learnt": {"seed": record.learnt.get("seed", 0)},
-    }
-    (folder / EXPORT_FILE).write_text(record.changed(**changes).model_dump_json(indent=2) + "\n", encoding="utf-8")
+    exported = record.changed(
+        model=inside, lora=None if merge else record.lora, learnt={"seed": record.learnt.get("seed", 0)}
+    )
+    (folder / EXPORT_FILE).write_text(exported.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
 def _merged(family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path) -> None:

@@ -9,8 +9,7 @@ from lowres.config.loading import StageFile
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.errors import counted
-from lowres.files.atomic import cache_file
-from lowres.files.hub_cache import OFFLINE_VARIABLE, is_fetched, receipt, receipt_path
+from lowres.files.hub_cache import OFFLINE_VARIABLE, is_fetched, record_fetch
 from lowres.tasks.user.loading import locating_task_errors
 
 
@@ -26,13 +25,13 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
         for key, name in stage.model.sources.items():
             if name in _needs(stage):
                 say(f"fetching {name}")
-                _record(name, source_of(stage.model, key).download())
+                record_fetch(name, source_of(stage.model, key).download())
         task = open_task(stage)
         if stage.task:
             # Only its own code knows what it downloads.
             say(f"building the model of {stage.task}")
             task.build(Settings(device="cpu"), torch.device("cpu"))
-            _record(_needs(stage)[0], [])
+            record_fetch(_needs(stage)[0], [])
         for split in ("train", "eval"):
             if getattr(stage.data, split):
                 if error := (data := task.read(split)).refusal():
@@ -52,8 +51,3 @@ def _needs(stage: Stage) -> list[str]:
     if stage.task:
         return [json.dumps([stage.task, stage.task_args], sort_keys=True)]
     return [name for name in stage.model.sources.values() if not Path(name).is_absolute()]
-
-
-def _record(need: str, files: list[str]) -> None:
-    with cache_file(receipt_path(need)) as file:
-        file.write(receipt(files))

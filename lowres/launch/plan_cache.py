@@ -9,7 +9,9 @@ from lowres.config.loading import ProfileFile, known_profiles
 from lowres.config.stage import Stage
 from lowres.data.indexing import is_current
 from lowres.data.manifest import files_of, manifests_in
+from lowres.errors import LowresError
 from lowres.files import locations
+from lowres.files.atomic import cache_file
 from lowres.files.hub_cache import model_files
 from lowres.files.stamps import digest, stamps
 from lowres.plan.plan import Plan
@@ -48,10 +50,9 @@ class CachedPlan:
         return (plan, StageOutput(plan.record, shapes)) if indexed else None
 
     def write(self, plan: Plan, outcome: StageOutput) -> None:
-        with suppress(OSError):  # the next dry run is then only slower
-            path = self._path()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"plan": plan.model_dump(), "shapes": outcome.shapes}))
+        # If this fails, the next dry run is only slower.
+        with suppress(LowresError), cache_file(self._path()) as file:
+            file.write(json.dumps({"plan": plan.model_dump(), "shapes": outcome.shapes}).encode())
 
     def _path(self) -> Path:
         # Not fixed beforehand: planning may have downloaded the models' files.

@@ -1,4 +1,4 @@
-"""What the composed model needs from a projector."""
+"""The projectors, which map encoder frames to LLM tokens."""
 
 import math
 from typing import ClassVar

@@ -21,12 +21,7 @@ from lowres.plan.plan_warnings import plan_warnings
 from lowres.plan.trace.model_size import quantized_weights
 from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
-from lowres.run.lineage import (
-    StageOutput,
-    changes_from_parent,
-    make_record,
-    require_match,
-)
+from lowres.run.lineage import StageOutput, changes_from_parent, make_record, require_match
 from lowres.tasks.protocol import TaskProtocol, changed_by_training
 
 _META = torch.device("meta")

@@ -23,31 +23,12 @@ AFTER_RESTART = 0.5
 
 
 class RankOomError(Exception):
-    """For the launcher to deal with."""
+    """This rank ran out of memory and cannot recover. The launcher restarts the workers within `limits`."""
 
-    def __init__(
-        self,
-        step: int,
-        examples: int,
-        rows: list[str],
-        limits: Limits,
-        *,
-        training: bool,
-        answering: bool = False,
-        cause: str | None = None,
-    ) -> None:
-        super().__init__(f"out of memory on {counted(examples, 'example')} at step {step}")
+    def __init__(self, limits: Limits, **facts: Any) -> None:
         room = limits.budget.room_bytes if limits.budget else None
-        self.oom = OomReport(
-            step=step,
-            training=training,
-            answering=answering,
-            examples=examples,
-            rows=rows,
-            micro_batch_size=limits.most,
-            room_bytes=room,
-            cause=cause or "",
-        )
+        self.report = OomReport(micro_batch_size=limits.most, room_bytes=room, **facts)
+        super().__init__(f"out of memory on {counted(self.report.examples, 'example')} at step {self.report.step}")
 
 
 class PeerOomError(Exception):
@@ -118,9 +99,8 @@ def with_oom_recovery(
             cuda.empty_cache()  # saving may need what the allocator holds
             _compare_notes(job, number, failures, gave_up=True)
         rows = [job.task.describe(example) for example in in_hand]
-        raise RankOomError(
-            number, len(in_hand), rows, job.limits, training=training, answering=bool(predictor), cause=cause
-        )
+        phase = {"step": number, "training": training, "answering": bool(predictor)}
+        raise RankOomError(job.limits, examples=len(in_hand), rows=rows, cause=cause, **phase)
 
 
 def _compare_notes(job: Job, step: int, failures: list[int], *, gave_up: bool) -> None:

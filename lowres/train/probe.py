@@ -101,8 +101,8 @@ def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Me
             # Under ZeRO the other ranks are inside a collective, and cannot wait for a second try.
             if job.engine.lockstep or count == 1 or cause:
                 limits = job.limits.below([tuple(batch.sizes)] * count, None, AFTER_RESTART)
-                rows = _rows_like(job, batch) if count == 1 else []
-                raise RankOomError(0, count, rows, limits, training=batch.phase == "training", cause=cause) from error
+                rows, training = _rows_like(job, batch) if count == 1 else [], batch.phase == "training"
+                raise RankOomError(limits, step=0, examples=count, rows=rows, training=training, cause=cause) from error
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles
         count //= 2
 

@@ -77,13 +77,7 @@ def _start(
     values = carried_tensors(plan) | (saved.weights_for(changed_by_training(tensors)) if saved else {})
     for name in [name for name in values if not isinstance(tensors[name], nn.Parameter)]:
         tensors[name].copy_(values.pop(name))
-    engine.start(
-        model,
-        {cast(nn.Parameter, tensors[name]): value for name, value in values.items()},
-        plan.stage.weight_decay,
-        plan.stage.max_grad_norm,
-        {part: rate / plan.stage.learning_rate for part, rate in plan.stage.learning_rates if rate},
-    )
+    engine.start(model, {cast(nn.Parameter, tensors[name]): value for name, value in values.items()}, plan.stage)
     del values, tensors
     reporter.event("start", 0, f"{plan.engine} on {plan.processes} is ready", **engine.facts())
     job = Job(plan, task, engine, trained, meter, reporter, control, Limits(plan.micro_batch_size, plan.budget), model)

@@ -32,7 +32,7 @@ def work(control: Control) -> dict[str, Any]:
         pass  # that rank reports it
     except RankOomError as error:
         fix = "use `lowres launch`, which starts again with smaller micro-batches"
-        return _failed(LowresError(str(error), fix=fix)) | {"oom": error.oom}
+        return _failed(LowresError(str(error), fix=fix)) | {"oom": error.report}
     except RuntimeError as error:
         if cause := cuda.library_memory_error(error):
             problem = f"a CUDA library failed, perhaps for lack of memory: {cause}"

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from lowres.config.stage import Stage
 from lowres.engines.base import Engine, Update
 from lowres.engines.optimizers import make_optimizer, read_moment, set_learning_rate, steps_taken, write_moment
 from lowres.engines.spec import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
@@ -18,22 +19,15 @@ from lowres.run.checkpoints import Counters
 
 
 class ReplicatedEngine(Engine):
-    def start(
-        self,
-        model: nn.Module,
-        initial: Mapping[nn.Parameter, Tensor],
-        weight_decay: float,
-        max_grad_norm: float,
-        rates: Mapping[str, float],
-    ) -> None:
+    def start(self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], stage: Stage) -> None:
         self.model = model.to(self.device)
         with torch.no_grad():
             for parameter, value in initial.items():
                 parameter.copy_(value)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._gradients = share_gradient_buffer(self._trainable)
-        self._optimizer = make_optimizer(self.settings.optimizer_spec, model, weight_decay, rates)
-        self._max_grad_norm = max_grad_norm
+        self._optimizer = make_optimizer(self.settings.optimizer_spec, model, stage)
+        self._max_grad_norm = stage.max_grad_norm
         # Not accelerate's scaler and autocast: on the CPU, those silently turn fp16 into fp32.
         self._scaler = torch.amp.GradScaler(
             self.device.type,

@@ -9,6 +9,7 @@ import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, set_z3_leaf_module
 from torch import Tensor, nn
 
+from lowres.config.stage import Stage
 from lowres.device.precision import TORCH_DTYPES
 from lowres.engines.base import GATHER_WHOLE, Engine, Update
 from lowres.engines.optimizers import make_optimizer, read_moment, set_learning_rate, steps_taken, write_moment
@@ -24,14 +25,7 @@ class ZeroEngine(Engine):
             adapt_to_cpu()
         super().__init__(spec)
 
-    def start(
-        self,
-        model: nn.Module,
-        initial: Mapping[nn.Parameter, Tensor],
-        weight_decay: float,
-        max_grad_norm: float,
-        rates: Mapping[str, float],
-    ) -> None:
+    def start(self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], stage: Stage) -> None:
         for parameter, value in initial.items():
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), torch.no_grad():
                 parameter.copy_(value)
@@ -39,7 +33,7 @@ class ZeroEngine(Engine):
         for module in model.modules():
             if getattr(module, GATHER_WHOLE, False):
                 set_z3_leaf_module(module, True)
-        optimizer = make_optimizer(self.settings.optimizer_spec, model, weight_decay, rates)
+        optimizer = make_optimizer(self.settings.optimizer_spec, model, stage)
         self._engine, _ = self.accelerator.prepare(model, optimizer)
         self.model = self._engine
         if self.spec.shards_weights:
@@ -47,7 +41,7 @@ class ZeroEngine(Engine):
         # DeepSpeed copied its fp32 weights from the rounded ones.
         for parameter, value in exact.items():
             safe_set_full_fp32_param(parameter, value.to(self.device, torch.float32))
-        self._check(model, optimizer, max_grad_norm)
+        self._check(model, optimizer, stage.max_grad_norm)
 
     def _lower_precision(self, model: nn.Module) -> dict[nn.Parameter, Tensor]:
         """DeepSpeed does not cast or move new modules inside a model that was loaded sharded. Returns old values."""

@@ -34,16 +34,15 @@ def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this
 
 
 def _leaner(plan: Plan, oom: OomReport) -> tuple[Plan | None, str]:
+    again = "starting again from the last checkpoint, with"
     if oom.examples > 1 and oom.answering:
-        fewer = {"answers_at_a_time": oom.micro_batch_size}
-        return plan.changed(**fewer), "starting again from the last checkpoint, with fewer answers at a time"
+        return plan.changed(answers_at_a_time=oom.micro_batch_size), f"{again} fewer answers at a time"
     if oom.examples > 1:
         budget = plan.budget and plan.budget.changed(room_bytes=oom.room_bytes)
-        changes = {"micro_batch_size": oom.micro_batch_size, "budget": budget}
-        return plan.changed(**changes), "starting again from the last checkpoint, with smaller micro-batches"
+        return plan.changed(micro_batch_size=oom.micro_batch_size, budget=budget), f"{again} smaller micro-batches"
     if oom.training and plan.may_checkpoint and plan.gradient_checkpointing < 1:
-        whole = {"gradient_checkpointing": 1.0, "selective_checkpointing": False}
-        return plan.changed(**whole), "starting again from the last checkpoint, with every layer checkpointed"
+        leaner = plan.changed(gradient_checkpointing=1.0, selective_checkpointing=False)
+        return leaner, f"{again} every layer checkpointed"
     return None, "the profile allows nothing leaner"
 
 

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lowres.data.audio import SAMPLE_RATE
 from lowres.engines.base import GATHER_WHOLE
 from lowres.models.encoders.base import EncoderFamily
-from lowres.models.encoders.tltr import attend
+from lowres.models.encoders.ltu_as import attend
 
 _BINS, _FRAMES, _PATCH, _WIDTH, _HEADS, _TOKENS = 128, 1024, 16, 768, 12, 32
 _WINDOW, _HOP, _FFT = 400, 160, 512

@@ -7,8 +7,7 @@ from lowres.config.stage import ModelSpec
 from lowres.models.chat import ChatSpec
 from lowres.models.chat_template import read_instruction_spec
 from lowres.models.encoders.cav_mae import CavMae
-from lowres.models.encoders.tltr import Tltr
-from lowres.models.encoders.whisper_layers import WhisperLayers
+from lowres.models.encoders.ltu_as import Tltr, WhisperLayers
 from lowres.models.families.base import Family
 from lowres.models.llm import LanguageModel
 from lowres.models.pretrained import source_of

@@ -133,14 +133,13 @@ class _Sizer:
                 writer.write_batch(batch)
         with cache_file(listing := table.with_suffix(".problems.jsonl")) as file:
             file.writelines(listed)
-        changes = {
-            "table": str(table),
-            "table_bytes": table.stat().st_size,
-            "rows": self._position - start,
-            "fingerprint": digest([source.fingerprint, said.hexdigest()])[:16],
-            "problems": problems.changed(listing=str(listing)),
-        }
-        return source.changed(**changes)
+        return source.changed(
+            table=str(table),
+            table_bytes=table.stat().st_size,
+            rows=self._position - start,
+            fingerprint=digest([source.fingerprint, said.hexdigest()])[:16],
+            problems=problems.changed(listing=str(listing)),
+        )
 
     def _sized(self, rows: Iterable[Example], problems: Problems, listed: list[bytes]) -> Iterator[dict[str, Any]]:
         for row in rows:
