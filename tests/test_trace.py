@@ -2,14 +2,17 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowres.config.gpus import find_gpu
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
+from lowres.device.allocations import Allocation
 from lowres.device.meters import CpuMeter
 from lowres.device.precision import autocast
 from lowres.engines.replicated.engine import share_gradient_buffer
-from lowres.plan.trace.fake_tensor import UntraceableError
+from lowres.plan.trace.fake_tensor import FakeTensor, Tracer, UntraceableError
 from lowres.plan.trace.meta_model import MetaModel
 from lowres.plan.trace_cache import TraceCache
 from lowres.tasks.audio_llm.task import AudioLlmTask
@@ -97,6 +100,80 @@ def test_folded_layers_give_the_peak_and_the_work_of_all(task_with, share, kind)
     )
     assert folded.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
     assert folded.frozen_flops + folded.differentiated_flops == whole.frozen_flops + whole.differentiated_flops > 0
+
+
+def layouts(results, inputs):
+    """Each result's shape, strides and dtype, and the input whose memory it shares."""
+
+    def memory(tensor):
+        return getattr(tensor, "block", None) or tensor.untyped_storage()
+
+    given = [memory(it) for it in tree_leaves(inputs) if isinstance(it, torch.Tensor)]
+    return [
+        (
+            it.shape,
+            [stride for stride, length in zip(it.stride(), it.shape, strict=True) if length > 1],
+            it.dtype,
+            any(memory(it) is other for other in given),
+        )
+        for it in tree_leaves(results)
+        if isinstance(it, torch.Tensor)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "changes"),
+    [("whisper", {"dtype": "bf16", "tuning": "full"}), ("wav2vec2", {"packing": True, "gradient_checkpointing": 1.0})],
+    ids=str,
+)
+def test_fake_tensors_give_what_torchs_own_give(task_with, monkeypatch, encoder, changes):
+    torchs, compared = FakeTensorMode(), []
+
+    def as_torchs(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+    class Comparing(Tracer):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            fakes = [it for it in tree_leaves((args, kwargs)) if type(it) is FakeTensor]
+            if not fakes:
+                return super().__torch_dispatch__(func, types, args, kwargs)
+            for tensor in fakes:  # weights have no allocation, which a view of one could be seen to share
+                tensor.block = tensor.block or Allocation(self.allocations, 0)
+            with torchs:
+                inputs = tree_map_only(torch.Tensor, as_torchs, (args, kwargs or {}))
+                expected = func(*inputs[0], **inputs[1])
+            if func is torch.ops.aten.native_layer_norm.default:  # the tracer has fp32 statistics, as CUDA does
+                with torchs:
+                    expected = expected[0], expected[1].float(), expected[2].float()
+            results = super().__torch_dispatch__(func, types, args, kwargs)
+            compared.append((func, layouts(results, (args, kwargs)), layouts(expected, inputs)))
+            return results
+
+    monkeypatch.setattr("lowres.plan.trace.meta_model.Tracer", Comparing)
+    TraceCache(task_with(encoder)).trace("training", Settings(device="cpu", **changes), None, SIZES, 2)
+    assert len({func for func, *_ in compared}) > 30
+    assert [(func, own, expected) for func, own, expected in compared if own != expected] == []
+
+
+def test_a_new_setting_is_part_of_the_cache_keys(task_with):
+    class WithDepth(Settings):
+        depth: int = 8
+
+    class Shallower(AudioLlmTask):
+        def build(self, settings, device):
+            built.append(settings)
+            model = super().build(settings, device)
+            del model.llm.model.layers[settings.depth :]
+            return model
+
+    built, stage = [], task_with()._stage
+    traces = TraceCache(Shallower(stage, stage.lora))
+    deep, shallow, same = (
+        traces.trace("training", WithDepth(device="cpu", **changes), None, SIZES, 2).peak_bytes
+        for changes in ({}, {"depth": 2}, {"optimizer": "sgd", "world_size": 4})
+    )
+    assert shallow < deep / 2
+    assert (same, len(built)) == (deep, 2)
 
 
 def test_grouped_heads_make_attention_quadratic_only_when_padded_on_old_cards(task_with):

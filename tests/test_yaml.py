@@ -219,3 +219,9 @@ def test_help_and_mistakes_do_not_wait_for_torch(write, arguments, code):
     assert done.returncode == code
     assert "pydantic" in imported
     assert not imported & {"torch", "transformers", "accelerate"}
+
+
+@pytest.mark.parametrize("change", [{"packnig": True}, {"optimizer": "lion"}, {"zero_stage": 4}], ids=str)
+def test_an_unknown_setting_is_an_error(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        load_profile("cpu").profile.choices()[0].changed(**change)
