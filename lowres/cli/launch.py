@@ -14,7 +14,7 @@ from lowres.config.sizes import memory_cap
 from lowres.errors import LowresError
 from lowres.files.locations import absolute, shown
 from lowres.launch.cluster import slurm
-from lowres.launch.cluster.multinode import follow, leading
+from lowres.launch.cluster.multinode import follow, lead_cluster
 from lowres.launch.cluster.placement import find_address
 from lowres.launch.configs import NodeAddress, prepare_launch, scratch_folder
 from lowres.launch.fetch import go_offline_if_fetched
@@ -22,7 +22,7 @@ from lowres.launch.machine.preflight import cache_shortfall, require_machine, re
 from lowres.launch.planning import PlannedStage, plan_stages
 from lowres.launch.stage_order import check_sequence
 from lowres.launch.supervision.watchdog import stall_seconds
-from lowres.launch.training import Training, make_way
+from lowres.launch.training import Training, prepare_run_folder
 from lowres.plan.explain import refusal
 from lowres.plan.plan import Plan
 from lowres.run.folder import RunFolder
@@ -54,39 +54,39 @@ def launch(
     if batch and (dry_run or node_rank is not None):
         raise LowresError("--dry-run and --node-rank do not go with Slurm's script", fix="--slurm alone trains nothing")
     if for_slurm and restart and not submit:
-        raise LowresError("a script with --restart would start over in every slot", fix="add --submit")
+        raise LowresError("a script with --restart would start over at each requeue", fix="add --submit")
     source = load_profile(profile, assignments or ())
     files = [load_stage(path, assignments or (), need_data=not no_data) for path in stages]
     check_sequence(files, source, dry_run=dry_run)
     address = find_address(source.profile.nodes, node_rank, main_node, required=not (dry_run or batch))
-    # Mistakes in the environment are reported now, not by each worker.
+    # Read these environment variables now, so that a mistake is reported once and not by each worker.
     memory_cap()
     stall_seconds()
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # while no step runs, there is nothing to save
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SIGUSR1 asks for a checkpoint, and there is none to save yet
     go_offline_if_fetched([file.stage for file in files], note)
     if dry_run:
         planned = plan_stages(files, source, rehearse=cpu, dry_run=True, no_data=no_data, restart=restart)
         show_plans(planned, dump, address, as_json=as_json)
-        if misfit := next((stage for stage in planned if stage.plan.fits is False), None):
-            raise refusal(misfit.plan, shown(misfit.file.path))
+        if too_large := next((stage for stage in planned if stage.plan.fits is False), None):
+            raise refusal(too_large.plan, shown(too_large.file.path))
     elif batch:
         flags = [f"--profile={profile}", *(f"--set={text}" for text in assignments or ()), *["--cpu"] * cpu]
         flags += [f"--main-node={main_node}"] if main_node else []
-        asked_for = source.profile.changed(device="cpu") if cpu else source.profile
-        script = slurm.sbatch_script(asked_for, f"lowres-{stages[0].stem}", [*flags, "--", *map(str, stages)])
-        for stage in _planned(files, source, cpu, restart):
+        requested = source.profile.changed(device="cpu") if cpu else source.profile
+        script = slurm.sbatch_script(requested, f"lowres-{stages[0].stem}", [*flags, "--", *map(str, stages)])
+        for stage in _plan_or_refuse(files, source, cpu, restart):
             stage.announce(say, note)
-        print(_submitted(script, files, restart) if submit else script.removesuffix("\n"))
+        print(_submit(script, files, restart) if submit else script.removesuffix("\n"))
     elif address.rank:
         _follow(files, source, address, cpu)
     else:
-        with leading(address, source.profile.nodes) as cluster:
+        with lead_cluster(address, source.profile.nodes) as cluster:
             source = source if cpu else require_machine(source, note)
-            for stage in _planned(files, source, cpu, restart):
+            for stage in _plan_or_refuse(files, source, cpu, restart):
                 Training(source, cluster, cpu, say, note).train_if_unfinished(stage, restart=restart)
 
 
-def _planned(files: list[StageFile], source: ProfileFile, rehearse: bool, restart: bool) -> list[PlannedStage]:
+def _plan_or_refuse(files: list[StageFile], source: ProfileFile, rehearse: bool, restart: bool) -> list[PlannedStage]:
     planned = plan_stages(files, source, rehearse=rehearse, dry_run=False, restart=restart)
     for stage in planned:
         if stage.plan.fits is False and (restart or not stage.plan.run.finished):
@@ -99,10 +99,10 @@ def _runs(files: list[StageFile]) -> list[RunFolder]:
     return [RunFolder(Path(file.stage.output_dir)) for file in files]
 
 
-def _submitted(script: str, files: list[StageFile], restart: bool) -> str:
+def _submit(script: str, files: list[StageFile], restart: bool) -> str:
     for run in _runs(files) if restart else ():
         with locked(run, "launcher"):
-            make_way(run, note, restart=True)
+            prepare_run_folder(run, note, restart=True)
     return slurm.submit(script)
 
 
@@ -137,7 +137,7 @@ def show_plans(planned: list[PlannedStage], dump: Path | None, address: NodeAddr
 
 def _dump_folder(stage: PlannedStage, planned: list[PlannedStage], dump: Path | None) -> Path:
     if dump is None:
-        # The printed command needs its files somewhere, and a dry run leaves `output_dir` alone.
+        # The printed command needs its config files, and a dry run must not write to `output_dir`.
         return scratch_folder(stage.plan.model_dump_json())
     if len(planned) == 1:
         return absolute(dump)

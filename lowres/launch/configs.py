@@ -27,7 +27,7 @@ DEFAULT_PORT = 29600
 
 class NodeAddress(NamedTuple):
     rank: int = 0
-    host: str = "localhost"  # of node 0
+    host: str = "localhost"  # node 0's host
     port: int = DEFAULT_PORT
 
     @property
@@ -37,6 +37,8 @@ class NodeAddress(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
+    """The config files in `folder`, and the environment and command that start one node's workers."""
+
     folder: Path
     files: dict[str, str]
     environment: dict[str, str]
@@ -61,12 +63,12 @@ class Launch:
 
 
 def scratch_folder(content: str) -> Path:
-    """For configs that belong in no run folder."""
+    """Return a cache folder, named by a hash of `content`, for configs that belong to no run folder."""
     return locations.cache() / "plans" / hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
 def prepare_launch(plan: Plan, folder: Path, address: NodeAddress | None = None) -> Launch:
-    """Only paths depend on `folder`, so a dump and a run folder hold the same configs."""
+    """Build a plan's launch. Only paths depend on `folder`, so `--dump` and a run folder get the same configs."""
     engine, counts = engine_spec(plan), plan.parameters
     engine_files = engine.config_files(counts.trainable, counts.total - counts.cached, plan.stage.max_grad_norm)
     program = ["-m", "lowres.train.worker", str(folder / PLAN_FILE)]
@@ -81,7 +83,7 @@ def prepare_program(
     files = {ACCELERATE_FILE: _as_yaml(_accelerate_config(engine, folder))} | engine_files
     command = [*_accelerate_launch(), "--config_file", str(folder / ACCELERATE_FILE), "--quiet"]
     if engine.settings.nodes > 1:
-        # Not in the config file, which all nodes share.
+        # These are flags, because all nodes share one config file.
         command += [
             f"--machine_rank={address.rank}",
             f"--main_process_ip={address.host}",
@@ -97,7 +99,7 @@ def _accelerate_config(engine: EngineSpec, folder: Path) -> dict[str, Any]:
         "num_machines": settings.nodes,
         "num_processes": settings.world_size,
         "use_cpu": settings.device == "cpu" and not engine.has_process_group,
-        # Port 0 means any free one.
+        # Port 0 means any free port.
         **({"rdzv_backend": "static", "same_network": True} if settings.nodes > 1 else {"main_process_port": 0}),
         **engine.accelerate_config(folder),
     }
@@ -124,7 +126,7 @@ def _usable_cores() -> int:
 
 
 def _accelerate_launch() -> list[str]:
-    """The accelerate of this Python, whatever is on the PATH."""
+    """Return the `accelerate launch` command of this Python environment, ignoring the PATH."""
     script = Path(sysconfig.get_path("scripts")) / "accelerate"
     return [str(script), "launch"] if script.exists() else [sys.executable, "-m", "accelerate.commands.launch"]
 

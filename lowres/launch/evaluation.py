@@ -16,7 +16,7 @@ from lowres.plan.explain import refusal
 from lowres.plan.plan import Plan
 from lowres.run.folder import PLAN_FILE, DamagedError, ModelRecord, RunFolder, read_stored
 
-# As many as any profile puts in a micro-batch, on many ranks.
+# Enough rows for any profile's largest micro-batch on many ranks.
 _ROWS_IN_A_STEP = 1024
 
 
@@ -28,7 +28,7 @@ def plan_evaluation(
     scratch: Path,
     note: Callable[[str], None],
 ) -> Plan:
-    """Memory is planned as for training the projector on those rows, which takes no less."""
+    """Plan the evaluation of a run. Memory is planned as for training the projector, which needs at least as much."""
     file = _stage(run, record, assignments, scratch)
     go_offline_if_fetched([file.stage], note)
     source = require_machine(_profile(profile, record, assignments, note), note)
@@ -46,21 +46,22 @@ def plan_evaluation(
 
 
 def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scratch: Path) -> StageFile:
+    """Build a stage that starts from the run, and has the evaluation data as its training data."""
     data: dict[str, Any] = {
         "prompt": record.prompt,
         "max_tokens": record.max_tokens,
         "max_seconds": record.learnt["data.max_seconds"],
     }
-    what: dict[str, Any] = {"model": record.model.model_dump(), "train": "projector"}
+    model_keys: dict[str, Any] = {"model": record.model.model_dump(), "train": "projector"}
     if stored := next((path for folder in (run.path, run.final) if (path := folder / PLAN_FILE).exists()), None):
         stage = read_stored(Plan, stored).stage
         data = stage.data.model_dump()
-        what = stage.model_dump(include={"task", "task_args"}) if record.task else what
+        model_keys = stage.model_dump(include={"task", "task_args"}) if record.task else model_keys
     elif record.task:
         raise DamagedError(run.path / PLAN_FILE, "it says where the task is")
-    values = what | {
+    values = model_keys | {
         "init_from": str(run.path),
-        "data": data | {"train": str(run.path)},  # any path that exists, until the evaluation's is known
+        "data": data | {"train": str(run.path)},  # a placeholder; `data.eval` replaces it below
         "batch_size": _ROWS_IN_A_STEP,
         "max_steps": 1,
         "seed": record.learnt.get("seed", 0),
@@ -76,13 +77,10 @@ def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scra
 def _profile(
     name: str | None, record: ModelRecord, assignments: Sequence[str], note: Callable[[str], None]
 ) -> ProfileFile:
-    # The trained tensors were fitted to the LLM as it was quantized.
-    assignments = [
-        "profile.nodes=1",
-        "profile.tuning=lora",
-        f"profile.quantization={record.quantization}",
-        *assignments,
-    ]
+    """Load the named profile, or one that matches this machine."""
+    # The weights were trained with the LLM quantized in this way, so evaluation does the same.
+    defaults = ["profile.nodes=1", "profile.tuning=lora", f"profile.quantization={record.quantization}"]
+    assignments = [*defaults, *assignments]
     if name:
         return load_profile(name, assignments)
     from lowres.launch.machine.detection import detect_profile
@@ -90,11 +88,11 @@ def _profile(
     found = detect_profile(note)
     if found.device == "cpu":
         return load_profile("cpu", assignments)
-    own = found.model_dump(include={"devices", "gpu"}) | {
+    detected = found.model_dump(include={"devices", "gpu"}) | {
         "memory": f"{found.memory_bytes // 2**20}MiB",
         "dtype": found.choices()[0].dtype,
     }
     return load_profile(
         "4x24g" if found.devices > 1 else "1x24g",
-        [*(f"profile.{key}={value}" for key, value in own.items()), *assignments],
+        [*(f"profile.{key}={value}" for key, value in detected.items()), *assignments],
     )

@@ -1,4 +1,4 @@
-"""Download all that stages need, so that their launch can do without a network."""
+"""Download everything that stages need, so that they can launch offline."""
 
 import json
 import os
@@ -23,15 +23,15 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
     stage = file.stage
     with file.document.locating_errors(), locating_task_errors(stage):
         for key, name in stage.model.sources.items():
-            if name in _needs(stage):
+            if name in _downloads(stage):
                 say(f"fetching {name}")
                 record_fetch(name, source_of(stage.model, key).download())
         task = open_task(stage)
         if stage.task:
-            # Only its own code knows what it downloads.
+            # Only the task's own code knows what it downloads, so its model is built once.
             say(f"building the model of {stage.task}")
             task.build(Settings(device="cpu"), torch.device("cpu"))
-            record_fetch(_needs(stage)[0], [])
+            record_fetch(_downloads(stage)[0], [])
         for split in ("train", "eval"):
             if getattr(stage.data, split):
                 if error := (data := task.read(split)).refusal():
@@ -40,14 +40,17 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
 
 
 def go_offline_if_fetched(stages: Sequence[Stage], note: Callable[[str], None]) -> None:
-    """Call it before transformers is imported. With no network, each of its look-ups would wait for a time-out."""
-    needs = [need for stage in stages for need in _needs(stage)]
-    if needs and OFFLINE_VARIABLE not in os.environ and all(map(is_fetched, needs)):
+    """Put the Hub client offline if everything is fetched. Otherwise, with no network, each request would time out.
+
+    Call this before transformers is imported.
+    """
+    downloads = [name for stage in stages for name in _downloads(stage)]
+    if downloads and OFFLINE_VARIABLE not in os.environ and all(map(is_fetched, downloads)):
         os.environ[OFFLINE_VARIABLE] = "1"
         note(f"using what `lowres fetch` downloaded, with no network; {OFFLINE_VARIABLE}=0 would ask the Hub again")
 
 
-def _needs(stage: Stage) -> list[str]:
+def _downloads(stage: Stage) -> list[str]:
     if stage.task:
         return [json.dumps([stage.task, stage.task_args], sort_keys=True)]
     return [name for name in stage.model.sources.values() if not Path(name).is_absolute()]

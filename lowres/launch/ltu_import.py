@@ -1,4 +1,4 @@
-"""`init_from` may name the weights of LTU's authors. They are made into a run folder in the cache."""
+"""Convert an original LTU or LTU-AS checkpoint, named by `init_from`, into a run folder in the cache."""
 
 import hashlib
 from dataclasses import replace
@@ -14,17 +14,17 @@ from lowres.run.folder import ModelRecord, RunFolder, TrainedEncoder
 from lowres.run.lock import locked
 
 _NOTE_FILE = "note.txt"
-_SECONDS_FOR_ANOTHER_IMPORT = 600
+_LOCK_TIMEOUT_SECONDS = 600
 
 
-def is_foreign(path: Path) -> bool:
+def is_external_checkpoint(path: Path) -> bool:
     return path.is_file() or (path / "config.json").is_file()
 
 
 def with_checkpoint_imported(file: StageFile) -> tuple[StageFile, list[str]]:
-    """With a note that accounts for its keys."""
+    """Import an external `init_from`. Return the stage that starts from the import, and a note on the keys used."""
     stage = file.stage
-    if not stage.init_from or not is_foreign(path := Path(stage.init_from)):
+    if not stage.init_from or not is_external_checkpoint(path := Path(stage.init_from)):
         return file, []
     if not stage.model.architecture:
         raise LowresError(
@@ -35,7 +35,7 @@ def with_checkpoint_imported(file: StageFile) -> tuple[StageFile, list[str]]:
     files = stamps(sorted(path.iterdir()) if path.is_dir() else [path])
     key = digest([stage.model.model_dump(), stage.lora.model_dump(include={"alpha", "dropout"}), *files])
     run = RunFolder(locations.cache() / "imported" / key)
-    with locked(run, "launcher", _SECONDS_FOR_ANOTHER_IMPORT):
+    with locked(run, "launcher", _LOCK_TIMEOUT_SECONDS):
         if not run.finished:
             _import(stage, path, run)
     note = (run.final / _NOTE_FILE).read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""A dry run's plans, kept so that repeating it does not have to import torch. A launch always plans afresh."""
+"""Cache the plans of dry runs, so that a repeated one need not import torch. A real launch always plans again."""
 
 import json
 from contextlib import suppress
@@ -55,6 +55,6 @@ class CachedPlan:
             file.write(json.dumps({"plan": plan.model_dump(), "shapes": outcome.shapes}).encode())
 
     def _path(self) -> Path:
-        # Not fixed beforehand: planning may have downloaded the models' files.
+        # The path is computed each time, because planning may have downloaded the models' files.
         files = (file for name in self._models for file in model_files(name))
         return locations.cache() / "dry-runs" / f"{digest([self._inputs, *stamps(files)])}.json"

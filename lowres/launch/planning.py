@@ -1,4 +1,4 @@
-"""Plan all the stages of a launch, so that a mistake in the last is found before the first trains."""
+"""Plan all stages of a launch first, so that a mistake in the last is found before any training."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class PlannedStage:
     file: StageFile
     plan: Plan
-    notes: list[str]  # the plan's, and those about what is on disk now
+    notes: list[str]  # the plan's notes, and notes about the run folder's current state
 
     @property
     def summary(self) -> str:
@@ -56,7 +56,7 @@ def plan_stages(
         with given.document.locating_errors(), locating_task_errors(given.stage):
             file, imported = with_checkpoint_imported(given)
             parent = _parent(file, outcomes)
-            reusable = dry_run and not file.stage.task  # whose code may have changed
+            reusable = dry_run and not file.stage.task  # a user's task may have changed its code
             cache = CachedPlan(file.stage, source, parent, rehearse=rehearse, no_data=no_data) if reusable else None
             cached = cache.read() if cache else None
             planner = partial(make_planner, file.stage, source.profile.tuning, parent, no_data=no_data)
@@ -67,12 +67,12 @@ def plan_stages(
                 _require_launchable(plan, restart)
             kept = plan.run.finished and not restart and not _changes(plan)
             outcomes[plan.run.path] = StageOutput.of(plan.run) if kept else outcome
-            planned.append(PlannedStage(file, plan, [*imported, *plan.notes, *_state_on_disk(plan, parent, restart)]))
+            planned.append(PlannedStage(file, plan, [*imported, *plan.notes, *_notes_on_state(plan, parent, restart)]))
     return planned
 
 
 def without_cache(stage: PlannedStage, source: ProfileFile, reason: str, *, rehearse: bool) -> PlannedStage:
-    """Plan again, with the encoder on the device. Its `init_from` has finished by now."""
+    """Plan a stage again without the encoder cache. Its `init_from` stage must have finished."""
     uncached = replace(source, profile=source.profile.changed(encoder_cache=False))
     (planned,) = plan_stages([stage.file], uncached, rehearse=rehearse, dry_run=False)
     return replace(planned, notes=[reason, *planned.notes])
@@ -88,7 +88,7 @@ def plan_on_profiles(file: StageFile, sources: Sequence[ProfileFile], *, no_data
 
 
 def make_planner(stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool) -> "Planner":
-    # These take seconds to import, which a repeated dry run is spared.
+    # These take seconds to import, and a repeated dry run does not need them.
     with heavy_imports():
         from lowres.models.pretrained import silence_transformers
         from lowres.plan.planner import Planner
@@ -107,7 +107,7 @@ def _parent(file: StageFile, outcomes: dict[Path, StageOutput]) -> StageOutput |
 
 
 def _changes(plan: Plan) -> list[str]:
-    """From the run in its folder, if that has saved anything."""
+    """List how the stage differs from the run in its output folder, if that run has saved anything."""
     if plan.run.finished:
         return differences(plan.run.read_record().learnt, plan.record.learnt)
     state = latest_state(plan.run)
@@ -129,7 +129,7 @@ def _require_launchable(plan: Plan, restart: bool) -> None:
         )
 
 
-def _state_on_disk(plan: Plan, parent: StageOutput | None, restart: bool) -> Iterator[str]:
+def _notes_on_state(plan: Plan, parent: StageOutput | None, restart: bool) -> Iterator[str]:
     if plan.train_data is None:
         yield "the command needs a plan made with the data, so leave out --no-data before you paste it"
     if plan.parent and parent is None:

@@ -1,4 +1,4 @@
-"""The launch of a user's own script, of whose model and data nothing is known."""
+"""Prepare the launch of a user's own script, whose model and data are unknown."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from lowres.launch.trainer_arguments import SETTINGS_VARIABLE
 
 
 def script_settings(profile: Profile, *, rehearse: bool) -> Settings:
-    """With no plan to choose by: the first of each list, and the leanest meaning of `auto`."""
+    """Choose settings without a plan: the first value of each list, and for `auto` the one with the least memory."""
     settings = profile.choices()[0].changed(
         gradient_checkpointing=float(max(profile.gradient_checkpointing)),
         micro_batch_size=profile.micro_batch_size[0] if profile.micro_batch_size else 1,
@@ -24,9 +24,9 @@ def script_settings(profile: Profile, *, rehearse: bool) -> Settings:
 
 
 def notes_on_script(profile: Profile) -> Iterator[str]:
-    open_keys = [key for key in ("zero_stage", "offload", "gradient_checkpointing") if len(getattr(profile, key)) > 1]
-    if open_keys := open_keys + ["micro_batch_size"] * (len(profile.micro_batch_size or ()) != 1):
-        yield f"a script's memory is not planned, so choose these with `--set profile.KEY=...`: {', '.join(open_keys)}"
+    undecided = [key for key in ("zero_stage", "offload", "gradient_checkpointing") if len(getattr(profile, key)) > 1]
+    if undecided := undecided + ["micro_batch_size"] * (len(profile.micro_batch_size or ()) != 1):
+        yield f"a script's memory is not planned, so choose these with `--set profile.KEY=...`: {', '.join(undecided)}"
     if "none" not in profile.quantization:
         yield "the script loads its own model, so the profile's `quantization` does not reach it"
     if profile.compile:
@@ -34,8 +34,8 @@ def notes_on_script(profile: Profile) -> Iterator[str]:
 
 
 def prepare_script(settings: Settings, script: Path, arguments: Sequence[str], address: NodeAddress) -> Launch:
-    told, engine = settings.model_dump_json(), engine_spec(settings)
-    folder = scratch_folder(told)
-    starter = ["-m", "lowres.train.cpu_script"] if settings.device == "cpu" and engine.has_process_group else []
-    launch = prepare_program(engine, folder, engine.script_config_files(), [*starter, str(script), *arguments], address)
-    return replace(launch, environment=launch.environment | {SETTINGS_VARIABLE: told})
+    settings_json, engine = settings.model_dump_json(), engine_spec(settings)
+    folder = scratch_folder(settings_json)
+    wrapper = ["-m", "lowres.train.cpu_script"] if settings.device == "cpu" and engine.has_process_group else []
+    launch = prepare_program(engine, folder, engine.script_config_files(), [*wrapper, str(script), *arguments], address)
+    return replace(launch, environment=launch.environment | {SETTINGS_VARIABLE: settings_json})

@@ -1,4 +1,4 @@
-"""Checks on the stages of one launch that need nothing but their YAML."""
+"""Check a launch's stages before planning: their tuning, their output folders and their order."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from lowres.config.loading import ProfileFile, StageFile
 from lowres.errors import LowresError
 from lowres.files.locations import shown
-from lowres.launch.ltu_import import is_foreign
+from lowres.launch.ltu_import import is_external_checkpoint
 from lowres.run.folder import RunFolder
 
 
@@ -16,7 +16,7 @@ def check_sequence(files: Sequence[StageFile], source: ProfileFile, *, dry_run: 
         with file.document.locating_errors():
             _check_tuning(file, source)
             _check_output(outputs[position], outputs[:position])
-            if file.stage.init_from and not is_foreign(Path(file.stage.init_from)):
+            if file.stage.init_from and not is_external_checkpoint(Path(file.stage.init_from)):
                 parent = RunFolder.of_finished(Path(file.stage.init_from))
                 _check_parent(parent, outputs[:position], outputs[position:], dry_run)
 

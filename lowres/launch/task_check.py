@@ -1,4 +1,4 @@
-"""Hold a user's task to its contract."""
+"""Check that a user's task follows the rules of `lowres.Task`."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,8 +12,8 @@ from lowres.tasks.user.loading import locating_task_errors
 if TYPE_CHECKING:
     from lowres.tasks.user.contract import Violation
 
-# A larger model would hold a launch up for minutes.
-_MOST_PARAMETERS = 200_000_000
+# Checking a larger model would delay a launch by minutes.
+_MAX_PARAMETERS = 200_000_000
 
 
 def checked_rules(file: StageFile) -> Iterator[tuple[str, "Violation | None"]]:
@@ -26,11 +26,11 @@ def checked_rules(file: StageFile) -> Iterator[tuple[str, "Violation | None"]]:
 
 
 def warnings_on_task(file: StageFile, plan: Plan) -> Iterator[str]:
-    """Before a launch, which goes on: a breach may be meant, and a task may need a GPU."""
+    """Yield a warning for each broken rule. They are not errors: it may be intended, or the task may need a GPU."""
     if not file.stage.task:
         return
-    if plan.parameters.total > _MOST_PARAMETERS:
-        yield "the task's model is large, so its contract is left to `lowres task check`"
+    if plan.parameters.total > _MAX_PARAMETERS:
+        yield "the task's model is large, so it is not checked now; run `lowres task check` to check it"
         return
     try:
         for _, violation in checked_rules(file):

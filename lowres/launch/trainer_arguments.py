@@ -1,4 +1,4 @@
-"""What `lowres run` tells a user's script, and the Trainer arguments that follow from it."""
+"""Turn the settings that `lowres run` passes to a user's script into arguments for transformers' Trainer."""
 
 import os
 import warnings
@@ -28,18 +28,18 @@ def trainer_keywords(batch_size: int | None, given: dict[str, Any]) -> dict[str,
         if given.get(name, value) != value:
             warnings.warn(f"the script's {name}={given[name]!r} is used, not the profile's {value!r}", stacklevel=3)
     if batch_size is not None:
-        keywords |= _split(batch_size, settings, given)
+        keywords |= _split_batch(batch_size, settings, given)
     defaults = {"per_device_eval_batch_size": settings.micro_batch_size}
     return defaults | keywords | given
 
 
-def _split(batch_size: int, settings: Settings, given: dict[str, Any]) -> dict[str, int]:
+def _split_batch(batch_size: int, settings: Settings, given: dict[str, Any]) -> dict[str, int]:
     for name in ("per_device_train_batch_size", "gradient_accumulation_steps"):
         if name in given:
             raise LowresError(f"`batch_size` decides `{name}`", fix="pass only one of them")
-    share, rest = divmod(batch_size, settings.world_size)
-    if rest or share < 1:
+    per_rank, rest = divmod(batch_size, settings.world_size)
+    if rest or per_rank < 1:
         problem = f"Trainer cannot share a `batch_size` of {batch_size} among {settings.world_size} processes"
         raise LowresError(problem, fix=f"use a multiple of {settings.world_size}")
-    micro = next(size for size in range(settings.micro_batch_size, 0, -1) if share % size == 0)
-    return {"per_device_train_batch_size": micro, "gradient_accumulation_steps": share // micro}
+    micro = next(size for size in range(settings.micro_batch_size, 0, -1) if per_rank % size == 0)
+    return {"per_device_train_batch_size": micro, "gradient_accumulation_steps": per_rank // micro}

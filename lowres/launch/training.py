@@ -1,4 +1,4 @@
-"""Train planned stages in turn."""
+"""Train one planned stage: lock its run folder, check the machine, and supervise the workers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from lowres.plan.explain import refusal
 from lowres.run.folder import RunFolder
 from lowres.run.lock import locked
 
-# For the workers of a launcher that has just been killed to end.
-_SECONDS_FOR_ORPHANS = 5
+# How long to wait for the workers of a killed launcher to exit.
+_ORPHAN_TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class Training:
 
     def train_if_unfinished(self, stage: PlannedStage, *, restart: bool) -> None:
         run = stage.plan.run
-        # A finished run may lie where it cannot be locked.
+        # A finished run is not locked, since its folder may be read-only.
         if restart or not run.finished:
             with locked(run, "launcher"):
-                make_way(run, self.note, restart=restart)
+                prepare_run_folder(run, self.note, restart=restart)
                 if not run.finished:
                     return self._train_with_or_without_cache(stage)
         return self.say(f"{shown(stage.file.path)} has finished already, in {shown(run.path)}: skipped")
 
     def _train_with_or_without_cache(self, stage: PlannedStage) -> None:
-        # Only now, since earlier stages take room too.
+        # Disk space is checked only now, because earlier stages use some too.
         if not (shortfall := cache_shortfall(stage.plan)):
             try:
                 return self._train(stage)
@@ -61,8 +61,8 @@ class Training:
         self.say(f"{name} finished: {shown(plan.run.weights)}")
 
 
-def make_way(run: RunFolder, note: Callable[[str], None], *, restart: bool) -> None:
-    """Call it with the launcher's lock held."""
-    with locked(run, "workers", _SECONDS_FOR_ORPHANS):
+def prepare_run_folder(run: RunFolder, note: Callable[[str], None], *, restart: bool) -> None:
+    """Wait for old workers to exit, and with `restart` move the earlier run aside. Needs the launcher lock."""
+    with locked(run, "workers", _ORPHAN_TIMEOUT_SECONDS):
         if restart and (old := run.set_aside()):
             note(f"the earlier run is now in {shown(old)}")

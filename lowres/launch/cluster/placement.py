@@ -1,4 +1,4 @@
-"""This launcher's place among several nodes, from flags or from Slurm."""
+"""Find this node's rank and node 0's address, from flags or from Slurm."""
 
 import os
 import re
@@ -19,29 +19,29 @@ def find_address(nodes: int, rank: int | None, main_node: str | None, *, require
         rank = int(os.environ["SLURM_NODEID"])
     if required and (rank is None or not (main_node or in_slurm)):
         raise LowresError(
-            f"the profile has {nodes} nodes, and this launcher does not know its place among them",
+            f"the profile has {nodes} nodes, and this launcher does not know its node rank or node 0's address",
             fix=f"add `--node-rank N --main-node HOST` on each, or use `srun --nodes={nodes} --ntasks-per-node=1`; "
             "`--set profile.nodes=1` trains here alone",
         )
     if not 0 <= (rank := rank or 0) < nodes:
         raise LowresError(f"--node-rank cannot be {rank}", fix=f"number the nodes from 0 to {nodes - 1}")
     if main_node:
-        return NodeAddress(rank, *_parsed(main_node))
-    return NodeAddress(rank, *_first_of_job()) if in_slurm else NodeAddress(rank)
+        return NodeAddress(rank, *_parse_address(main_node))
+    return NodeAddress(rank, *_slurm_main_node()) if in_slurm else NodeAddress(rank)
 
 
-def _parsed(address: str) -> tuple[str, int]:
+def _parse_address(address: str) -> tuple[str, int]:
     match = re.fullmatch(r"(\w[\w.-]*)(?::(\d{1,5}))?", address)
     if not match or not 0 < (port := int(match[2] or DEFAULT_PORT)) < 2**16:
         raise LowresError(f"--main-node cannot be `{address}`", fix="write it like `gpu01` or `10.0.0.1:29600`")
     return match[1], port
 
 
-def _first_of_job() -> tuple[str, int]:
+def _slurm_main_node() -> tuple[str, int]:
     name = _from_scontrol("hostnames", os.environ["SLURM_JOB_NODELIST"], r"(\S+)")
-    # A node's name in Slurm need not be one that resolves.
+    # DNS may not resolve a node's Slurm name.
     host = _from_scontrol("node", name, r"NodeAddr=(\S+)")
-    # Two jobs may share a node. These ports are below those that the kernel hands out.
+    # Two jobs may share a node, so the port depends on the job. It is below the kernel's ephemeral ports.
     return host, 20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 9_000
 
 

@@ -1,4 +1,4 @@
-"""What about this machine could end a run, each thing with its fix. For `lowres doctor`, and before a launch."""
+"""Checks for problems of this machine that could stop a run. `lowres doctor` and a launch both run them."""
 
 import os
 import re
@@ -20,8 +20,8 @@ from lowres.errors import counted
 from lowres.files.locations import nearest_existing, shown
 
 SHARED_MEMORY = Path("/dev/shm")
-_OTHER_WAYS = "choose another profile, or pass --cpu to rehearse this one on the CPU; --dry-run needs no GPU"
-# One model of card reports slightly different totals under different drivers.
+_ALTERNATIVES = "choose another profile, or pass --cpu to rehearse this one on the CPU; --dry-run needs no GPU"
+# The same GPU model reports slightly different total memory under different drivers.
 _MEMORY_TOLERANCE = 0.97
 _SHARED_MEMORY_NEEDED = GIB
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -33,7 +33,7 @@ class CheckResult:
     level: Literal["ok", "warning", "error"]
     text: str
     fix: str = ""
-    # How a launch mends it by itself:
+    # What a launch changes to work around a warning:
     environment: dict[str, str] = field(default_factory=dict)
     memory_bytes: int | None = None
 
@@ -49,7 +49,7 @@ def check_gpus(profile: Profile) -> Iterator[CheckResult]:
         yield CheckResult("GPUs", "error", *mismatch)
         return
     if len(gpus) < profile.devices:
-        yield CheckResult("GPUs", "error", count, _OTHER_WAYS)
+        yield CheckResult("GPUs", "error", count, _ALTERNATIVES)
         return
     yield CheckResult("GPUs", "ok", count)
     used = gpus[: profile.devices]
@@ -68,25 +68,22 @@ def _check_gpu(topic: str, gpu: Gpu, profile: Profile, builds: list[str]) -> Che
         return CheckResult(topic, "error", text, f"install the {wheel} build of torch, as pytorch.org describes")
     if gpu.memory_bytes < profile.memory_bytes * _MEMORY_TOLERANCE:
         text = f"the profile needs {needed} a GPU, {found} {format_bytes(gpu.memory_bytes)}"
-        return CheckResult(
-            topic, "error", text, f"pass `--set profile.memory={gpu.memory_bytes // 2**20}MiB`, {_OTHER_WAYS}"
-        )
+        fix = f"pass `--set profile.memory={gpu.memory_bytes // 2**20}MiB`, {_ALTERNATIVES}"
+        return CheckResult(topic, "error", text, fix)
     if any(choice.dtype == "bf16" for choice in profile.choices()) and not gpu.has_bf16:
         text = f"the profile needs compute capability {BF16_CAPABILITY} for bf16, {found} {gpu.compute_capability}"
-        return CheckResult(topic, "error", text, f"pass `--set profile.dtype=fp16`, {_OTHER_WAYS}")
+        return CheckResult(topic, "error", text, f"pass `--set profile.dtype=fp16`, {_ALTERNATIVES}")
     if gpu.free_bytes is not None and gpu.free_bytes < profile.memory_bytes * _MEMORY_TOLERANCE:
-        text = (
-            f"the profile counts on {needed}, {found} {format_bytes(gpu.free_bytes)} free, so a launch plans for that"
-        )
+        free = format_bytes(gpu.free_bytes)
+        text = f"the profile expects {needed}, {found} {free} free, so a launch plans for that"
         fix = "end the other programs that nvidia-smi lists, or pick other cards with CUDA_VISIBLE_DEVICES"
         return CheckResult(topic, "warning", text, fix, memory_bytes=gpu.free_bytes)
-    return CheckResult(
-        topic, "ok", f"{gpu.name}, {format_bytes(gpu.memory_bytes)}, capability {gpu.compute_capability}"
-    )
+    text = f"{gpu.name}, {format_bytes(gpu.memory_bytes)}, capability {gpu.compute_capability}"
+    return CheckResult(topic, "ok", text)
 
 
 def _runs_on(build: str, gpu: Gpu) -> bool:
-    """Machine code runs on later cards of its generation, and PTX on all later cards."""
+    """Whether torch's `build` runs on the GPU: machine code runs on later GPUs of its generation, PTX on any later."""
     capability = int(re.sub(r"\D", "", build)) / 10
     same_generation = int(capability) == int(gpu.compute_capability)
     return capability <= gpu.compute_capability + 1e-6 and (same_generation or build.startswith("compute"))
@@ -111,7 +108,7 @@ def _check_shared_memory() -> CheckResult:
 
 
 def check_host_memory(needed: int) -> CheckResult:
-    """Never an error: the estimate is rough, and swap may cover it."""
+    """Check the host's available memory. Too little is only a warning: the estimate is rough, and swap may help."""
     limits = [psutil.virtual_memory().available]
     limits += [int(text) for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
     text = f"{format_bytes(min(limits))} is available, and the workers may need {format_bytes(needed)}"
@@ -122,7 +119,7 @@ def check_host_memory(needed: int) -> CheckResult:
 
 
 def check_disk(folder: Path, needed: int, wanted: int) -> CheckResult:
-    """`needed` bytes are for the final weights, and `wanted` for checkpoints too."""
+    """Check free disk space: `needed` bytes for the final weights, and `wanted` bytes with checkpoints too."""
     free = shutil.disk_usage(nearest_existing(folder)).free
     text, fix = f"{format_bytes(free)} free for {shown(folder)}", "make room there, or choose another `output_dir`"
     if free < needed:
@@ -133,7 +130,7 @@ def check_disk(folder: Path, needed: int, wanted: int) -> CheckResult:
 
 
 def check_compiler(device: Device) -> CheckResult:
-    """Triton builds its launchers with a C compiler, and torch's kernels for the CPU are C++."""
+    """Check for the compiler that `compile` needs: C for Triton's launchers on a GPU, C++ for kernels on the CPU."""
     variable, names = ("CC", ["gcc", "clang"]) if device == "cuda" else ("CXX", ["g++"])
     wanted = [os.environ[variable]] if os.environ.get(variable) else names
     without = "or pass `--set profile.compile=false`"

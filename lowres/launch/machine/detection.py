@@ -1,4 +1,4 @@
-"""A profile for this machine."""
+"""Make a profile from this machine's hardware."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ INT8_CAPABILITY = 7.5
 
 
 def detect_profile(note: Callable[[str], None]) -> Profile:
-    """Every rank gets the same plan, so unlike cards are all taken as the least of them."""
+    """Return this machine's profile. All ranks share a plan, so mixed GPUs get the lowest memory and capability."""
     gpus = cuda.visible_gpus()
     if mismatch := cuda.unusable_gpu():
         note(mismatch.warning)
@@ -21,14 +21,14 @@ def detect_profile(note: Callable[[str], None]) -> Profile:
     return load_profile("4x24g" if len(gpus) > 1 else "1x24g").profile.changed(
         description=f"{len(gpus)} x {' and '.join(dict.fromkeys(gpu.name for gpu in gpus))}",
         devices=len(gpus),
-        gpu=_nearest(oldest),
+        gpu=_closest_known_gpu(oldest),
         memory=f"{min(gpu.memory_bytes for gpu in gpus) // 2**20}MiB",
         dtype="bf16" if oldest.has_bf16 else "fp16",
         quantization=["none", "int8", "nf4"] if oldest.compute_capability >= INT8_CAPABILITY else ["none", "nf4"],
     )
 
 
-def _nearest(gpu: Gpu) -> str:
+def _closest_known_gpu(gpu: Gpu) -> str:
     def distance(gpu_id: str) -> tuple[bool, float, bool, int]:
         known = catalogue()[gpu_id]
         return (

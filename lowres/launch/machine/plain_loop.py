@@ -1,4 +1,4 @@
-"""The tiny stage as stock transformers and peft train it: on the CPU, in fp32, one unpadded row at a time."""
+"""The reference for `lowres doctor --train`: stock transformers and peft, on the CPU in fp32, one row at a time."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from lowres.data.audio import SAMPLE_RATE
 _SAMPLES_PER_FRAME = 320
 
 
-class Trained(NamedTuple):
+class Result(NamedTuple):
     weights: dict[str, Tensor]  # by their names in a run's weights file
     losses: list[float]
     grad_norms: list[float]
@@ -30,8 +30,8 @@ class _Row(NamedTuple):
     response: Tensor
 
 
-def train(stage: Stage, start: dict[str, Tensor]) -> Trained:
-    """With SGD, from these values of the tensors that learn."""
+def train(stage: Stage, start: dict[str, Tensor]) -> Result:
+    """Train the tiny stage with SGD and no padding. `start` has the initial values of the trainable tensors."""
     llm: Any = hf.AutoModelForCausalLM.from_pretrained(str(stage.model.llm), use_kernels=False)
     if any(".lora_" in name for name in start):
         lora = peft.LoraConfig(r=stage.lora.rank, lora_alpha=int(stage.lora.alpha), target_modules=stage.lora.targets)
@@ -40,21 +40,21 @@ def train(stage: Stage, start: dict[str, Tensor]) -> Trained:
     projector = nn.ModuleDict({"hidden": nn.Linear(inputs, width), "output": nn.Linear(width, width)})
     model = nn.ModuleDict({"llm": llm, "projector": projector})
     named = {name.replace(".default", ""): parameter for name, parameter in model.named_parameters()}
-    learning = {name: named[name] for name in start}
-    for name, parameter in learning.items():
+    trainable = {name: named[name] for name in start}
+    for name, parameter in trainable.items():
         parameter.data.copy_(start[name])
 
-    rows, optimizer = _read_rows(stage), torch.optim.SGD(learning.values(), lr=stage.learning_rate)
+    rows, optimizer = _read_rows(stage), torch.optim.SGD(trainable.values(), lr=stage.learning_rate)
     losses, norms = [], []
     for _ in range(stage.max_steps or 0):
         loss = torch.stack([_summed_loss(llm, projector, row) for row in rows]).sum()
         loss = loss / sum(len(row.response) for row in rows)
         loss.backward()
         losses.append(loss.item())
-        norms.append(nn.utils.clip_grad_norm_(learning.values(), math.inf).item())
+        norms.append(nn.utils.clip_grad_norm_(trainable.values(), math.inf).item())
         optimizer.step()
         optimizer.zero_grad()
-    return Trained({name: parameter.detach() for name, parameter in learning.items()}, losses, norms)
+    return Result({name: parameter.detach() for name, parameter in trainable.items()}, losses, norms)
 
 
 def _summed_loss(llm: Any, projector: nn.ModuleDict, row: _Row) -> Tensor:
@@ -77,10 +77,10 @@ def _read_rows(stage: Stage) -> list[_Row]:
         frames = encoder(mels.input_features).last_hidden_state[0, : math.ceil(len(wave) / _SAMPLES_PER_FRAME)]
         frames = nn.functional.pad(frames, (0, 0, 0, -len(frames) % stack)).unflatten(0, (-1, stack)).flatten(1)
         turn = {"role": "user", "content": "<audio>" + row["prompt"]}
-        asked = tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
+        prompt = tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
         before, after, response = (
             torch.tensor(tokenizer(text).input_ids)
-            for text in (*asked.split("<audio>"), row["response"] + tokenizer.eos_token)
+            for text in (*prompt.split("<audio>"), row["response"] + tokenizer.eos_token)
         )
         rows.append(_Row(before, frames, after, response))
     return rows

@@ -1,4 +1,4 @@
-"""Before a launch: refuse a machine that cannot run it, and mend what can be mended."""
+"""Check the machine before a launch: stop on an error, and work around each warning where possible."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -25,9 +25,9 @@ from lowres.run.checkpoints import KEPT
 
 
 def require_machine(source: ProfileFile, note: Callable[[str], None] = print) -> ProfileFile:
-    """The profile, for the memory that is really free."""
+    """Check the GPUs, and return the profile with its memory lowered to what is free."""
     results = list(check_gpus(source.profile))
-    _act_on(results, source.name, note)
+    _raise_or_warn(results, source.name, note)
     free = [result.memory_bytes for result in results if result.memory_bytes is not None]
     if not free:
         return source
@@ -36,10 +36,11 @@ def require_machine(source: ProfileFile, note: Callable[[str], None] = print) ->
 
 def require_machine_for_script(source: ProfileFile, settings: Settings, note: Callable[[str], None]) -> None:
     results = check_gpus(source.profile) if settings.device == "cuda" else ()
-    _act_on([*results, *map(check_library, libraries_for(settings))], source.name, note)
+    _raise_or_warn([*results, *map(check_library, libraries_for(settings))], source.name, note)
 
 
 def require_room(plan: Plan, note: Callable[[str], None]) -> None:
+    """Check the host memory, disk space, libraries and compiler that the plan needs."""
     weights = FP32 * plan.parameters.trainable
     checkpoint = weights * (1 + len(plan.optimizer_spec.moments))
     results = [
@@ -48,7 +49,7 @@ def require_room(plan: Plan, note: Callable[[str], None]) -> None:
         *map(check_library, [*libraries_for(plan), *plan.stage.trackers]),
         *([check_compiler(plan.device)] if plan.compile else []),
     ]
-    _act_on(results, plan.profile, note)
+    _raise_or_warn(results, plan.profile, note)
 
 
 def libraries_for(settings: Settings) -> list[str]:
@@ -58,7 +59,7 @@ def libraries_for(settings: Settings) -> list[str]:
     return [name for name in used if name and name != "torch"]
 
 
-def _act_on(results: Iterable[CheckResult], profile: str, note: Callable[[str], None]) -> None:
+def _raise_or_warn(results: Iterable[CheckResult], profile: str, note: Callable[[str], None]) -> None:
     for result in results:
         if result.level == "error":
             where = f"`{profile}`, {result.topic}"
@@ -69,11 +70,12 @@ def _act_on(results: Iterable[CheckResult], profile: str, note: Callable[[str], 
 
 
 def cache_shortfall(plan: Plan) -> str | None:
+    """Return a note for the user if the encoder cache does not fit on disk, and otherwise None."""
     folder = locations.encoder_cache()
     room = room_under(folder)
     if not plan.cache_bytes or plan.cache_bytes <= room:
         return None
-    # Only now is it worth finding out which clips are there already, which takes torch.
+    # Counting the clips that are already cached needs torch, so it is done only when space is short.
     from lowres.tasks.registry import open_task
 
     cache = open_task(plan.stage, plan.record.lora, plan.record.encoder).options.cache(plan)

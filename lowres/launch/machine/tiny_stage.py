@@ -1,4 +1,4 @@
-"""A stage of tiny random models and a few rows of noise. Nothing is downloaded."""
+"""The stage that `lowres doctor --train` trains: tiny random models and a few rows of noise, with no download."""
 
 import json
 from pathlib import Path
@@ -21,7 +21,7 @@ _TEMPLATE = (
 
 
 def save_stage(folder: Path, devices: int) -> Path:
-    """Every step takes all the rows, and they do not divide evenly among several devices."""
+    """Write the stage's files, and return its YAML. Each step takes all rows, which split unevenly among devices."""
     rows = 5 * devices + 1
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -53,13 +53,13 @@ def _save_encoder(folder: Path) -> None:
 
 
 def _save_llm(folder: Path) -> None:
-    """A Llama with grouped heads of a real model's width, so that it gets the same attention kernels."""
+    """Save a Llama with grouped-query attention and a real model's head size, so it uses the same attention kernels."""
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 3, "vocab_size": len(_WORDS)}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     llm = hf.LlamaForCausalLM(hf.LlamaConfig.from_dict(sizes | heads))
     for layer in llm.model.modules():
         if isinstance(layer, nn.Linear):
-            # A row holds only -s, 0 and s, which int8 and NF4 keep. So one plain loop serves every quantization.
+            # Each row has only -s, 0 and s, which int8 and NF4 store exactly, so one reference fits all of them.
             scales = torch.empty(layer.out_features, 1).uniform_(0.02, 0.05).bfloat16().float()
             layer.weight.data = scales * torch.randint_like(layer.weight, -1, 2)
     _save(llm, folder)
@@ -75,7 +75,7 @@ def _save(model: hf.PreTrainedModel, folder: Path) -> None:
 
 
 def _save_rows(manifest: Path, count: int) -> None:
-    """Of varied length. Some share a clip, so that they begin alike."""
+    """Write rows of varied length. Some use the same clip, so that they have a shared prefix."""
     random, clips = np.random.default_rng(0), count - count // 3
     for number in range(clips):
         noise = random.normal(0, random.uniform(0.01, 0.2), round(random.uniform(0.2, 1) * SAMPLE_RATE))

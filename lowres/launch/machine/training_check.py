@@ -1,4 +1,4 @@
-"""Train the tiny stage in each way that a profile allows, and say how far each is from the plain loop."""
+"""`lowres doctor --train`: train the tiny stage with a profile's settings, and compare it with the plain loop."""
 
 import os
 import tempfile
@@ -18,7 +18,7 @@ from lowres.errors import ExitCode, LowresError
 from lowres.launch.configs import prepare_launch
 from lowres.launch.machine import plain_loop, tiny_stage
 from lowres.launch.machine.checks import CheckResult
-from lowres.launch.machine.plain_loop import Trained
+from lowres.launch.machine.plain_loop import Result
 from lowres.launch.machine.preflight import libraries_for, require_machine
 from lowres.launch.planning import plan_stages
 from lowres.launch.supervision.watchdog import error_line, run_workers, stall_seconds
@@ -30,35 +30,36 @@ from lowres.run.folder import ModelRecord, RunFolder
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from lowres.train.weights import write_final
 
-# The relative error that rounding explains, with room to spare. A lost rank or a wrong scale misses by far more.
+# Relative errors that safely cover rounding. A missing rank or a wrong loss scale gives a far larger one.
 TOLERANCES = {"fp32": 0.001, "fp16": 0.02, "bf16": 0.1}
 QUANTIZATION_TOLERANCE = 0.04
 _VARIED = ("dtype", "zero_stage", "offload", "quantization")
-_SECONDS_ALLOWED = 300
+_TIMEOUT_SECONDS = 300
 _NCCL_ADVICE = (
     "try again with NCCL_P2P_DISABLE=1 and, if that passes, set it for every launch; NCCL_DEBUG=INFO says more"
 )
 
 
 def check_training(source: ProfileFile, note: Callable[[str], None]) -> Iterator[CheckResult]:
-    """One finding for each way. It moves this process's cache to a temporary folder."""
+    """Yield one result for each of `ways_to_check`. This points the process's cache at a temporary folder."""
     silence_transformers()
     if source.profile.nodes > 1:
         note("only this node's devices are checked, and not the network between nodes")
     source = require_machine(replace(source, profile=source.profile.changed(nodes=1)), lambda _: None)
     with tempfile.TemporaryDirectory(prefix="lowres-") as folder:
-        os.environ["XDG_CACHE_HOME"] = folder  # its index and frames are of no use afterwards
-        stage_file, first = tiny_stage.save_stage(Path(folder), source.profile.devices), Path(folder, "start")
+        os.environ["XDG_CACHE_HOME"] = folder  # the tiny stage's index and encoder cache are not worth keeping
+        stage_file = tiny_stage.save_stage(Path(folder), source.profile.devices)
+        start_folder = Path(folder, "start")
         stage = load_stage(stage_file).stage
-        start = _save_starting_weights(stage, source.profile.tuning, RunFolder(first))
+        start = _save_starting_weights(stage, source.profile.tuning, RunFolder(start_folder))
         expected = plain_loop.train(stage, start)
-        for number, way in enumerate(ways_to_check(source.profile)):
-            file = load_stage(stage_file, [f"init_from={first}", f"output_dir={Path(folder, str(number))}"])
-            plan = plan_stages([file], replace(source, profile=way), rehearse=False, dry_run=False)[0].plan
+        for number, variant in enumerate(ways_to_check(source.profile)):
+            file = load_stage(stage_file, [f"init_from={start_folder}", f"output_dir={Path(folder, str(number))}"])
+            plan = plan_stages([file], replace(source, profile=variant), rehearse=False, dry_run=False)[0].plan
             topic = f"training on {plan.processes} ({plan.summary}{', compiled' * plan.compile})"
             note(f"{topic}...")
             try:
-                yield _compared(topic, plan, _trained(plan), expected, start)
+                yield _compare(topic, plan, _train(plan), expected, start)
             except TimeoutError as error:
                 fix = _NCCL_ADVICE if _uses_nccl(plan) else "if this machine is only slow, raise LOWRES_STALL_SECONDS"
                 yield CheckResult(topic, "error", str(error), fix)
@@ -73,7 +74,7 @@ def check_training(source: ProfileFile, note: Callable[[str], None]) -> Iterator
 
 
 def ways_to_check(profile: Profile) -> list[Profile]:
-    """The profile's fastest way, and then a few that together have each of its other values."""
+    """Return variants of the profile: its fastest settings, then a few that together cover its other values."""
 
     def values(settings: Settings) -> set[tuple[str, object]]:
         return {(key, getattr(settings, key)) for key in _VARIED}
@@ -95,7 +96,10 @@ def ways_to_check(profile: Profile) -> list[Profile]:
 
 
 def _save_starting_weights(stage: Stage, tuning: Tuning, run: RunFolder) -> dict[str, Tensor]:
-    """As a run to start from. No dtype rounds them, and no adapter is zero, so each has a gradient at once."""
+    """Save starting weights as a finished run. Every dtype holds them exactly, and a zero adapter is made random.
+
+    That way every tensor gets a gradient in the first step.
+    """
     lora = stage.lora if tuning == "lora" else None
     model = AudioLlmTask(stage, lora).build(Settings(device="cpu", tuning=tuning), torch.device("cpu"))
     start = {
@@ -110,19 +114,19 @@ def _save_starting_weights(stage: Stage, tuning: Tuning, run: RunFolder) -> dict
     return start
 
 
-def _trained(plan: Plan) -> Trained:
+def _train(plan: Plan) -> Result:
     launch = prepare_launch(plan, plan.run.path)
     launch.write()
-    if oom := run_workers(launch, time_limit=stall_seconds(_SECONDS_ALLOWED)):
-        # With models this small, a library's failure to allocate more likely means that it is broken.
+    if oom := run_workers(launch, time_limit=stall_seconds(_TIMEOUT_SECONDS)):
+        # These models are tiny, so a failed allocation more likely means a broken library.
         raise LowresError(oom.cause or oom.described, exit_code=ExitCode.RUN_FAILED)
     steps = [line for line in metrics_log.read(plan.run.metrics) if "event" not in line]
     losses, norms = ([float(line[key] or "nan") for line in steps] for key in ("loss", "grad_norm"))
-    return Trained(load_file(plan.run.weights), losses, norms)
+    return Result(load_file(plan.run.weights), losses, norms)
 
 
-def _compared(topic: str, plan: Plan, found: Trained, expected: Trained, start: dict[str, Tensor]) -> CheckResult:
-    def updates(trained: Trained) -> Tensor:
+def _compare(topic: str, plan: Plan, found: Result, expected: Result, start: dict[str, Tensor]) -> CheckResult:
+    def updates(trained: Result) -> Tensor:
         return torch.cat([(trained.weights[name] - value).flatten() for name, value in start.items()])
 
     pairs = {
@@ -130,9 +134,9 @@ def _compared(topic: str, plan: Plan, found: Trained, expected: Trained, start: 
         "the gradient norms": (torch.tensor(found.grad_norms), torch.tensor(expected.grad_norms)),
         "the losses": (torch.tensor(found.losses), torch.tensor(expected.losses)),
     }
-    errors = {name: ((own - right).norm() / right.norm()).item() for name, (own, right) in pairs.items()}
+    errors = {name: ((got - want).norm() / want.norm()).item() for name, (got, want) in pairs.items()}
     allowed = TOLERANCES[plan.dtype] + QUANTIZATION_TOLERANCE * (plan.quantization != "none")
-    # Written so that NaN fails.
+    # `not <=` is true for NaN too.
     if wrong := [f"{name} by {error:.1%}" for name, error in errors.items() if not error <= allowed]:
         text = f"it differs from a plain loop on the CPU: {', '.join(wrong)}, where {allowed:.1%} is allowed"
         return CheckResult(topic, "error", text, f"do not train this way here; {_advice(plan)}")

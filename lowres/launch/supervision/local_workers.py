@@ -1,4 +1,4 @@
-"""The workers of this node: start them, say how they are, and see that none is left."""
+"""Start this node's workers, report their state, and make sure that none is left running."""
 
 import os
 import signal
@@ -24,10 +24,10 @@ _LOG_BYTES = 10_000
 
 class NodeReport(Schema):
     statuses: list[RankStatus] = Field(default=[])
-    alive: list[int] = Field(default=[])  # ranks
-    held: list[int] = Field(default=[])  # those that are suspended, or wait for a disk
-    exited: bool = False  # accelerate has
-    stop_signals: list[int] = Field(default=[])  # that its launcher got
+    alive: list[int] = Field(default=[])  # the ranks that are running
+    held: list[int] = Field(default=[])  # the ranks that are suspended, or blocked on disk I/O
+    exited: bool = False  # whether accelerate has exited
+    stop_signals: list[int] = Field(default=[])  # the signals that this node's launcher has received
     log: str = ""  # the end of what accelerate and torchrun printed, once they have exited
 
 
@@ -35,7 +35,7 @@ class Node(Protocol):
     def report(self) -> NodeReport: ...
 
     def ask_for_stack(self, rank: int) -> None:
-        """If the rank is on this node."""
+        """Make the rank print its stack trace, if it is on this node."""
 
 
 @contextmanager
@@ -43,10 +43,14 @@ def start_local_workers(launch: Launch, pause_after: int) -> Iterator[Node]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lowres-")))
         log = stack.enter_context((folder / "launcher.log").open("w+b"))
-        ties = {FOLDER_VARIABLE: str(folder), LAUNCHER_VARIABLE: str(os.getpid()), PAUSE_VARIABLE: str(pause_after)}
+        variables = {
+            FOLDER_VARIABLE: str(folder),
+            LAUNCHER_VARIABLE: str(os.getpid()),
+            PAUSE_VARIABLE: str(pause_after),
+        }
         # A scheduler signals torchrun too, which would give the workers only 30 s to save.
-        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600"} | os.environ | launch.environment | ties
-        # All that the workers print is progress, not a result. In a session of their own, Ctrl-C does not reach them.
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600"} | os.environ | launch.environment | variables
+        # Workers print only progress, so it goes to stderr. A new session keeps Ctrl-C from reaching them.
         process = subprocess.Popen(
             launch.command, env=environment, stdout=sys.stderr, stderr=log, start_new_session=True
         )
@@ -62,8 +66,8 @@ class _LocalNode:
         self._process = process
         self._folder = folder
         self._log = log
-        self._workers: dict[int, psutil.Process] = {}  # by rank; unlike a pid, it cannot come to mean another
-        self._to_pass_on: list[int] = []
+        self._workers: dict[int, psutil.Process] = {}  # by rank; a Process is safe against pid reuse
+        self._signals_to_forward: list[int] = []
         self._stop_signals: list[int] = []
 
     def report(self) -> NodeReport:
@@ -71,39 +75,39 @@ class _LocalNode:
         for status in seen:
             with suppress(psutil.NoSuchProcess):
                 self._workers.setdefault(status.rank, psutil.Process(status.pid))
-        while self._to_pass_on:
-            self._send(self._to_pass_on.pop(), list(self._workers))
+        while self._signals_to_forward:
+            self._send(self._signals_to_forward.pop(), list(self._workers))
         states = {rank: _state(process) for rank, process in self._workers.items()}
         return NodeReport(
-            # Read again: a dead one may have had its say in between.
+            # Read the statuses again: a worker may have written its last one and exited meanwhile.
             statuses=[it for it in read_statuses(self._folder) if it.rank in {status.rank for status in seen}],
             alive=[rank for rank, state in states.items() if state],
             held=[rank for rank, state in states.items() if state in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)],
             exited=exited,
             stop_signals=list(self._stop_signals),
-            log=self._last_words() if exited else "",
+            log=self._log_tail() if exited else "",
         )
 
     def ask_for_stack(self, rank: int) -> None:
         self._send(signal.SIGUSR2, [rank])
 
     def kill(self) -> None:
-        family = list(self._workers.values())
+        processes = list(self._workers.values())
         if self._process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                family += psutil.Process(self._process.pid).children(recursive=True)
+                processes += psutil.Process(self._process.pid).children(recursive=True)
             self._process.kill()
-        for process in family:
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self._process.wait()
         # Their memory must be free before new workers start.
         deadline = time.monotonic() + 60
-        while any(map(_state, family)) and time.monotonic() < deadline:
+        while any(map(_state, processes)) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
 
     def on_signal(self, number: int, _: object) -> None:
-        self._to_pass_on.append(number)
+        self._signals_to_forward.append(number)
         if number != signal.SIGUSR1:
             self._stop_signals.append(number)
             if len(self._stop_signals) == 1:
@@ -114,15 +118,14 @@ class _LocalNode:
             with suppress(psutil.NoSuchProcess, KeyError):
                 self._workers[rank].send_signal(number)
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         descriptor = self._log.fileno()
-        return os.pread(descriptor, _LOG_BYTES, max(0, os.fstat(descriptor).st_size - _LOG_BYTES)).decode(
-            errors="replace"
-        )
+        start = max(0, os.fstat(descriptor).st_size - _LOG_BYTES)
+        return os.pread(descriptor, _LOG_BYTES, start).decode(errors="replace")
 
 
 def _state(process: psutil.Process) -> str | None:
-    """None if it has ended."""
+    """Return the process's status, or None if it has ended."""
     with suppress(psutil.NoSuchProcess):
         if process.is_running() and (state := process.status()) != psutil.STATUS_ZOMBIE:
             return str(state)

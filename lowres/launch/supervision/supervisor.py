@@ -1,4 +1,4 @@
-"""See a plan through, starting its workers again with less memory when they run out."""
+"""Run a plan to its end. When the workers run out of memory, restart them with a plan that needs less."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from lowres.run.rank_status import OomReport
 
 # Enough to halve the largest micro-batch down to one example, and then to checkpoint every layer.
 MAX_RESTARTS = 10
-# Runs a plan's workers to the end or, if the number is not 0, to that step.
+# Runs a plan's workers up to the given step, or to the end if that is 0.
 RunPlan = Callable[[Plan, int], OomReport | None]
 
 
@@ -22,18 +22,19 @@ def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this
         plan.run.forget_unsaved()
     restarts = 0
     while oom := run(plan, 0):
-        leaner, how = _leaner(plan, oom)
+        smaller, how = _reduce_memory(plan, oom)
         if restarts == MAX_RESTARTS:
-            leaner, how = None, f"{MAX_RESTARTS} restarts have not helped"
+            smaller, how = None, f"{MAX_RESTARTS} restarts have not helped"
         say(f"step {oom.step}: {oom.described}; {how}")
-        event = {"event": "oom", **oom.model_dump(), "restart": leaner is not None}
+        event = {"event": "oom", **oom.model_dump(), "restart": smaller is not None}
         metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
-        if leaner is None:
-            raise _give_up(plan, oom, say, run)
-        plan, restarts = leaner, restarts + 1
+        if smaller is None:
+            raise _final_oom_error(plan, oom, say, run)
+        plan, restarts = smaller, restarts + 1
 
 
-def _leaner(plan: Plan, oom: OomReport) -> tuple[Plan | None, str]:
+def _reduce_memory(plan: Plan, oom: OomReport) -> tuple[Plan | None, str]:
+    """Return a plan that needs less memory, or None if there is none, and a message that says what changed."""
     again = "starting again from the last checkpoint, with"
     if oom.examples > 1 and oom.answering:
         return plan.changed(answers_at_a_time=oom.micro_batch_size), f"{again} fewer answers at a time"
@@ -41,34 +42,35 @@ def _leaner(plan: Plan, oom: OomReport) -> tuple[Plan | None, str]:
         budget = plan.budget and plan.budget.changed(room_bytes=oom.room_bytes)
         return plan.changed(micro_batch_size=oom.micro_batch_size, budget=budget), f"{again} smaller micro-batches"
     if oom.training and plan.may_checkpoint and plan.gradient_checkpointing < 1:
-        leaner = plan.changed(gradient_checkpointing=1.0, selective_checkpointing=False)
-        return leaner, f"{again} every layer checkpointed"
-    return None, "the profile allows nothing leaner"
+        smaller = plan.changed(gradient_checkpointing=1.0, selective_checkpointing=False)
+        return smaller, f"{again} every layer checkpointed"
+    return None, "the profile allows no setting that needs less memory"
 
 
-def _give_up(plan: Plan, oom: OomReport, say: Callable[[str], None], run: RunPlan) -> LowresError:
+def _final_oom_error(plan: Plan, oom: OomReport, say: Callable[[str], None], run: RunPlan) -> LowresError:
+    """Save the steps before the OOM if they are not saved yet, and return the error that ends the launch."""
     state = latest_state(plan.run)
-    # ZeRO's ranks could not save when it happened.
+    # Under ZeRO, the ranks could not save a checkpoint at the OOM.
     if engine_spec(plan).lockstep and oom.training and oom.step - 1 > (state.progress.step if state else 0):
         say(f"training up to step {oom.step - 1} again, to save it")
         run(plan, oom.step - 1)
         state = latest_state(plan.run)
-    ways = [
-        "free the device of other programs",
-        "pass `--set profile.memory=...` with what is really free, so that the planner takes a leaner way",
+    fixes = [
+        "stop other programs that use the device",
+        "pass `--set profile.memory=...` with what is really free, so that the planner uses less",
         "choose a profile with more memory",
         "lower `data.max_seconds` or `data.max_tokens`, with `data.too_long: skip`; for training rows, add --restart",
     ]
     if oom.training and not plan.may_checkpoint:
-        ways.insert(0, "pass `--set profile.gradient_checkpointing=auto`")
+        fixes.insert(0, "pass `--set profile.gradient_checkpointing=auto`")
     if oom.answering:
-        ways.insert(0, "pass `--set eval.metrics=loss`, which generates no answers")
+        fixes.insert(0, "pass `--set eval.metrics=loss`, which generates no answers")
     if oom.cause:
-        ways.insert(0, "run `lowres doctor --train`, since a badly installed CUDA library gives this error too")
+        fixes.insert(0, "run `lowres doctor --train`, since a badly installed CUDA library gives this error too")
     kept = f"the run is saved at step {state.progress.step}, and the same command resumes it. " if state else ""
     return LowresError(
         f"{oom.described}:{first_few(oom.rows)}",
         where=shown(plan.run.path),
-        fix=f"{kept}The ways out:{first_few(ways)}",
+        fix=f"{kept}Try one of these:{first_few(fixes)}",
         exit_code=ExitCode.WRONG_MACHINE,
     )
