@@ -1,1 +1,1 @@
-"""What runs in a worker."""
+"""The code that runs in a worker process: the training loop, evaluation and checkpoints."""

@@ -1,4 +1,4 @@
-"""What `data.bad_rows` makes of a file that goes bad in mid-run."""
+"""Apply `data.bad_rows` to an audio file that becomes unreadable during a run."""
 
 import json
 from contextlib import suppress
@@ -12,12 +12,12 @@ from lowres.train.job import Job
 
 
 def skip_or_stop(job: Job, example: Example, error: AudioError, step: int) -> None:
-    """Any rank may meet one, so each writes to the list itself."""
+    """Raise for an unreadable example, or log it as skipped. Any rank may find one, so each appends to the list."""
     reason = f"{error.problem}: {error.where}"
     if job.plan.stage.data.bad_rows == "error":
         raise LowresError(
             f"{job.task.describe(example)} has gone bad since it was checked: {reason}",
-            fix="restore the file, and the same command resumes; `data.bad_rows: skip` would have passed over it",
+            fix="restore the file, and the same command resumes; `data.bad_rows: skip` would have skipped it",
             exit_code=ExitCode.RUN_FAILED,
         )
     print(f"step {step}: skipping {job.task.describe(example)}: {reason}", flush=True)

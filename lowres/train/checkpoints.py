@@ -1,4 +1,4 @@
-"""Write and restore checkpoints. Tensors are whole and go by name, so any engine and world size can read them."""
+"""Write and restore checkpoints. Tensors are saved unsharded and by name, so any engine and world size can resume."""
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -22,12 +22,12 @@ from lowres.run.lineage import differences
 from lowres.train.job import Job
 
 _WEIGHT = "weight"
-# The host holds about this much at a time.
+# The size of one tensor file, and so about the host memory that saving takes.
 _FILE_BYTES = 2**30
 
 
 class OpenCheckpoint:
-    """A checkpoint that has been verified."""
+    """A verified checkpoint, whose tensors are read on demand."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.state = checkpoint.read_state()
@@ -36,12 +36,12 @@ class OpenCheckpoint:
         self.moments = {key.partition("/")[0] for key in self._files} - {_WEIGHT}
 
     def weights_for(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A task's code, unlike its stage, may have changed unnoticed."""
+        """Read the saved values of `tensors`. Names and shapes are checked, since a task's code may have changed."""
         stored = {name: self.tensor(name) for name in tensors if f"{_WEIGHT}/{name}" in self._files}
-        if misfits := [
+        if mismatched := [
             name for name, it in tensors.items() if name not in stored or stored[name].shape != full_shape(it)
         ]:
-            problem = f"the model has changed since its checkpoint, in these tensors:{first_few(misfits)}"
+            problem = f"the model has changed since its checkpoint, in these tensors:{first_few(mismatched)}"
             raise LowresError(problem, fix="undo the change, or launch with --restart")
         return stored
 
@@ -50,7 +50,7 @@ class OpenCheckpoint:
 
 
 def find_saved(plan: Plan, engine: Engine) -> tuple[OpenCheckpoint | None, list[str]]:
-    """The newest good checkpoint, and a warning for each that was passed over. Every rank calls it."""
+    """Open the newest valid checkpoint, and return a warning for each damaged one. Every rank must call this."""
     step, warnings = 0, []
     for checkpoint in newest_first(plan.run) if engine.rank == 0 else ():
         try:
@@ -58,7 +58,7 @@ def find_saved(plan: Plan, engine: Engine) -> tuple[OpenCheckpoint | None, list[
             step = checkpoint.step
             break
         except DamagedError as error:
-            warnings.append(f"warning: passing over a checkpoint that is {error.problem}: {checkpoint.set_aside()}")
+            warnings.append(f"warning: skipping a checkpoint that is {error.problem}: {checkpoint.set_aside()}")
     step = engine.all_reduce_sum(step)
     saved = OpenCheckpoint(Checkpoint.at(plan.run, step)) if step else None
     if saved and (changes := differences(saved.state.record.learnt, plan.record.learnt)):
@@ -71,7 +71,7 @@ def find_saved(plan: Plan, engine: Engine) -> tuple[OpenCheckpoint | None, list[
 
 
 def restore_optimizer(job: Job, saved: OpenCheckpoint) -> None:
-    """The weights were given to the engine when it started."""
+    """Restore the optimizer's state and the loss scale. The engine received the weights when it started."""
     plan, state = job.plan, saved.state
     counters = state.counters
     same_moments = saved.moments == set(plan.optimizer_spec.moments)
@@ -92,10 +92,10 @@ def restore_optimizer(job: Job, saved: OpenCheckpoint) -> None:
 
 
 def save_checkpoint(job: Job, progress: Progress) -> bool:
-    """Every rank calls it. Whether it was written: if not, the older ones are as they were."""
+    """Save a checkpoint, and return whether that worked. A failure keeps the older ones. Every rank must call this."""
     engine, run = job.engine, job.plan.run
     counters = engine.counters()
-    tensors = _gathered(job, with_moments=counters.optimizer_steps > 0)
+    tensors = _gather_tensors(job, with_moments=counters.optimizer_steps > 0)
     problem = None
     if engine.rank == 0:
         partial = run.checkpoints / "partial"
@@ -111,24 +111,24 @@ def save_checkpoint(job: Job, progress: Progress) -> bool:
                 shutil.rmtree(old.path.rename(partial))  # renamed first, so that a kill leaves no half checkpoint
         except (OSError, SafetensorError, DamagedError) as error:
             problem = str(error)
-    for _ in tensors:  # gathering takes all ranks, to the end
+    for _ in tensors:  # every rank must take part in all the gathers, even after a failure
         pass
     if engine.all_reduce_sum(problem is not None):
-        message = f"warning: no checkpoint could be written ({problem}); the earlier ones are whole"
+        message = f"warning: no checkpoint could be written ({problem}); the earlier ones are intact"
         job.reporter.event("checkpoint_failed", progress.step, message, reason=problem)
         return False
     job.reporter.event("checkpoint", progress.step, f"saved {shown(Checkpoint.at(run, progress.step).path)}")
     return True
 
 
-def _gathered(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tensor]]:
+def _gather_tensors(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tensor]]:
     engine, parameters = job.engine, list(job.trained.values())
     kinds = {_WEIGHT: map(engine.full_value, parameters)}
     moments = {kind: engine.moment(kind, parameters) for kind in job.plan.optimizer_spec.moments if with_moments}
     for kind, values in chain(kinds.items(), moments.items()):
         for name, value in zip(job.trained, values, strict=True):
-            job.control.beat()
-            # Not isfinite(), which would allocate as much again.
+            job.control.heartbeat()
+            # isfinite() on the whole tensor would allocate another tensor of its shape.
             if engine.rank == 0 and not all(end.isfinite() for end in value.aminmax()):
                 raise LowresError(
                     f"{kind}/{name} is not finite, so no checkpoint was written",
@@ -140,15 +140,15 @@ def _gathered(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tensor]]:
 
 
 def _write(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path]:
-    held: dict[str, np.ndarray] = {}
+    arrays: dict[str, np.ndarray] = {}
     size = number = 0
     for key, tensor in tensors:
         if size >= _FILE_BYTES:
-            yield _write_file(held, folder / f"tensors-{number}.safetensors")
-            held, size, number = {}, 0, number + 1
-        held[key] = tensor.detach().cpu().numpy().copy()
+            yield _write_file(arrays, folder / f"tensors-{number}.safetensors")
+            arrays, size, number = {}, 0, number + 1
+        arrays[key] = tensor.detach().cpu().numpy().copy()
         size += tensor.nbytes
-    yield _write_file(held, folder / f"tensors-{number}.safetensors")
+    yield _write_file(arrays, folder / f"tensors-{number}.safetensors")
 
 
 def _write_file(arrays: dict[str, np.ndarray], path: Path) -> Path:
@@ -156,5 +156,5 @@ def _write_file(arrays: dict[str, np.ndarray], path: Path) -> Path:
     shutil.copymode(path.with_name(STATE_FILE), path)  # safetensors leaves it readable by the owner alone
     with safe_open(path, framework="numpy") as file:
         if not all(np.array_equal(file.get_tensor(key), value) for key, value in arrays.items()):
-            raise DamagedError(path, "it reads back otherwise than it was written")
+            raise DamagedError(path, "what was read back differs from what was written")
     return path

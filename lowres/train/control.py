@@ -1,4 +1,4 @@
-"""A worker's ties to the outside: signals, and the launcher that watches it. Imports no torch, so as to start first."""
+"""Handle a worker's signals, and report its status to the launcher. Imports no torch, so that it can start first."""
 
 import faulthandler
 import os
@@ -17,7 +17,7 @@ from lowres.run.rank_status import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PAUSE_VAR
 
 
 class Stopped(BaseException):
-    """As with KeyboardInterrupt, no library's `except Exception` may swallow it."""
+    """A signal asked the worker to stop. Like KeyboardInterrupt, it is not caught by a library's `except Exception`."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -30,36 +30,36 @@ class Control:
         self._status = RankStatus(rank=int(os.environ.get("RANK", 0)), pid=os.getpid(), time=time.time())
         self._deferring = False
         self.stop_signal = 0
-        self.save_wanted = False
+        self.save_requested = False
         self.pause_after = int(os.environ.get(PAUSE_VARIABLE, 0))
 
     @property
     def supervised(self) -> bool:
         return self._folder is not None
 
-    def take_over_process(self) -> None:
+    def install_handlers(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
         if self.supervised:
-            # The launcher holds back accelerate's standard error, where torchrun's tracebacks go.
+            # The launcher captures accelerate's stderr to hide torchrun's tracebacks, so use stdout instead.
             os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
             faulthandler.register(signal.SIGUSR2)
-            threading.Thread(target=_end_with, args=[int(os.environ[LAUNCHER_VARIABLE])], daemon=True).start()
-            self.tell()
+            threading.Thread(target=_exit_with_launcher, args=[int(os.environ[LAUNCHER_VARIABLE])], daemon=True).start()
+            self.update_status()
 
-    def tell(self, **changes: Any) -> None:
+    def update_status(self, **changes: Any) -> None:
         self._status = self._status.changed(time=time.time(), **changes)
         if self._folder:
             with suppress(OSError):  # a full disk must not end the run
                 self._status.write(self._folder)
 
-    def beat(self, *, shared: bool = True, **changes: Any) -> None:
-        """A sign of life. Every rank passes the `shared` points, so the one with the fewest is holding up the rest."""
-        self.tell(beats=self._status.beats + shared, **changes)
+    def heartbeat(self, *, shared: bool = True, **changes: Any) -> None:
+        """Report progress. All ranks send the same `shared` heartbeats, so a stuck rank is the one with the fewest."""
+        self.update_status(beats=self._status.beats + shared, **changes)
 
     @contextmanager
     def deferring_stops(self, deferring: bool = True) -> Iterator[None]:
-        """While there is work to lose, a stop waits for the end of the step."""
+        """Inside the block, only record a stop signal, so that the loop can finish its step and save."""
         before, self._deferring = self._deferring, deferring
         try:
             yield
@@ -68,15 +68,15 @@ class Control:
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGUSR1:
-            self.save_wanted = True
+            self.save_requested = True
         elif self._deferring:
             self.stop_signal = number
         elif not self._status.ended:
             raise Stopped(number)
 
 
-def _end_with(launcher_pid: int) -> None:
-    """A launcher that is killed outright cannot end its workers."""
+def _exit_with_launcher(launcher_pid: int) -> None:
+    """Exit when the launcher dies, because a launcher that gets SIGKILL cannot stop its workers."""
     with suppress(psutil.NoSuchProcess):
         launcher = psutil.Process(launcher_pid)
         while launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:

@@ -12,8 +12,8 @@ from lowres.engines.zero.deepspeed_internals import adapt_to_cpu
 if __name__ == "__main__":
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
         adapt_to_cpu()
-    PartialState(cpu=True)  # or each process would believe that it is the only one
-    # As Python itself would start it.
+    PartialState(cpu=True)  # without this, each process would run as if it were the only one
+    # Set argv and the import path as `python SCRIPT` would.
     del sys.argv[0]
     sys.path[0] = str(Path(sys.argv[0]).parent)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,4 +1,4 @@
-"""This rank's micro-batches, made in the background while earlier ones are computed."""
+"""Load this rank's micro-batches in the background, while earlier ones are computed."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,20 +21,20 @@ R = TypeVar("R")
 
 class MicroBatch(NamedTuple):
     batch: Any
-    weight: float  # 0 for a batch that only keeps this rank in step with the others
+    weight: float  # 0 for a dummy batch, which only keeps this rank in lockstep with the others
     last: bool
-    left_out: list[tuple[Example, AudioError]]
+    skipped: list[tuple[Example, AudioError]]
 
 
 class Step(NamedTuple):
     examples: Sequence[Example]  # of all ranks
-    parts: list[list[Example]]  # of each of this rank's micro-batches
-    micro_batches: Iterator[MicroBatch]  # to be used up before the next step is asked for
+    parts: list[list[Example]]  # the examples in each of this rank's micro-batches
+    micro_batches: Iterator[MicroBatch]  # must be exhausted before the next step is requested
 
 
 class _Part(NamedTuple):
-    examples: list[Example]  # none in a filler
-    filler: Sizes
+    examples: list[Example]  # empty for a dummy batch
+    dummy_sizes: Sizes
 
 
 def load_steps(
@@ -46,42 +46,41 @@ def load_steps(
     *,
     lockstep: bool,
 ) -> Iterator[Step]:
-    """In `lockstep`, all ranks get the same number of micro-batches."""
+    """Yield this rank's part of each step. With `lockstep`, dummy batches even out the ranks' micro-batch counts."""
     settings = engine.settings
 
     def split(examples: Sequence[Example]) -> list[_Part]:
         sizes = [task.sizes(example) for example in examples]
         shares = split_step(sizes, settings.world_size, *limits, prefixes_of(task, examples, settings))
-        own = shares[engine.rank]
-        fillers: list[list[int]] = [[]] * (max(map(len, shares)) - len(own) if lockstep else 0)
-        return [_Part([examples[at] for at in positions], min(sizes)) for positions in own + fillers]
+        local = shares[engine.rank]
+        dummies: list[list[int]] = [[]] * (max(map(len, shares)) - len(local) if lockstep else 0)
+        return [_Part([examples[at] for at in positions], min(sizes)) for positions in local + dummies]
 
     def collate(part: _Part) -> MicroBatch:
         examples = part.examples
-        left_out: list[tuple[Example, AudioError]] = []
+        skipped: list[tuple[Example, AudioError]] = []
         while examples:
             try:
-                return MicroBatch(collator.collate(examples, settings), 1.0, False, left_out)
+                return MicroBatch(collator.collate(examples, settings), 1.0, False, skipped)
             except AudioError as error:
-                # If each can be read by itself, the fault comes and goes, and trying again might never end.
+                # If each example can be read alone, the error is intermittent. Skip all, since retries might never end.
                 bad = _unreadable(collator, examples, settings) or [(example, error) for example in examples]
-            left_out += bad
+            skipped += bad
             examples = [example for example in examples if all(example is not other for other, _ in bad)]
-        return MicroBatch(collator.dummy_batch(part.filler, 1, settings), 0.0, False, left_out)
+        return MicroBatch(collator.dummy_batch(part.dummy_sizes, 1, settings), 0.0, False, skipped)
 
-    def sent(collated: MicroBatch, *, last: bool) -> MicroBatch:
+    def to_device(collated: MicroBatch, *, last: bool) -> MicroBatch:
         return collated._replace(batch=collated.batch.to(engine.device), last=last)
 
-    def on_device(parts: list[_Part]) -> Iterator[MicroBatch]:
+    def device_batches(parts: list[_Part]) -> Iterator[MicroBatch]:
         for number in range(1, len(parts) + 1):
-            yield sent(next(batches), last=number == len(parts))
+            yield to_device(next(batches), last=number == len(parts))
 
-    current, coming = tee((examples, split(examples)) for examples in steps)
-    batches = (in_background if settings.background_loading else map)(
-        collate, (part for _, parts in coming for part in parts)
-    )
+    current, upcoming = tee((examples, split(examples)) for examples in steps)
+    mapper = in_background if settings.background_loading else map
+    batches = mapper(collate, (part for _, parts in upcoming for part in parts))
     for examples, parts in current:
-        yield Step(examples, [part.examples for part in parts], on_device(parts))
+        yield Step(examples, [part.examples for part in parts], device_batches(parts))
 
 
 def _unreadable(task: Collator[Any], examples: list[Example], settings: Settings) -> list[tuple[Example, AudioError]]:
@@ -100,10 +99,10 @@ def prefixes_of(task: TaskProtocol[Any], examples: Sequence[Example], settings: 
 
 
 def in_background(function: Callable[[T], R], items: Iterable[T], threads: int = 1) -> Iterator[R]:
-    """As `map`, with threads working ahead. A failure is raised in its turn, so nothing before it is lost."""
+    """Like `map`, but threads work ahead. An error is raised in order, after all the results before it."""
     remaining = iter(items)
-    torch.get_num_threads()  # settles this thread's own number, before the others set one
-    # With a second team of OpenMP threads, all of the main thread's operations slow down.
+    torch.get_num_threads()  # initializes this thread's count before the pool's threads set theirs
+    # A second pool of OpenMP threads would slow down all of the main thread's operations.
     with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         started = deque((item, pool.submit(function, item)) for item in islice(remaining, threads + 1))
         while started:

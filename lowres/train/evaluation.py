@@ -1,4 +1,4 @@
-"""Metrics on `data.eval`, streamed and spread over the ranks, and the weights that did best on it."""
+"""Evaluate on `data.eval`, in chunks that are split among the ranks, and keep the best weights."""
 
 import json
 import math
@@ -31,8 +31,8 @@ def is_due(job: Job, step: int) -> bool:
     return job.plan.eval_data is not None and step > 0 and (step == job.plan.steps or bool(every and step % every == 0))
 
 
-def is_owed(job: Job, step: int) -> bool:
-    """On resuming: a run is saved before each evaluation, and may have ended inside it."""
+def was_interrupted(job: Job, step: int) -> bool:
+    """Whether this step's evaluation is due but not logged. A run saves first, so it may have stopped during it."""
     done = job.engine.rank == 0 and any(
         event["step"] == step for event in metrics_log.events(job.plan.run.metrics, "eval")
     )
@@ -45,12 +45,11 @@ def evaluate(job: Job, step: int) -> None:
     index = Index(Path(plan.eval_data.index))
     job.engine.model.eval()
     with torch.no_grad():
-        # Copies, so that running out of memory here does not make training's micro-batches smaller.
-        metrics = _in_one_pass(replace(job), index, step) if "loss" in (*spec.metrics, spec.best) else {}
+        # The job is copied, so that an OOM here does not make training's micro-batches smaller.
+        metrics = _forward_metrics(replace(job), index, step) if "loss" in (*spec.metrics, spec.best) else {}
         if (predictor := job.task.options.predictor) and predictor.metrics:
-            metrics |= _of_predictions(
-                replace(job, limits=Limits(plan.answers_at_a_time, None)), predictor, index, step
-            )
+            generating = replace(job, limits=Limits(plan.answers_at_a_time, None))
+            metrics |= _generation_metrics(generating, predictor, index, step)
     job.engine.model.train()
     summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
     if spec.steps and not plan.only_evaluates and _keep_if_best(job, step, metrics):
@@ -59,29 +58,29 @@ def evaluate(job: Job, step: int) -> None:
     job.reporter.event("eval", step, f"on `data.eval`, {summary}", metrics=metrics)
 
 
-def _in_one_pass(job: Job, index: Index, step: int) -> dict[str, float]:
+def _forward_metrics(job: Job, index: Index, step: int) -> dict[str, float]:
     sums: dict[str, Tensor] = {}
-    for _, chunk in with_oom_recovery(job, index.in_chunks, partial(_tally, job), evaluating_at=step):
-        sums = {name: tally + sums.get(name, 0) for name, tally in chunk.items()}
+    for _, chunk in with_oom_recovery(job, index.in_chunks, partial(_sum_metrics, job), evaluating_at=step):
+        sums = {name: metric_sum + sums.get(name, 0) for name, metric_sum in chunk.items()}
     totals = {name: job.engine.all_reduce(sums[name]) for name in sorted(sums)}
     return {name: (total / count).item() for name, (total, count) in totals.items()}
 
 
-def _tally(job: Job, _: int, step: Step) -> dict[str, Tensor]:
+def _sum_metrics(job: Job, _: int, step: Step) -> dict[str, Tensor]:
     engine = job.engine
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64, device=engine.device))
     for batch, weight, *_rest in step.micro_batches:
         with engine.precision():
-            for name, tally in job.task.metrics(engine.model, batch).items():
-                for running, part in zip(sums[name], tally, strict=True):
+            for name, metric_sum in job.task.metrics(engine.model, batch).items():
+                for running, part in zip(sums[name], metric_sum, strict=True):
                     running.add_(part * weight)
         del batch
     return sums
 
 
-def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int) -> dict[str, float]:
+def _generation_metrics(job: Job, predictor: Predictor[Any], index: Index, step: int) -> dict[str, float]:
     def predict(_: int, chunk: Step) -> list[dict[str, Any]]:
-        with job.engine.precision(), _beating(job):
+        with job.engine.precision(), _heartbeat_per_token(job):
             return [
                 record for batch, *_ in chunk.micro_batches for record in predictor.records(job.engine.model, batch)
             ]
@@ -92,14 +91,14 @@ def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int
     try:
         path.parent.mkdir(exist_ok=True)
         with path.open("w", encoding="utf-8") if writes else nullcontext() as file:
-            for examples, own in with_oom_recovery(
-                job, index.in_chunks, predict, evaluating_at=step, predictor=predictor
-            ):
+            chunks = with_oom_recovery(job, index.in_chunks, predict, evaluating_at=step, predictor=predictor)
+            for examples, local in chunks:
                 places = {(example["file"], example["row"]): at for at, example in enumerate(examples)}
-                for record in sorted(job.engine.all_gather_objects(own), key=lambda it: places[it["file"], it["row"]]):
-                    for name, tally in predictor.score(record).items():
-                        totals[name] += float(tally.total)
-                        counts[name] += float(tally.count)
+                records = job.engine.all_gather_objects(local)
+                for record in sorted(records, key=lambda it: places[it["file"], it["row"]]):
+                    for name, metric_sum in predictor.score(record).items():
+                        totals[name] += float(metric_sum.total)
+                        counts[name] += float(metric_sum.count)
                     if file:
                         file.write(metrics_log.as_line(record))
                 job.reporter.progress(f"answered {(done := done + len(examples)):,} of {len(index):,} rows")
@@ -112,12 +111,12 @@ def _of_predictions(job: Job, predictor: Predictor[Any], index: Index, step: int
 
 
 @contextmanager
-def _beating(job: Job) -> Iterator[None]:
-    """A batch of answers may take longer than a stall, so each token that is looked up is a sign of life."""
+def _heartbeat_per_token(job: Job) -> Iterator[None]:
+    """Send a heartbeat at each embedding lookup, because generating one batch may outlast the stall timeout."""
     with ExitStack() as hooks:
         for module in job.engine.model.modules():
             if isinstance(module, torch.nn.Embedding):
-                hooks.enter_context(module.register_forward_hook(lambda *_: job.control.beat(shared=False)))
+                hooks.enter_context(module.register_forward_hook(lambda *_: job.control.heartbeat(shared=False)))
         yield
 
 
@@ -127,21 +126,14 @@ def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
     if job.engine.rank == 0 and math.isfinite(metrics[metric]):
         known = best.final / BEST_FILE
         kept = json.loads(known.read_bytes()) if known.exists() else {}
-        # `data.eval` may have changed on a resume, and a score on other rows is no measure.
+        # `data.eval` may have changed on a resume, and scores on different rows cannot be compared.
         before = kept["metrics"].get(metric) if kept.get("data") == data else None
         sign = -1 if metric in job.task.options.higher_is_better else 1
         better = before is None or sign * metrics[metric] < sign * before
     if not job.engine.all_reduce_sum(better):
         return False
-    # Its own fingerprint tells it from the stage's last weights.
+    # Adding the step gives these weights a different fingerprint from the stage's final weights.
     record = plan.record.changed(learnt=plan.record.learnt | {"step": step})
-    save_weights(
-        job,
-        best,
-        record,
-        {
-            BEST_FILE: metrics_log.as_line({"step": step, "metrics": metrics, "data": data}),
-            PLAN_FILE: plan.model_dump_json(indent=2),
-        },
-    )
+    best_json = metrics_log.as_line({"step": step, "metrics": metrics, "data": data})
+    save_weights(job, best, record, {BEST_FILE: best_json, PLAN_FILE: plan.model_dump_json(indent=2)})
     return True

@@ -1,4 +1,4 @@
-"""What the parts of a worker share."""
+"""The state that all parts of a worker share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,11 +24,11 @@ class Job:
     meter: Meter
     reporter: Reporter
     control: Control
-    limits: Limits  # the plan's, lowered by the probe and by running out of memory
-    model: nn.Module  # as the task built it
+    limits: Limits  # start as the plan's; the probe and OOM recovery may lower them
+    model: nn.Module  # without the engine's wrapper
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those that are saved, such as batch norm's statistics, on the CPU. An engine may have replaced them."""
+        """Copy the saved buffers, such as batch norm's, to the CPU. Ask the task, as an engine may replace them."""
         tensors = self.task.stored_tensors(self.model).items()
         return {
             name: it.to("cpu", torch.float32 if it.is_floating_point() else it.dtype, copy=True).contiguous()

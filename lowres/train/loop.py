@@ -16,29 +16,25 @@ from lowres.run.checkpoints import Progress
 from lowres.train.checkpoints import save_checkpoint
 from lowres.train.control import Stopped
 from lowres.train.divergence import check_step
-from lowres.train.evaluation import evaluate, is_due, is_owed
+from lowres.train.evaluation import evaluate, is_due, was_interrupted
 from lowres.train.job import Job
-from lowres.train.memory_warnings import LeakWatch
+from lowres.train.memory_warnings import LeakDetector
 from lowres.train.oom_recovery import PeerOomError, RankOomError, with_oom_recovery
 from lowres.train.reporting import StepReport
 from lowres.train.step import add_gradient, learning_rate
 
 
 def train(job: Job, progress: Progress) -> None:
-    """From `progress` to the stage's last step, or to the one after which the launcher wants a pause."""
+    """Train from `progress` to the stage's last step, or to the step at which the launcher asked for a pause."""
     plan, engine = job.plan, job.engine
     assert plan.train_data
     assert plan.steps
-    index, saver, leaks = Index(Path(plan.train_data.index)), _Saver(job, progress), LeakWatch()
-    steps = with_oom_recovery(
-        job,
-        partial(_examples_by_step, plan.stage, index),
-        partial(add_gradient, job),
-        done=progress.step,
-    )
+    index, saver, leaks = Index(Path(plan.train_data.index)), _Saver(job, progress), LeakDetector()
+    examples_by_step = partial(_examples_by_step, plan.stage, index)
+    steps = with_oom_recovery(job, examples_by_step, partial(add_gradient, job), done=progress.step)
     engine.model.train()
     try:
-        if is_owed(job, progress.step) and progress.step < plan.steps:
+        if was_interrupted(job, progress.step) and progress.step < plan.steps:
             _evaluate_between_steps(job, progress.step)
         started = time.perf_counter()
         for examples, losses in steps:
@@ -58,24 +54,26 @@ def train(job: Job, progress: Progress) -> None:
                 _evaluate_between_steps(job, progress.step)
             started = time.perf_counter()
     except (RankOomError, PeerOomError):
-        # Under ZeRO the other ranks are inside a collective.
+        # Under ZeRO the other ranks are inside a collective, so they cannot save.
         if not engine.lockstep:
             saver.save(progress)
         raise
 
 
 def _examples_by_step(stage: Stage, index: Index, done: int) -> Iterator[list[Example]]:
-    """Each knows its step, to which a task may tie its noise."""
+    """Yield the examples of each step after `done`. Each has a `step` key, from which a task may seed its noise."""
     for number, positions in enumerate(steps_of(stage, index, done), done + 1):
         yield [{**example, "step": number} for example in index.take(positions)]
 
 
 def _evaluate_between_steps(job: Job, step: int) -> None:
-    with job.control.deferring_stops(False):  # this step has its checkpoint
+    with job.control.deferring_stops(False):  # this step is already saved
         evaluate(job, step)
 
 
 class _Saver:
+    """Decides after each step, together with all ranks, whether to save a checkpoint and whether to stop."""
+
     def __init__(self, job: Job, start: Progress) -> None:
         self._job = job
         self._saved_step = start.step
@@ -84,12 +82,12 @@ class _Saver:
     def after_step(self, progress: Progress) -> None:
         job, step = self._job, progress.step
         plan, control = job.plan, job.control
-        asked, control.save_wanted = control.save_wanted, False
+        asked, control.save_requested = control.save_requested, False
         timed = time.monotonic() - self._tried_at >= 60 * plan.stage.save_minutes
-        # Signals and clocks differ from rank to rank.
+        # Signals and clocks differ between ranks, so the ranks must agree.
         stop, wanted = map(max, zip(*job.engine.all_gather([control.stop_signal, asked or timed]), strict=True))
         due = plan.stage.save_steps and step % plan.stage.save_steps == 0
-        # Whatever befalls evaluation must not cost the training.
+        # Save before evaluating, so that a failure in evaluation loses no training.
         due = due or step == control.pause_after or is_due(job, step)
         saved = (stop or wanted or due) and self.save(progress)
         if stop and saved:

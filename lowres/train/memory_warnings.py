@@ -1,16 +1,16 @@
-"""Tell the two ways in which memory creeps up: tensors that are kept, and gaps between them."""
+"""Warn about the two causes of growing memory use: leaked tensors, and fragmentation."""
 
 from collections import deque
 
 from lowres.config.sizes import format_bytes
 
 _WINDOW = 20
-# Twice what the plan allows for.
+# The ratio of reserved to live memory. Its overhead is twice what the plan allows for.
 _FRAGMENTED = 1.2
 
 
 def fragmentation_warning(live: int | None, reserved: int | None) -> str | None:
-    """For the moment when memory ran out, by which the allocator has given back all that it can."""
+    """Return a warning if memory is fragmented. Call it after an OOM, when the allocator has freed all that it can."""
     if not live or not reserved or reserved < _FRAGMENTED * live:
         return None
     return (
@@ -19,8 +19,8 @@ def fragmentation_warning(live: int | None, reserved: int | None) -> str | None:
     )
 
 
-class LeakWatch:
-    """Between steps a run holds only its weights and optimizer, so the least of many steps should never rise."""
+class LeakDetector:
+    """Detects leaks. Only weights and optimizer state live between steps, so a window's minimum should not rise."""
 
     def __init__(self) -> None:
         self._live: deque[int] = deque(maxlen=3 * _WINDOW)
@@ -39,5 +39,5 @@ class LeakWatch:
             return None
         return (
             f"warning: live tensors grow from step to step, by {format_bytes(third - first)} in {2 * _WINDOW} steps; "
-            "this is a leak, not fragmentation, and smaller micro-batches will not cure it"
+            "this is a leak, not fragmentation, and smaller micro-batches will not fix it"
         )

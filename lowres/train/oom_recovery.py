@@ -1,4 +1,4 @@
-"""Run steps so that running out of memory costs only time."""
+"""Recover from running out of memory (OOM), by redoing the step in smaller micro-batches."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from lowres.train.memory_warnings import fragmentation_warning
 
 R = TypeVar("R")
 
-# The share of a failed micro-batch's cost that is tried next. A restart is dear, so it gives up more.
+# The fraction of a failed micro-batch's cost to try next. A restart is slow, so it cuts more.
 _AFTER_REDO = 0.75
 AFTER_RESTART = 0.5
 
@@ -25,14 +25,14 @@ AFTER_RESTART = 0.5
 class RankOomError(Exception):
     """This rank ran out of memory and cannot recover. The launcher restarts the workers within `limits`."""
 
-    def __init__(self, limits: Limits, **facts: Any) -> None:
+    def __init__(self, limits: Limits, **details: Any) -> None:
         room = limits.budget.room_bytes if limits.budget else None
-        self.report = OomReport(micro_batch_size=limits.most, room_bytes=room, **facts)
+        self.report = OomReport(micro_batch_size=limits.most, room_bytes=room, **details)
         super().__init__(f"out of memory on {counted(self.report.examples, 'example')} at step {self.report.step}")
 
 
 class PeerOomError(Exception):
-    """Another rank has raised OutOfRoomError. Both are raised between collectives, so the ranks can still save."""
+    """Another rank has raised RankOomError. Both are raised between collectives, so the ranks can still save."""
 
 
 def with_oom_recovery(
@@ -44,79 +44,78 @@ def with_oom_recovery(
     evaluating_at: int | None = None,
     predictor: Collator[Any] | None = None,
 ) -> Iterator[tuple[Sequence[Example], R]]:
-    """Each step after the first `done`, and what `attempt` makes of it and its number. `steps` skips as many.
+    """Call `attempt(number, step)` for each step, and yield the step's examples and the result. Retry after an OOM.
 
-    Without ZeRO an attempt has no collectives, so a rank that runs out of memory can redo its share by itself.
+    `steps(done)` gives the steps after the first `done`. Without ZeRO an attempt has no collectives, so a rank that
+    runs out of memory can redo its share alone.
     """
     engine, training, collator = job.engine, evaluating_at is None, predictor or job.task
-    failures: list[int] = []  # the sizes of this step's micro-batches that ran out
+    failures: list[int] = []  # the number of examples in each of this step's micro-batches that hit an OOM
 
-    def watched(step: Step) -> Iterator[MicroBatch]:
+    def tracked(step: Step) -> Iterator[MicroBatch]:
         for part in step.parts:
-            in_hand[:] = part
-            job.control.beat(shared=engine.lockstep)
-            yield reported(next(step.micro_batches))
+            current[:] = part
+            job.control.heartbeat(shared=engine.lockstep)
+            yield log_skipped(next(step.micro_batches))
 
-    def reported(micro_batch: MicroBatch) -> MicroBatch:
-        for example, error in micro_batch.left_out:
+    def log_skipped(micro_batch: MicroBatch) -> MicroBatch:
+        for example, error in micro_batch.skipped:
             skip_or_stop(job, example, error, evaluating_at or done + 1)
         return micro_batch
 
-    in_hand: list[Example] = []
+    current: list[Example] = []  # the examples of the micro-batch that is running
     while True:
         # Evaluation is in lockstep on every engine, so that a rank with no examples still learns the metrics' names.
         lockstep = engine.lockstep or not training
         for step in load_steps(job.task, collator, engine, job.limits, steps(done), lockstep=lockstep):
             number = evaluating_at or done + 1
-            job.control.beat(shared=not failures, state="working", step=number)
+            job.control.heartbeat(shared=not failures, state="working", step=number)
             try:
-                result = attempt(number, step._replace(micro_batches=watched(step)))
+                result = attempt(number, step._replace(micro_batches=tracked(step)))
             except RuntimeError as error:
                 if not cuda.is_out_of_memory(error):
                     raise
                 cause = cuda.library_memory_error(error)
                 if warning := fragmentation_warning(job.meter.live(), job.meter.reserved()):
                     print(f"step {number}, rank {engine.rank}: {warning}", flush=True)
-                failures.append(len(in_hand))
+                failures.append(len(current))
                 break
-            _compare_notes(job, number, failures, gave_up=False)
+            _sync_oom_status(job, number, failures, gave_up=False)
             failures.clear()
             done += 1
             yield step.examples, result
         else:
             return
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles
-        sizes, prefixes = (
-            [job.task.sizes(example) for example in in_hand],
-            prefixes_of(job.task, in_hand, engine.settings),
-        )
-        # A library that has failed to allocate may be left half set up, so only a new process is to be trusted.
+        sizes = [job.task.sizes(example) for example in current]
+        prefixes = prefixes_of(job.task, current, engine.settings)
+        # A CUDA library that failed to allocate may be half initialized, so that needs a new process.
         job.limits = job.limits.below(sizes, prefixes, AFTER_RESTART if engine.lockstep or cause else _AFTER_REDO)
         if not engine.lockstep:
             engine.discard_gradients()
-            if len(in_hand) > 1 and not cause:
+            if len(current) > 1 and not cause:
                 continue
             cuda.empty_cache()  # saving may need what the allocator holds
-            _compare_notes(job, number, failures, gave_up=True)
-        rows = [job.task.describe(example) for example in in_hand]
+            _sync_oom_status(job, number, failures, gave_up=True)
+        rows = [job.task.describe(example) for example in current]
         phase = {"step": number, "training": training, "answering": bool(predictor)}
-        raise RankOomError(job.limits, examples=len(in_hand), rows=rows, cause=cause, **phase)
+        raise RankOomError(job.limits, examples=len(current), rows=rows, cause=cause, **phase)
 
 
-def _compare_notes(job: Job, step: int, failures: list[int], *, gave_up: bool) -> None:
-    """The first rank logs for all, and all learn whether the step can be taken."""
+def _sync_oom_status(job: Job, step: int, failures: list[int], *, gave_up: bool) -> None:
+    """All-gather this step's OOMs, so that rank 0 logs them. Raise PeerOomError if another rank could not recover."""
     if job.engine.lockstep:
         return
-    job.control.beat()
+    job.control.heartbeat()
     budget = job.limits.budget
-    own = [len(failures), failures[0] if failures else 0, job.limits.most, budget.room_bytes if budget else 0, gave_up]
-    notes = job.engine.all_gather(own)
-    for rank, (count, examples, most, room, stuck) in enumerate(notes):
+    local_room = budget.room_bytes if budget else 0
+    local = [len(failures), failures[0] if failures else 0, job.limits.most, local_room, gave_up]
+    statuses = job.engine.all_gather(local)
+    for rank, (count, examples, most, room, stuck) in enumerate(statuses):
         if count and not stuck:
-            message = (
-                f"rank {rank} ran out of memory on {counted(examples, 'example')}, and redid its share in smaller parts"
-            )
+            failed = counted(examples, "example")
+            message = f"rank {rank} ran out of memory on {failed}, and redid its share in smaller parts"
             limits = {"micro_batch_size": most, "room_bytes": room or None}
             job.reporter.event("oom", step, message, rank=rank, examples=examples, tries=count, **limits)
-    if not gave_up and any(stuck for *_, stuck in notes):
+    if not gave_up and any(stuck for *_, stuck in statuses):
         raise PeerOomError

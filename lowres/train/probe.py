@@ -1,4 +1,4 @@
-"""Before step 1, run the worst batches that the plan foresees, and correct its budget by what they take."""
+"""Before training, run the largest batches that the plan expects, and correct its memory budget by measuring them."""
 
 import gc
 from collections.abc import Iterator
@@ -24,19 +24,22 @@ from lowres.train.oom_recovery import AFTER_RESTART, RankOomError
 
 
 def probe(job: Job) -> None:
-    """Weights, gradients and buffers are left as they were; the loop seeds each step, so no random state matters."""
+    """Run the plan's probe batches, and lower `job.limits` if they need more memory than was planned.
+
+    Weights, gradients and buffers are left unchanged. The random state does not matter, since each step is seeded.
+    """
     plan, engine, reporter = job.plan, job.engine, job.reporter
     most, budget = job.limits
     buffers = [(buffer, buffer.to("cpu", copy=True)) for buffer in engine.model.buffers()]
-    # The optimizer's state only appears at the first step.
-    ballast = torch.empty(plan.memory.parts.get("optimizer", 0), dtype=torch.uint8, device=engine.device)
+    # The optimizer's state only appears at the first step, so a placeholder takes its memory.
+    placeholder = torch.empty(plan.memory.parts.get("optimizer", 0), dtype=torch.uint8, device=engine.device)
     engine.model.train()
     for batch in plan.probes:
         count = min(batch.examples, most, budget.examples_that_fit(tuple(batch.sizes)) if budget else most)
         with _requiring_gradients(job) if batch.phase == "training" else nullcontext():
             tried, reading = _largest_that_runs(job, batch, count)
         if budget:
-            room = _room(budget, batch, tried, reading, job.meter.capacity(), ran_out=tried < count)
+            room = _corrected_room(budget, batch, tried, reading, job.meter.capacity(), ran_out=tried < count)
             budget = budget.changed(room_bytes=engine.all_reduce_min(room))
         else:
             most = engine.all_reduce_min(tried if tried < count else most)
@@ -52,7 +55,7 @@ def probe(job: Job) -> None:
             predicted_bytes=predicted,
             measured_bytes=reading.peak,
         )
-    del ballast
+    del placeholder
     with torch.no_grad():
         for buffer, value in buffers:
             buffer.copy_(value)
@@ -60,9 +63,8 @@ def probe(job: Job) -> None:
     usable = max((most * budget.cost(tuple(batch.sizes)) for batch in plan.probes), default=0) if budget else 0
     if budget and plan.budget and budget.room_bytes < min(plan.budget.room_bytes, usable):
         change = f"{format_bytes(plan.budget.room_bytes)} to {format_bytes(max(budget.room_bytes, 0))}"
-        reporter.event(
-            "budget", 0, f"the room for a micro-batch is lowered from {change}", room_bytes=budget.room_bytes
-        )
+        message = f"the room for a micro-batch is lowered from {change}"
+        reporter.event("budget", 0, message, room_bytes=budget.room_bytes)
     elif most < plan.micro_batch_size:
         message = f"micro-batches of {plan.micro_batch_size} run out of memory, so they are lowered to {most}"
         reporter.event("budget", 0, message, micro_batch_size=most)
@@ -70,7 +72,7 @@ def probe(job: Job) -> None:
 
 @contextmanager
 def _requiring_gradients(job: Job) -> Iterator[None]:
-    """A part that the backward pass never reaches would train to the end, and learn nothing."""
+    """Raise if a trainable part gets no gradient inside the block. Otherwise it would silently learn nothing."""
     unreached = {name.partition(".")[0] for name in job.trained}
 
     def reach(name: str, _: torch.Tensor) -> None:
@@ -101,18 +103,18 @@ def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Me
             # Under ZeRO the other ranks are inside a collective, and cannot wait for a second try.
             if job.engine.lockstep or count == 1 or cause:
                 limits = job.limits.below([tuple(batch.sizes)] * count, None, AFTER_RESTART)
-                rows, training = _rows_like(job, batch) if count == 1 else [], batch.phase == "training"
+                rows, training = _rows_with_sizes(job, batch) if count == 1 else [], batch.phase == "training"
                 raise RankOomError(limits, step=0, examples=count, rows=rows, training=training, cause=cause) from error
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles
         count //= 2
 
 
-def _rows_like(job: Job, batch: ProbeBatch) -> list[str]:
+def _rows_with_sizes(job: Job, batch: ProbeBatch) -> list[str]:
     data = job.plan.train_data if batch.phase == "training" else job.plan.eval_data
     assert data
     index = Index(Path(data.index))
-    alike = positions_with_sizes(job.task, index, batch.sizes)
-    return [job.task.describe(example) for example in index.take(alike[:5])]
+    positions = positions_with_sizes(job.task, index, batch.sizes)
+    return [job.task.describe(example) for example in index.take(positions[:5])]
 
 
 def _run(task: TaskProtocol[Any], engine: Engine, batch: ProbeBatch, count: int) -> None:
@@ -126,10 +128,10 @@ def _run(task: TaskProtocol[Any], engine: Engine, batch: ProbeBatch, count: int)
     engine.backward(loss, last=False)
 
 
-def _room(
+def _corrected_room(
     budget: MemoryBudget, batch: ProbeBatch, count: int, reading: MemoryReading, capacity: int | None, *, ran_out: bool
 ) -> int:
-    """Never more than was planned."""
+    """Return the bytes that a micro-batch may use, given the measurement. It is never more than was planned."""
     planned = count * budget.cost(tuple(batch.sizes))
     rooms = [float(budget.room_bytes), *([planned + 1] if ran_out else [])]
     if capacity and batch.phase == "training":

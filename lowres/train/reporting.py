@@ -1,4 +1,4 @@
-"""metrics.jsonl and the progress bar."""
+"""Report training progress: to metrics.jsonl, the progress bar and the trackers."""
 
 import math
 import time
@@ -26,11 +26,11 @@ class StepReport:
     learning_rate: float
     examples: int
     seconds: float
-    live_bytes: int | None  # in tensors after the step, where that is measured
+    live_bytes: int | None  # held by tensors after the step, if the device measures that
 
 
 class Reporter:
-    """With no `metrics` file it does nothing, as on all ranks but the first."""
+    """Logs steps and events. On all ranks but rank 0, `metrics` is None and it does nothing."""
 
     def __init__(self, metrics: Path | None, steps: int) -> None:
         self._metrics = metrics
@@ -39,7 +39,7 @@ class Reporter:
         self._logged_at = -math.inf
         self._unwritten = ""
         self.trackers = Trackers()
-        # Standard output, because accelerate pipes standard error. `lowres launch` points it at its own standard error.
+        # This prints to stdout, since accelerate pipes stderr. `lowres launch` sends workers' stdout to its stderr.
         self._console = Console(markup=False, highlight=False, soft_wrap=True)
         self._live = metrics is not None and self._console.is_terminal
         self._bar = Progress(
@@ -91,7 +91,7 @@ class Reporter:
         return f"step {report.step}/{self._steps}  loss {report.loss:.4f}  {speed:.1f} examples/s  {left} left"
 
     def _append(self, path: Path, values: dict[str, Any]) -> None:
-        """On a full disk, lines wait until there is room."""
+        """Append a line to the log. If the disk is full, keep the line and write it with a later one."""
         failing = bool(self._unwritten)
         self._unwritten += metrics_log.as_line(values)
         try:

@@ -1,4 +1,4 @@
-"""One rank's part in a stage, from its plan to `final/`."""
+"""Run a stage on one rank, from reading its plan to writing `final/`."""
 
 import shutil
 from contextlib import nullcontext
@@ -32,7 +32,7 @@ from lowres.train.job import Job
 from lowres.train.loop import train
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
-from lowres.train.weights import carried_tensors, save_final
+from lowres.train.weights import inherited_tensors, save_final
 
 
 @cuda.chosen_kernels()
@@ -41,27 +41,26 @@ def run(plan_file: Path, control: Control) -> Engine:
     if plan.device == "cuda":  # the cards may be older or newer than the profile's
         plan = plan.on_cards(cuda.visible_gpus()[: plan.devices])
     if plan.run.finished:
-        raise LowresError(
-            "this stage has finished already", where=shown(plan.run.path), fix="choose another `output_dir`"
-        )
+        fix = "choose another `output_dir`"
+        raise LowresError("this stage has finished already", where=shown(plan.run.path), fix=fix)
     if plan.steps is None:
-        raise LowresError("this plan was made with --no-data", where=shown(plan_file), fix="make it again without")
+        raise LowresError("this plan was made with --no-data", where=shown(plan_file), fix="plan again with the data")
     engine = create_engine(plan)
-    meter, first = make_meter(engine.device, engine.rank), engine.rank == 0
-    with locked(plan.run, "workers") if first else nullcontext():
+    meter, is_main = make_meter(engine.device, engine.rank), engine.rank == 0
+    with locked(plan.run, "workers") if is_main else nullcontext():
         saved, warnings = find_saved(plan, engine)
         progress = saved.state.progress if saved else Progress()
-        if first:
-            _keep_configs(plan_file.parent, plan.run.path)
+        if is_main:
+            _copy_configs(plan_file.parent, plan.run.path)
             metrics_log.rewind(plan.run.metrics, progress.step)
-        with Reporter(plan.run.metrics if first else None, plan.steps) as reporter:
-            if first:
+        with Reporter(plan.run.metrics if is_main else None, plan.steps) as reporter:
+            if is_main:
                 reporter.trackers.start(plan, progress.step)
             for warning in warnings:
                 reporter.event("damaged", progress.step, warning)
             job = _start(plan, engine, meter, reporter, control, saved)
-            del saved  # whose files may soon be rotated away
-            _see_through(job, progress)
+            del saved  # close its files, which checkpoint rotation may soon delete
+            _train_and_evaluate(job, progress)
     return engine
 
 
@@ -74,7 +73,7 @@ def _start(
     model = task.build(plan, engine.device)
     tensors = task.stored_tensors(model)
     trained = {name: it for name, it in tensors.items() if isinstance(it, nn.Parameter) and it.requires_grad}
-    values = carried_tensors(plan) | (saved.weights_for(changed_by_training(tensors)) if saved else {})
+    values = inherited_tensors(plan) | (saved.weights_for(changed_by_training(tensors)) if saved else {})
     for name in [name for name in values if not isinstance(tensors[name], nn.Parameter)]:
         tensors[name].copy_(values.pop(name))
     engine.start(model, {cast(nn.Parameter, tensors[name]): value for name, value in values.items()}, plan.stage)
@@ -88,7 +87,7 @@ def _start(
     return job
 
 
-def _see_through(job: Job, progress: Progress) -> None:
+def _train_and_evaluate(job: Job, progress: Progress) -> None:
     plan, control = job.plan, job.control
     if plan.only_evaluates:
         with watching_if_free(job.meter):
@@ -119,8 +118,8 @@ def _report_memory(job: Job, reading: MemoryReading) -> None:
     job.reporter.event("memory", plan.steps or 0, f"tensors peaked at {format_bytes(peak)} in training", **details)
 
 
-def _keep_configs(source: Path, run_folder: Path) -> None:
-    """A command pasted from a dry run reads its files from outside the run folder."""
+def _copy_configs(source: Path, run_folder: Path) -> None:
+    """Copy the configs into the run folder. A command pasted from a dry run reads them from another folder."""
     if source.samefile(run_folder):
         return
     for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE):

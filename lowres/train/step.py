@@ -1,4 +1,4 @@
-"""One step's gradient."""
+"""Compute one step's gradient and learning rate."""
 
 import math
 
@@ -15,7 +15,7 @@ Losses = list[tuple[list[Example], Tensor]]
 
 
 def add_gradient(job: Job, number: int, step: Step) -> Losses:
-    """The device is not waited for."""
+    """Run forward and backward over this rank's micro-batches, without synchronizing the device."""
     task, engine = job.task, job.engine
     # Dropout then depends on the step and the rank, and on nothing that ran before.
     seed_everything(seed_from(job.plan.stage.seed, number, engine.rank))
@@ -27,13 +27,13 @@ def add_gradient(job: Job, number: int, step: Step) -> Losses:
             loss = task.loss(engine.model, batch) * (weight / targets)
         engine.backward(loss, last=last)
         losses.append(loss.detach())
-        # Or they would still be on the device while the next batch is sent and computed.
+        # Free these before the next batch is sent to the device and computed.
         del loss, batch
     return list(zip(step.parts, losses, strict=True))
 
 
 def learning_rate(stage: Stage, step: int, steps: int) -> float:
-    """`step` counts from 1. No step gets a rate of zero, which would waste its examples."""
+    """Return the learning rate of `step`, counted from 1. It is never zero, which would waste the step's examples."""
     if step <= stage.warmup_steps:
         return stage.learning_rate * step / stage.warmup_steps
     progress = (step - 1 - stage.warmup_steps) / (steps - stage.warmup_steps)

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, through accelerate's trackers. They get a copy of metrics.jsonl's numbers."""
+"""Send the numbers of metrics.jsonl to TensorBoard and Weights & Biases, through accelerate's trackers."""
 
 import os
 from collections.abc import Iterator
@@ -16,22 +16,22 @@ class Trackers:
 
     def start(self, plan: Plan, resumed_step: int) -> None:
         for name in dict.fromkeys(plan.stage.trackers):
-            with self._never_ending_the_run(name):
+            with self._disabling_on_error(name):
                 (tracker := _make(name, plan, resumed_step)).start()
                 self._started[name] = tracker
 
     def log(self, step: int, values: dict[str, float]) -> None:
         for name, tracker in list(self._started.items()):
-            with self._never_ending_the_run(name):
+            with self._disabling_on_error(name):
                 tracker.log(values, step=step)
 
     def finish(self) -> None:
         for name, tracker in list(self._started.items()):
-            with self._never_ending_the_run(name):
+            with self._disabling_on_error(name):
                 tracker.finish()
 
     @contextmanager
-    def _never_ending_the_run(self, name: Tracker) -> Iterator[None]:
+    def _disabling_on_error(self, name: Tracker) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -44,9 +44,9 @@ def _make(name: Tracker, plan: Plan, resumed_step: int) -> Any:
 
     folder = plan.run.path
     if name == "tensorboard":
-        # Hides the steps that were logged after the checkpoint, and will be again.
+        # purge_step hides the steps that were logged after the checkpoint, since they will be logged again.
         return TensorBoardTracker(plan.run.tensorboard.name, folder, purge_step=resumed_step + 1)
-    # The same run goes on after a resume, and a new one begins after --restart.
+    # A resume continues the same W&B run, and --restart begins a new one.
     identity = digest([str(folder), plan.record.fingerprint, len(list(folder.glob("set-aside/*")))])[:16]
     options = {"id": identity, "name": os.environ.get("WANDB_NAME", folder.name), "config": plan.record.learnt}
     return WandBTracker(os.environ.get("WANDB_PROJECT", "lowres"), dir=str(folder), resume="allow", **options)

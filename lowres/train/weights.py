@@ -1,4 +1,4 @@
-"""Trained tensors: carried in from `init_from`, and written to `final/`."""
+"""Read trained tensors from `init_from`, and write them to `final/`."""
 
 import shutil
 
@@ -14,11 +14,11 @@ from lowres.run.folder import FORMAT_VERSION, RECORD_FILE, WEIGHTS_FILE, ModelRe
 from lowres.train.job import Job
 
 
-def carried_tensors(plan: Plan) -> dict[str, Tensor]:
+def inherited_tensors(plan: Plan) -> dict[str, Tensor]:
     parent = plan.parent
     if parent is None:
         return {}
-    # The planner matched the tensors with this model, so they must be the ones that it saw.
+    # The planner checked these tensors against the model, so they must not have changed since.
     if not parent.finished or parent.read_record().fingerprint != plan.record.learnt["init_from"]:
         raise LowresError(
             "`init_from` is not the finished run that this plan was made for",
@@ -33,16 +33,16 @@ def save_final(job: Job) -> None:
 
 
 def save_weights(job: Job, run: RunFolder, record: ModelRecord, texts: dict[str, str]) -> None:
-    """Every rank calls it. Tensors that this stage left frozen go on exactly as they came."""
+    """Gather and save the weights, copying frozen ones from `init_from` unchanged. Every rank must call this."""
     engine = job.engine
     writes = engine.rank == 0
-    tensors = job.task.options.untrained_tensors() | carried_tensors(job.plan) if writes else {}
+    tensors = job.task.options.untrained_tensors() | inherited_tensors(job.plan) if writes else {}
     for name, parameter in job.trained.items():
-        job.control.beat()
+        job.control.heartbeat()
         value = engine.full_value(parameter)
         if writes:
             tensors[name] = value.to("cpu", copy=True).contiguous()
-    job.control.tell(state="finishing")  # writing a large model may take longer than a stall
+    job.control.update_status(state="finishing")  # writing a large model may outlast the stall timeout
     if writes:
         if not all(tensors[name].isfinite().all() for name in job.trained):
             raise LowresError("the last step left weights that are not finite", fix="lower `learning_rate`")

@@ -10,13 +10,13 @@ from lowres.errors import ExitCode, LowresError
 from lowres.libraries import heavy_imports
 from lowres.train.control import Control, Stopped
 
-_LESS_MEMORY = "free the device of other programs, or plan for less of it with `--set profile.memory=...`"
+_LESS_MEMORY = "stop other programs that use the device, or plan for less memory with `--set profile.memory=...`"
 _LESS_MEMORY_OR_REINSTALL = f"{_LESS_MEMORY}. If `lowres doctor --train` fails too, reinstall torch"
 
 
 def work(control: Control) -> dict[str, Any]:
-    """How it ended, as fields of the rank's status."""
-    # Imported late, so that signals and the launcher's death are seen to meanwhile.
+    """Run the stage, and return how it ended, as fields of `RankStatus`."""
+    # These slow imports come late, so that signals and the launcher's death are handled while they load.
     with heavy_imports():
         from lowres.device import cuda
         from lowres.models.pretrained import silence_transformers
@@ -24,7 +24,7 @@ def work(control: Control) -> dict[str, Any]:
         from lowres.train.stage_run import run
 
     silence_transformers()
-    # torch's notice to DeepSpeed, about which the user can do nothing.
+    # DeepSpeed causes this warning, and the user can do nothing about it.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     try:
         run(Path(sys.argv[1]), control).close()
@@ -39,7 +39,7 @@ def work(control: Control) -> dict[str, Any]:
             return _failed(LowresError(problem, fix=_LESS_MEMORY_OR_REINSTALL))
         if not cuda.is_out_of_memory(error):
             raise
-        return _failed(LowresError(f"out of memory, and not for a micro-batch: {error}", fix=_LESS_MEMORY))
+        return _failed(LowresError(f"out of memory outside a micro-batch: {error}", fix=_LESS_MEMORY))
     except LowresError as error:
         return _failed(error)
     return {"state": "done"}
@@ -52,13 +52,13 @@ def _failed(reason: object) -> dict[str, Any]:
 def main() -> None:
     control = Control()
     try:
-        control.take_over_process()
+        control.install_handlers()
         outcome = work(control)
     except Stopped as stop:
         outcome = {"state": "stopped", "exit_code": 128 + stop.number}
     except Exception:
         outcome = _failed(traceback.format_exc().rstrip())
-    control.tell(**outcome)
+    control.update_status(**outcome)
     if outcome.get("message") and not control.supervised:
         print(f"error: {outcome['message']}", file=sys.stderr)
     sys.exit(outcome.get("exit_code", 0))
