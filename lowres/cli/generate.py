@@ -22,21 +22,21 @@ def generate(
     cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False,
     trusted: Trusted = False,
 ) -> None:
-    """Print one answer for each clip, one a line."""
+    """Print the model's answer for each clip, one per line."""
     record, weights = find_trained(run, trusted=trusted)
     if prompt is None and record.prompt is None:
         raise LowresError("the stage has no `data.prompt` to use", fix='pass --prompt TEXT, or --prompt "" for none')
     lengths = [whole(clip).samples for clip in audio]
 
-    from lowres.inference.model import TrainedModel, require_audible, settings_for
+    from lowres.inference.model import TrainedModel, check_clip_length, settings_for
     from lowres.models.model_builder import ModelBuilder
     from lowres.models.pretrained import silence_transformers
 
     silence_transformers()
     builder = ModelBuilder.of(record)
     for clip, samples in zip(audio, lengths, strict=True):
-        require_audible(samples, builder, shown(clip), note)
-    warnings.filterwarnings("ignore", ".*so it is cut")  # said already
+        check_clip_length(samples, builder, shown(clip), note)
+    warnings.filterwarnings("ignore", ".*so it is cut")  # the loop above has already printed this
     model = TrainedModel(record, weights, settings_for(record, note, cpu=cpu))
     for clip in audio:
         answer = model.answer(clip, prompt, max_new_tokens)

@@ -1,4 +1,4 @@
-"""A finished run as a folder to give away."""
+"""Export a finished run as a folder to share: a composed model, a merged native model, or a peft adapter."""
 
 import re
 import shutil
@@ -27,91 +27,89 @@ from lowres.run.folder import FORMAT_VERSION, WEIGHTS_FILE, ModelRecord
 _SMALL_FILES = (*SMALL_FILES, "*.py")
 _WEIGHTS = ("model{}.safetensors", "pytorch_model{}.bin")
 _ADAPTER_PREFIX = "base_model.model."
-_DOWN = ".lora_A.weight"
+_LORA_A = ".lora_A.weight"
 
 
 def export(record: ModelRecord, weights: Path, folder: Path, *, merge: bool) -> None:
     builder, tensors = ModelBuilder.of(record), load_file(weights)
     if not isinstance(builder.family, Native):
-        _composed(builder, record, tensors, folder, merge=merge)
+        _export_composed(builder, record, tensors, folder, merge=merge)
     elif merge:
-        _merged(builder.family, record, tensors, folder)
+        _export_merged(builder.family, record, tensors, folder)
     else:
-        _adapter(builder.family, record, tensors, folder)
+        _export_adapter(builder.family, record, tensors, folder)
     (folder / "README.md").write_text(model_card(record, merged=merge), encoding="utf-8")
     for path in folder.rglob("*.safetensors"):
         shutil.copymode(folder / "README.md", path)  # safetensors leaves them readable by the owner alone
 
 
-def _composed(
+def _export_composed(
     builder: ModelBuilder, record: ModelRecord, tensors: dict[str, Tensor], folder: Path, *, merge: bool
 ) -> None:
     if merge and record.quantization != "none":
-        problem = f"it was trained beside an LLM in {record.quantization}, and merging would make another model of it"
+        problem = f"it was trained with the LLM in {record.quantization}, so merging would give a different model"
         raise LowresError(problem, fix="leave out --merge")
     for key, name in record.model.sources.items():
-        _copy(name, folder / key, with_weights=not (merge and key == "llm"))
+        _copy_model_files(name, folder / key, with_weights=not (merge and key == "llm"))
     if merge:
         llm = builder.llm.source.model(AutoModelForCausalLM, builder.llm.config, "auto")
-        own = {name: tensors.pop(name) for name in list(tensors) if name.startswith("llm.")}
-        _merge(llm, own, record, lambda name: name.removeprefix("llm."))
+        llm_tensors = {name: tensors.pop(name) for name in list(tensors) if name.startswith("llm.")}
+        _merge(llm, llm_tensors, record, lambda name: name.removeprefix("llm."))
         llm.save_pretrained(folder / "llm")
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
-    # With no trace of this machine's folders.
-    inside = record.model.changed(**{key: key for key in record.model.sources})
-    exported = record.changed(
-        model=inside, lora=None if merge else record.lora, learnt={"seed": record.learnt.get("seed", 0)}
-    )
+    # Use relative paths, so that the export does not reveal this machine's folders.
+    relative = record.model.changed(**{key: key for key in record.model.sources})
+    learnt = {"seed": record.learnt.get("seed", 0)}
+    exported = record.changed(model=relative, lora=None if merge else record.lora, learnt=learnt)
     (folder / EXPORT_FILE).write_text(exported.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
-def _merged(family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path) -> None:
-    _copy(family.source.name, folder, with_weights=False)
+def _export_merged(family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path) -> None:
+    _copy_model_files(family.source.name, folder, with_weights=False)
     model = family.source.model(family.stock_class(), family.config, "auto")
     _merge(model, tensors, record, family.stock_name)
     model.save_pretrained(folder)
 
 
-def _adapter(family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path) -> None:
-    if whole := sorted({name.partition(".")[0] for name in tensors if ".lora_" not in name} - {"projector"}):
-        raise LowresError(
-            f"the {' and the '.join(whole)} of this run changed throughout, which no adapter holds", fix="pass --merge"
-        )
+def _export_adapter(family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path) -> None:
+    if fully_trained := sorted({name.partition(".")[0] for name in tensors if ".lora_" not in name} - {"projector"}):
+        problem = f"an adapter cannot hold the fully trained {' and '.join(fully_trained)} of this run"
+        raise LowresError(problem, fix="pass --merge")
     specs = {
-        family.stock_name(name).removesuffix(_DOWN): _lora_of(name, record) for name in tensors if name.endswith(_DOWN)
+        family.stock_name(name).removesuffix(_LORA_A): _lora_of(name, record)
+        for name in tensors
+        if name.endswith(_LORA_A)
     }
     stock = {family.stock_name(name): value for name, value in tensors.items()}
     if not specs:  # peft needs a layer to adapt, so one gets an adapter that adds nothing
         layer, config = "model.language_model.layers.0.mlp.up_proj", family.llm.config
-        stock[layer + _DOWN] = torch.zeros(1, config.hidden_size)
+        stock[layer + _LORA_A] = torch.zeros(1, config.hidden_size)
         stock[f"{layer}.lora_B.weight"] = torch.zeros(config.intermediate_size, 1)
         specs[layer] = LoraSpec(rank=1)
-    usual = list(specs.values())[-1]
+    default = list(specs.values())[-1]
     LoraConfig(
         base_model_name_or_path=family.source.name,
         target_modules="|".join(map(re.escape, specs)),
-        r=usual.rank,
-        lora_alpha=usual.alpha,  # type: ignore[arg-type]
-        lora_dropout=usual.dropout,
-        rank_pattern={name: spec.rank for name, spec in specs.items() if spec.rank != usual.rank},
-        alpha_pattern={name: spec.alpha for name, spec in specs.items() if spec.alpha != usual.alpha},
+        r=default.rank,
+        lora_alpha=default.alpha,  # type: ignore[arg-type]
+        lora_dropout=default.dropout,
+        rank_pattern={name: spec.rank for name, spec in specs.items() if spec.rank != default.rank},
+        alpha_pattern={name: spec.alpha for name, spec in specs.items() if spec.alpha != default.alpha},
         modules_to_save=[family.projector_path] if any(name.startswith("projector.") for name in tensors) else None,
         inference_mode=True,
     ).save_pretrained(str(folder))
-    save_file(
-        {_ADAPTER_PREFIX + name: value for name, value in stock.items()},
-        folder / "adapter_model.safetensors",
-        {"format": "pt"},
-    )
+    prefixed = {_ADAPTER_PREFIX + name: value for name, value in stock.items()}
+    save_file(prefixed, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 @torch.no_grad()
 def _merge(model: nn.Module, tensors: dict[str, Tensor], record: ModelRecord, renamed: Callable[[str], str]) -> None:
+    """Copy the trained tensors into `model`, and add each LoRA update to its layer's weight."""
     for name, value in tensors.items():
         if ".lora_" not in name:
             model.get_parameter(renamed(name)).copy_(value)
-    for name in (name for name in tensors if name.endswith(_DOWN)):
-        layer: Any = model.get_submodule(renamed(name).removesuffix(_DOWN))
+    for name in (name for name in tensors if name.endswith(_LORA_A)):
+        layer: Any = model.get_submodule(renamed(name).removesuffix(_LORA_A))
         spec = _lora_of(name, record)
         change = tensors[name.replace(".lora_A.", ".lora_B.")] @ tensors[name] * (spec.alpha / spec.rank)
         layer.weight.copy_(layer.weight.float() + (change.t() if isinstance(layer, Conv1D) else change))
@@ -123,8 +121,8 @@ def _lora_of(name: str, record: ModelRecord) -> LoraSpec:
     return spec
 
 
-def _copy(name: str, folder: Path, *, with_weights: bool) -> None:
-    """A model's own files, of a folder or from the Hub. Of two copies of its weights, the safetensors are taken."""
+def _copy_model_files(name: str, folder: Path, *, with_weights: bool) -> None:
+    """Copy a model's files from its folder or the Hub. If its weights exist in two formats, take the safetensors."""
 
     def matching(patterns: tuple[str, ...]) -> list[Path]:
         source = Path(model_location(name))

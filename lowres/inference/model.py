@@ -1,4 +1,4 @@
-"""A trained model, to be asked about one clip at a time. `lowres.load` gives one."""
+"""A trained model that answers prompts about one clip at a time. `lowres.load` returns one."""
 
 import warnings
 from collections.abc import Callable
@@ -34,13 +34,13 @@ def settings_for(record: ModelRecord, note: Callable[[str], None], *, cpu: bool)
         dtype = "fp16"
     if dtype != record.dtype:
         note(f"trained in {record.dtype}, answering in {dtype} on the {gpus[0].name if gpus else 'CPU'}")
-    # The trained tensors were fitted to the quantized LLM, so it stays quantized.
+    # The weights were trained with the quantized LLM, so it stays quantized.
     return Settings(device="cuda" if gpus else "cpu", dtype=dtype, quantization=record.quantization)
 
 
 class TrainedModel:
     def __init__(self, record: ModelRecord, weights: Path | None, settings: Settings) -> None:
-        """With no `weights`, it is as yet untrained."""
+        """Build the model and load `weights`. If that is None, the model stays untrained."""
         self._record, self._settings = record, settings
         self._builder = ModelBuilder.of(record)
         self._device = cuda.torch_device(settings.device)
@@ -55,7 +55,7 @@ class TrainedModel:
                     parameters[name].copy_(file.get_tensor(name))
 
     def generate(self, audio: Audio, prompt: str | None = None, *, max_new_tokens: int | None = None) -> str:
-        """The greedy answer about an audio file, or about mono samples at 16 kHz."""
+        """Generate an answer, by greedy decoding, for an audio file or for mono samples at 16 kHz."""
         answer = self.answer(audio, prompt, max_new_tokens)
         if not answer.complete:
             warnings.warn("the answer was cut at the token limit; see `max_new_tokens`", stacklevel=2)
@@ -69,24 +69,23 @@ class TrainedModel:
             raise LowresError(f"these samples are {audio.shape} of {audio.dtype}", fix="give mono floats at 16 kHz")
         wave = audio.astype(np.float32) if isinstance(audio, np.ndarray) else read_clip(whole(Path(audio)))
         where = None if isinstance(audio, np.ndarray) else shown(Path(audio))
-        require_audible(len(wave), builder, where, warnings.warn)
+        check_clip_length(len(wave), builder, where, warnings.warn)
         wave = wave[: builder.encoder.max_samples]
         rows = builder.batch(builder.heard([wave]), 0, [([0], [chat.question(prompt)])], self._settings)
         length, positions = rows.input_ids.shape[1], builder.llm.max_positions or 2**31
         if length >= positions:
-            raise LowresError(
-                f"the clip and the prompt fill all {positions} positions of the LLM", where=where, fix="shorten them"
-            )
+            problem = f"the clip and the prompt fill all {positions} positions of the LLM"
+            raise LowresError(problem, where=where, fix="shorten them")
         limit = min(max_new_tokens or self._record.max_tokens, positions - length)
         with cuda.chosen_kernels(), autocast(self._device, self._settings.dtype):
             return answers(self._model, Questions(rows.to(self._device), [length], [limit], chat.stop_ids), chat)[0]
 
 
-def require_audible(samples: int, builder: ModelBuilder, where: str | None, note: Callable[[str], None]) -> None:
-    """LTU hears the start of a longer clip, by its design."""
+def check_clip_length(samples: int, builder: ModelBuilder, where: str | None, note: Callable[[str], None]) -> None:
+    """Raise if the clip is too long for the encoder. LTU cuts a long clip by design, so it only gets a note."""
     if not (limit := builder.encoder.max_samples) or samples <= limit:
         return
-    problem = f"the clip lasts {samples / SAMPLE_RATE:.2f} s, and this encoder hears at most {limit / SAMPLE_RATE:g} s"
+    problem = f"the clip lasts {samples / SAMPLE_RATE:.2f} s, and this encoder takes at most {limit / SAMPLE_RATE:g} s"
     if not builder.spec.architecture:
         raise LowresError(problem, where=where, fix="split it into shorter clips")
     note(str(LowresError(f"{problem}, so it is cut", where=where)))

@@ -10,7 +10,7 @@ _SETTINGS = ("train", "tuning", "lora.rank", "lora.alpha", "batch_size", "epochs
 
 
 def model_card(record: ModelRecord, *, merged: bool) -> str:
-    """Whatever came from the user is given as JSON, in a code block, so it stays text."""
+    """Return the README's text. The user's values are JSON in a code block, so they are never read as Markdown."""
     names = list(record.model.sources.values())
     on_hub = [name for name in names if not Path(name).is_absolute()]
     library = "lowres" if not record.model.pretrained else "transformers" if merged else "peft"
@@ -21,16 +21,12 @@ def model_card(record: ModelRecord, *, merged: bool) -> str:
         "dtype": record.dtype,
         "quantization": record.quantization,
     }
+    settings = "\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())
     lines = [
         *("---", f"library_name: {library}", "pipeline_tag: audio-text-to-text"),
         *([f"base_model: {json.dumps(on_hub)}"] if on_hub else []),
-        *("---", "", f"# An audio-LLM fine-tuned with lowres {__version__}", "", *_indented(_USE[library]), ""),
-        *(
-            "Its last stage:",
-            "",
-            *_indented("\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())),
-            "",
-        ),
+        *("---", "", f"# An audio-LLM fine-tuned with lowres {__version__}", "", *_indented(_USAGE[library]), ""),
+        *("Its last stage:", "", *_indented(settings), ""),
         "The licences of the models that it was made from, and of its training data, still apply.",
     ]
     return "\n".join(lines) + "\n"
@@ -40,7 +36,7 @@ def _indented(text: str) -> list[str]:
     return [f"    {line}".rstrip() for line in text.splitlines()]
 
 
-_USE = {
+_USAGE = {
     "lowres": 'import lowres\n\nprint(lowres.load(FOLDER).generate("clip.wav", PROMPT))',
     "peft": "model = peft.PeftModel.from_pretrained(BASE_MODEL, FOLDER)  # with the base model's processor",
     "transformers": "model = BASE_MODEL_CLASS.from_pretrained(FOLDER)  # the processor is there too",
