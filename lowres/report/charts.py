@@ -17,8 +17,8 @@ from matplotlib.ticker import MaxNLocator
 from lowres.config.sizes import format_bytes
 from lowres.report.history import History
 
-_MOST_POINTS = 400
-# Told apart by readers who are colour-blind, too.
+_MAX_POINTS = 400
+# Colour-blind readers can also tell these apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _STYLE = {
     "svg.fonttype": "none",
@@ -38,19 +38,19 @@ class Chart(NamedTuple):
 
 def charts(stages: Sequence[History]) -> Iterator[Chart]:
     if any(stage.steps for stage in stages):
-        yield _drawn("Training loss", partial(_over_steps, stages, lambda stage: _binned(stage, stage.column("loss"))))
-    for name in dict.fromkeys(name for stage in stages for line in stage.named("eval") for name in line["metrics"]):
-        yield _drawn(f"Evaluation: {name}", partial(_over_steps, stages, partial(_evaluated, name)))
+        yield _draw_chart("Training loss", partial(_plot_over_steps, stages, lambda it: _binned(it, it.column("loss"))))
+    for name in dict.fromkeys(name for it in stages for line in it.events_named("eval") for name in line["metrics"]):
+        yield _draw_chart(f"Evaluation: {name}", partial(_plot_over_steps, stages, partial(_eval_points, name)))
     if any(stage.steps for stage in stages):
-        yield _drawn("Examples a second", partial(_over_steps, stages, _throughput, from_zero=True))
+        yield _draw_chart("Examples a second", partial(_plot_over_steps, stages, _throughput, from_zero=True))
     if any(map(_peaks, stages)):
-        yield _drawn("Memory of a device: planned and measured tensors", partial(_memory, stages))
+        yield _draw_chart("Memory of a device: planned and measured tensors", partial(_plot_memory, stages))
     lengths = [(stage, seconds) for stage in stages if (seconds := stage.clip_seconds()) is not None and len(seconds)]
     if lengths:
-        yield _drawn("Clip lengths in training", partial(_lengths, stages, lengths))
+        yield _draw_chart("Clip lengths in training", partial(_plot_lengths, stages, lengths))
 
 
-def _drawn(title: str, draw: Callable[[Axes], None]) -> Chart:
+def _draw_chart(title: str, draw: Callable[[Axes], None]) -> Chart:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         figure, image = Figure(figsize=(5.4, 3), layout="constrained"), io.BytesIO()
@@ -64,9 +64,9 @@ def _colour(stages: Sequence[History], stage: History) -> str:
 
 
 def _binned(stage: History, values: np.ndarray) -> np.ndarray:
-    """Steps and values, as the means of as many steps as keep the file small."""
+    """Return (step, value) points, averaged into a limited number of bins to keep the file small."""
     points = np.stack([stage.column("step"), values], 1)[np.isfinite(values)]
-    parts = np.array_split(points, min(len(points), _MOST_POINTS)) if len(points) else []
+    parts = np.array_split(points, min(len(points), _MAX_POINTS)) if len(points) else []
     return np.array([part.mean(0) for part in parts]).reshape(-1, 2)
 
 
@@ -75,12 +75,12 @@ def _throughput(stage: History) -> np.ndarray:
     return np.stack([seconds[:, 0], 1 / seconds[:, 1]], 1)
 
 
-def _evaluated(name: str, stage: History) -> np.ndarray:
-    by_step = {line["step"]: line["metrics"].get(name) for line in stage.named("eval")}
+def _eval_points(name: str, stage: History) -> np.ndarray:
+    by_step = {line["step"]: line["metrics"].get(name) for line in stage.events_named("eval")}
     return np.array([point for point in sorted(by_step.items()) if point[1] is not None], dtype=float).reshape(-1, 2)
 
 
-def _over_steps(
+def _plot_over_steps(
     stages: Sequence[History], points_of: Callable[[History], np.ndarray], axes: Axes, *, from_zero: bool = False
 ) -> None:
     starts = list(accumulate((stage.last_step for stage in stages), initial=0))
@@ -99,7 +99,7 @@ def _over_steps(
 
 
 def _peaks(stage: History) -> dict[str, tuple[int, int]]:
-    """The latest of each kind of measurement."""
+    """Return the predicted and measured bytes of the latest memory measurement of each kind."""
     lines = [line for line in stage.events if line.get("predicted_bytes") and line.get("measured_bytes")]
     return {
         f"{line['phase']} probe of {line['examples']}" if line["event"] == "probe" else "all of training": (
@@ -110,7 +110,7 @@ def _peaks(stage: History) -> dict[str, tuple[int, int]]:
     }
 
 
-def _memory(stages: Sequence[History], axes: Axes) -> None:
+def _plot_memory(stages: Sequence[History], axes: Axes) -> None:
     rows = [(f"{stage.name[:24]}\n{kind}", sizes) for stage in stages for kind, sizes in _peaks(stage).items()]
     places, sizes = np.arange(len(rows)), np.array([sizes for _, sizes in rows])
     for column, (label, colour) in enumerate({"planned": "#c4c4c4", "measured": "#444"}.items()):
@@ -123,7 +123,7 @@ def _memory(stages: Sequence[History], axes: Axes) -> None:
     axes.figure.set_figheight(max(3, 1 + 0.42 * len(rows)))  # type: ignore[union-attr]
 
 
-def _lengths(stages: Sequence[History], lengths: list[tuple[History, np.ndarray]], axes: Axes) -> None:
+def _plot_lengths(stages: Sequence[History], lengths: list[tuple[History, np.ndarray]], axes: Axes) -> None:
     edges = np.linspace(0, max(seconds.max() for _, seconds in lengths), 31)
     for stage, seconds in lengths:
         axes.stairs(np.histogram(seconds, edges)[0], edges, color=_colour(stages, stage), linewidth=1.3)

@@ -1,4 +1,4 @@
-"""What a stage has left in its run folder. It may still be running."""
+"""Read a stage's plan, metrics and events from its run folder. The stage may still be running."""
 
 import json
 import os
@@ -19,12 +19,12 @@ from lowres.plan.plan import Plan
 from lowres.run import metrics_log
 from lowres.run.folder import PLAN_FILE, RunFolder, read_stored
 
-_SAMPLES = 20
+_MAX_PREDICTIONS = 20
 
 
 @dataclass(frozen=True)
 class History:
-    run: RunFolder  # which may have been moved from where its plan says
+    run: RunFolder  # may differ from the plan's path, if the folder was moved
     plan: Plan
     steps: list[dict[str, Any]]
     events: list[dict[str, Any]]
@@ -48,11 +48,11 @@ class History:
     def column(self, key: str) -> np.ndarray:
         return np.array([line.get(key) for line in self.steps], dtype=float)
 
-    def named(self, event: str) -> list[dict[str, Any]]:
+    def events_named(self, event: str) -> list[dict[str, Any]]:
         return [line for line in self.events if line["event"] == event]
 
     def clip_seconds(self) -> np.ndarray | None:
-        """None if the index has left the cache, or is on another machine."""
+        """Return the training clips' lengths, or None if the index was deleted or is on another machine."""
         with suppress(OSError, ValueError, LowresError):
             if self.plan.train_data:
                 samples = Index(Path(self.plan.train_data.index)).column("samples")
@@ -60,18 +60,18 @@ class History:
         return None
 
     def predictions(self) -> list[dict[str, Any]]:
-        """The first few of the last evaluation."""
-        evaluations, found = self.named("eval"), []
+        """Return the first few predictions of the last evaluation."""
+        evaluations, found = self.events_named("eval"), []
         if evaluations and (path := self.run.predictions(evaluations[-1]["step"])).exists():
             with path.open("rb") as file:
-                for line in islice(file, _SAMPLES):
+                for line in islice(file, _MAX_PREDICTIONS):
                     with suppress(ValueError):  # cut short by a kill
                         found.append(json.loads(line))
         return found
 
 
 def histories(runs: Sequence[RunFolder], note: Callable[[str], None]) -> list[History]:
-    """Each after the stages that it began from."""
+    """Read the runs and their `init_from` ancestors. Each stage comes after those that it started from."""
     found: dict[RunFolder, History] = {}
     for run in runs:
         found |= {history.run: history for history in reversed(list(_lineage(run, note)))}
@@ -85,7 +85,7 @@ def _lineage(run: RunFolder, note: Callable[[str], None]) -> Iterator[History]:
         if (parent := history.plan.parent) is None:
             return
         wanted = history.plan.record.learnt.get("init_from")
-        # Runs that were copied from a cluster lie as they did, but somewhere else.
+        # Runs that were copied from a cluster have new paths, but the same paths relative to each other.
         moved = RunFolder((run.path / os.path.relpath(parent.path, history.plan.run.path)).resolve())
         matches = [it for it in (moved, parent) if it.finished and it.read_record().fingerprint == wanted]
         folders = [RunFolder(it.path.parent) if it.path.name == "best" else it for it in matches]
