@@ -53,7 +53,7 @@ def lowres(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a job's ASCII locale must not cost it an answer
+        sys.stdout.reconfigure(errors="backslashreplace")  # printing an answer must not fail in an ASCII locale
     try:
         app(prog_name="lowres")
     except LowresError as error:

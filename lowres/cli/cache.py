@@ -11,7 +11,7 @@ from lowres.data.shards import Shards
 from lowres.errors import LowresError, counted
 from lowres.files import locations
 
-app = typer.Typer(help="The encoder cache.", no_args_is_help=True)
+app = typer.Typer(help="Show or clear the encoder cache.", no_args_is_help=True)
 
 
 @app.command()
@@ -29,22 +29,21 @@ def show() -> None:
 
 @app.command()
 def clear() -> None:
-    """Delete it. Runs that are training go on, and later ones encode their clips again."""
+    """Delete the encoder cache. Runs that are training continue, and later runs encode their clips again."""
     root = locations.encoder_cache()
     size = _size(root)
     try:
         for folder in root.glob("*/"):
             shutil.rmtree(folder)
     except OSError as error:
-        raise LowresError(
-            f"cannot clear the cache: {error.strerror or error}", where=str(root), fix="check its permissions"
-        ) from error
+        problem = f"cannot clear the cache: {error.strerror or error}"
+        raise LowresError(problem, where=str(root), fix="check its permissions") from error
     print(f"{format_bytes(size)} removed from {root}")
 
 
 def _size(folder: Path) -> int:
     total = 0
     for path in folder.rglob("*.*"):
-        with suppress(OSError):  # a running launch has just renamed it
+        with suppress(OSError):  # a running launch may have just renamed the file
             total += path.stat().st_size
     return total

@@ -25,7 +25,7 @@ from lowres.tasks.audio_llm.tokenization import check_split
 from lowres.tasks.user.data import read_examples
 from lowres.tasks.user.loading import locating_task_errors, make_task
 
-app = typer.Typer(help="A stage's data.", no_args_is_help=True)
+app = typer.Typer(help="Check a stage's data.", no_args_is_help=True)
 _BAR_WIDTH = 40
 
 
@@ -47,12 +47,11 @@ def check(
     if as_json:
         evaluation = asdict(statistics(splits["eval"].index)) if spec.eval else None
         rows = [{"file": example["file"], "row": example["row"]} for example in shared]
-        _print_json(
-            asdict(statistics(splits["train"].index)) | {"eval": evaluation, "in_both": rows}, list(splits.values())
-        )
+        summary = asdict(statistics(splits["train"].index)) | {"eval": evaluation, "in_both": rows}
+        _print_json(summary, list(splits.values()))
     else:
         for name, data in splits.items():
-            print(*_described(name, data, statistics(data.index)), sep="\n", flush=True)
+            print(*_summary_lines(name, data, statistics(data.index)), sep="\n", flush=True)
     for text in notes:
         note(text)
     for data in splits.values():
@@ -70,7 +69,7 @@ def _reader(stage: Stage) -> tuple[Callable[[Any], CheckedData], list[str]]:
 
 
 def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:
-    """The lists are streamed, since every row may be in them."""
+    """Print the summary, problems and warnings as one JSON object. The lists are streamed: they may hold every row."""
     sys.stdout.write(json.dumps({"format_version": 1, **summary}).removesuffix("}"))
     listings = dict.fromkeys(manifest.problems.listing for data in splits for manifest in data.manifests)
     for name, misstated in (("problems", False), ("warnings", True)):
@@ -86,15 +85,16 @@ def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:
     print("}", flush=True)
 
 
-def _described(name: str, data: CheckedData, found: Statistics) -> Iterator[str]:
-    heard = data.manifests[0].format != TASK_FORMAT
-    yield f"data.{name}: {counted(found.rows, 'usable row')}" + f", with {_duration(found.seconds)} of audio" * heard
+def _summary_lines(name: str, data: CheckedData, found: Statistics) -> Iterator[str]:
+    has_audio = data.manifests[0].format != TASK_FORMAT
+    audio = f", with {_duration(found.seconds)} of audio" if has_audio else ""
+    yield f"data.{name}: {counted(found.rows, 'usable row')}{audio}"
     for manifest, weight in zip(data.manifests, data.weights, strict=True):
         weighted = f", weight {weight:g}" if weight != 1 else ""
         yield f"  from     {shown(Path(manifest.file))} ({manifest.format}): {counted(manifest.rows, 'row')}{weighted}"
     if epoch_length(data.index) != found.rows:
         yield f"  epoch    {counted(epoch_length(data.index), 'example')}"
-    if not heard:
+    if not has_audio:
         return
     yield f"  clips    {found.clips:,} ({_duration(found.clip_seconds)}); {found.rows_per_clip:.1f} rows a clip"
     if found.most_tokens:

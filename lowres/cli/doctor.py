@@ -36,7 +36,7 @@ def doctor(
     ] = False,
 ) -> None:
     """Check this machine against a profile."""
-    source, results = (load_profile(profile), []) if profile else _detected()
+    source, results = (load_profile(profile), []) if profile else _detect_profile()
     passed = _report([*results, *_check_machine(source.profile)])
     if train and passed:
         with heavy_imports():
@@ -44,12 +44,12 @@ def doctor(
 
         passed = _report(check_training(source, note))
     elif train:
-        note("nothing was trained; mend the errors above first")
+        note("nothing was trained; fix the errors above first")
     if not passed:
         raise typer.Exit(ExitCode.WRONG_MACHINE)
 
 
-def _detected() -> tuple[ProfileFile, list[CheckResult]]:
+def _detect_profile() -> tuple[ProfileFile, list[CheckResult]]:
     from lowres.device import cuda
     from lowres.launch.machine.detection import detect_profile
 
@@ -70,7 +70,7 @@ def _check_machine(profile: Profile) -> list[CheckResult]:
 
 
 def _report(results: Iterable[CheckResult]) -> bool:
-    """Print each as it comes. False if one is an error."""
+    """Print each result as it arrives, and return whether none is an error."""
     levels = set()
     for result in results:
         fix = f"\n        fix: {result.fix}" * bool(result.fix)
@@ -80,14 +80,15 @@ def _report(results: Iterable[CheckResult]) -> bool:
 
 
 def _check_import(name: str, *, needed: bool) -> CheckResult:
-    """Both compile or load native code, so being installed is not enough."""
+    """Check that a library imports. It compiles or loads native code, so being installed is not enough."""
     result = check_library(name)
     if result.level == "ok":
-        # -P: a file of that name in the user's folder is not the library.
+        # -P stops Python from importing a file of that name from the current folder.
         command = [sys.executable, "-P", "-c", f"import {name}; print({name}.__version__)"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode == 0:
             return CheckResult(name, "ok", f"version {done.stdout.split()[-1]} imports")
         reason = (done.stderr.strip().splitlines() or ["it crashed"])[-1]
         result = CheckResult(name, "error", f"it does not import: {reason}", "reinstall it for this torch and CUDA")
-    return result if needed else CheckResult(name, "warning", f"{result.text}; this profile does without", result.fix)
+    unused = CheckResult(name, "warning", f"{result.text}; this profile does not use it", result.fix)
+    return result if needed else unused

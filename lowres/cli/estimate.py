@@ -21,7 +21,7 @@ def estimate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name, or a folder with config.json.")],
     batch_size: Annotated[int, typer.Option(min=1, help="Examples on each device.")] = 1,
     seq_len: Annotated[int, typer.Option(min=1, help="Text tokens; for Whisper, labels.")] = 256,
-    dtype: Annotated[Dtype, typer.Option(help="Of the weights.")] = "bf16",
+    dtype: Annotated[Dtype, typer.Option(help="The dtype of the weights.")] = "bf16",
     autocast: Annotated[Literal["none", "bf16", "fp16"], typer.Option()] = "none",
     lora_rank: Annotated[int | None, typer.Option(min=1, help="Without it, all weights train.")] = None,
     lora_targets: Annotated[str | None, typer.Option(metavar="A,B", help="By default, peft's for the model.")] = None,
@@ -30,10 +30,10 @@ def estimate(
     gradient_checkpointing: Annotated[bool, typer.Option("--gradient-checkpointing")] = False,
     devices: Annotated[int, typer.Option(min=1)] = 1,
     zero_stage: Annotated[int, typer.Option(min=0, max=3)] = 0,
-    gpu: Annotated[str, typer.Option(help="A card of the catalogue; it decides the attention kernel.")] = "a100-80g",
+    gpu: Annotated[str, typer.Option(help="A known GPU model; it decides the attention kernel.")] = "a100-80g",
     as_json: Annotated[bool, typer.Option("--json")] = False,
 ) -> None:
-    """The peak memory of tensors in a plain transformers + peft step with AdamW, on each device."""
+    """Estimate each device's peak tensor memory in a plain transformers + peft training step with AdamW."""
     if not lora_rank and (lora_targets or lora_dropout or quantization != "none"):
         raise LowresError("--lora-targets, --lora-dropout and --quantization go with LoRA", fix="add --lora-rank")
     settings = Settings(

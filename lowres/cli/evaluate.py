@@ -29,7 +29,7 @@ def evaluate(
     trusted: Trusted = False,
     assignments: Assignments = None,
 ) -> None:
-    """Measure a trained run: loss, WER, CER and exact match, or its task's own metrics."""
+    """Evaluate a trained run: loss, WER, CER and exact match, or its task's own metrics."""
     folder = RunFolder.of_finished(absolute(run)).require_finished()
     record = folder.read_record()
     require_trust(record, folder.path, trusted=trusted)
@@ -39,21 +39,20 @@ def evaluate(
         name = Path(plan.stage.data.sources("eval")[0].path).name.partition(".")[0].replace("*", "")
         saved = absolute(predictions or folder.predictions(0).with_name(f"{name}.jsonl"))
         if any(saved == Path(source.path) for source in plan.stage.data.sources("eval")):
-            raise LowresError("that is the data itself", where=shown(saved), fix="give --predictions another file")
+            problem = "the predictions would overwrite the evaluation data"
+            raise LowresError(problem, where=shown(saved), fix="give --predictions another file")
         supervise(plan, say)
         metrics = metrics_log.events(plan.run.metrics, "eval")[-1]["metrics"]
         if as_json:
             print(json.dumps(metrics), flush=True)
         else:
-            print_table(
-                ["metric", "value"],
-                [[name, "not finite" if value is None else f"{value:.4f}"] for name, value in metrics.items()],
-            )
-        _keep(plan.run.predictions(0), saved)
-        _keep(plan.run.skipped, saved.with_suffix(".skipped.jsonl"))
+            rows = [[name, "not finite" if value is None else f"{value:.4f}"] for name, value in metrics.items()]
+            print_table(["metric", "value"], rows)
+        _copy_if_exists(plan.run.predictions(0), saved)
+        _copy_if_exists(plan.run.skipped, saved.with_suffix(".skipped.jsonl"))
 
 
-def _keep(source: Path, target: Path) -> None:
+def _copy_if_exists(source: Path, target: Path) -> None:
     if not source.exists():
         return
     with write_errors(target, "pass --predictions FILE"):

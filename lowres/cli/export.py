@@ -19,7 +19,7 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Add the adapters into the model's own weights.")] = False,
     trusted: Trusted = False,
 ) -> None:
-    """Write a trained model as a folder that needs no run beside it."""
+    """Export a trained model to a folder that works without the run folder."""
     record, weights = find_trained(run, trusted=trusted)
     folder = absolute(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -41,5 +41,5 @@ def export(
             f"cannot export: {error}", where=shown(folder), fix=fix, exit_code=ExitCode.RUN_FAILED
         ) from error
     if record.quantization != "none" and record.model.pretrained:
-        note(f"it was trained beside an LLM in {record.quantization}, and may answer otherwise beside the whole one")
+        note(f"it was trained with the LLM in {record.quantization}, so answers may differ with the unquantized LLM")
     print(shown(folder))

@@ -31,7 +31,7 @@ def init(
     if source is None:
         raise LowresError(f"there is no recipe `{recipe}`", fix=suggest(recipe, recipes))
     folder = folder or Path(source.name)
-    # Not the runs or data that a launch from a checkout leaves beside them.
+    # Skip any runs or data that a launch from a source checkout has left in the recipe's folder.
     files = [path for path in sorted(source.iterdir()) if path.suffix in (".yaml", ".py", ".md")]
     if taken := [str(folder / file.name) for file in files if (folder / file.name).exists()]:
         raise LowresError(f"these files exist already:{first_few(taken)}", fix="name another folder")

@@ -18,7 +18,7 @@ Assignments = Annotated[
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="The output_dir of a finished stage.")]
 Trusted = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Run the code that the run names: its model's own, or its task.")
+    bool, typer.Option("--trust-remote-code", help="Allow the run's custom model code, or its task's code, to run.")
 ]
 NoData = Annotated[bool, typer.Option("--no-data", help="Read no data: plan for data.max_seconds and data.max_tokens.")]
 ProfileName = Annotated[
@@ -27,7 +27,7 @@ ProfileName = Annotated[
 ]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Rehearse a GPU profile on the CPU, in fp32.")]
 NodeRank = Annotated[
-    int | None, typer.Option(metavar="N", help="With `nodes`: this one's number, from 0. Slurm gives it.")
+    int | None, typer.Option(metavar="N", help="With `nodes`: this node's rank, from 0. Slurm sets it.")
 ]
-MainNode = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="With `nodes`: node 0. Slurm gives it.")]
+MainNode = Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="With `nodes`: node 0. Slurm sets it.")]
 Stages = Annotated[list[Path], typer.Argument(metavar="STAGE.yaml...", help="Stage files, in order.")]

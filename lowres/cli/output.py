@@ -1,4 +1,4 @@
-"""Results go to standard output, and everything else to standard error."""
+"""Print results to standard output, and everything else to standard error."""
 
 import sys
 from collections.abc import Sequence

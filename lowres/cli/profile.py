@@ -22,7 +22,7 @@ ProfileName = Annotated[str, typer.Argument(metavar="PROFILE", help="A name or a
 
 @app.command("list")
 def list_profiles() -> None:
-    """The shipped profiles, and your own."""
+    """List the shipped profiles and your own."""
     rows = []
     for name, path in known_profiles().items():
         try:
@@ -36,7 +36,7 @@ def list_profiles() -> None:
 
 @app.command()
 def show(name: ProfileName) -> None:
-    """Every key of a profile, with `extends` and the defaults applied."""
+    """Print every key of a profile, with `extends` and the defaults applied."""
     print(_as_yaml(load_profile(name).profile), end="")
 
 
@@ -70,9 +70,8 @@ def new(
         profile = load_profile(extends or "1x24g").profile
     with write_errors(path, "give another path"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(
-            "# A single value is obeyed. A list or `auto` lets the planner choose.\n" + _as_yaml(profile), "utf-8"
-        )
+        header = "# A single value is always used. A list or `auto` lets the planner choose.\n"
+        path.write_text(header + _as_yaml(profile), "utf-8")
     print(path)
 
 
@@ -81,15 +80,15 @@ def _as_yaml(profile: Profile) -> str:
     values["memory"] = profile.memory and f"{profile.memory / 2**20:.10g}MiB"
     values |= {key: None for key, allowed in profile.allowed.items() if set(map(repr, allowed)) == {"True", "False"}}
 
-    def written(key: str, value: Any) -> str:
+    def as_text(key: str, value: Any) -> str:
         if isinstance(value, list):
-            items = [written(key, item) for item in value]
+            items = [as_text(key, item) for item in value]
             return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
         if isinstance(value, dict):
             return json.dumps(getattr(profile, key).model_dump(exclude_defaults=True), ensure_ascii=False)
         if value is None and key != "gpu":
             return "auto"
-        # JSON's strings are YAML's too.
+        # A JSON string is also valid YAML.
         return value if isinstance(value, str) and key != "description" else json.dumps(value, ensure_ascii=False)
 
-    return "".join(f"{key}: {written(key, value)}\n" for key, value in values.items())
+    return "".join(f"{key}: {as_text(key, value)}\n" for key, value in values.items())

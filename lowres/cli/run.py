@@ -28,9 +28,8 @@ def run(
 ) -> None:
     """Launch your own script with a profile's configs. lowres's options go before SCRIPT."""
     if stray := [text for text in assignments or () if not text.startswith("profile.")]:
-        raise LowresError(
-            f"`--set {stray[0]}` is for a stage, and a script has none", fix="write `--set profile.KEY=VALUE`"
-        )
+        fix = "write `--set profile.KEY=VALUE`"
+        raise LowresError(f"`--set {stray[0]}` is for a stage, and a script has none", fix=fix)
     source = load_profile(profile, assignments or ())
     if not script.is_file():
         raise LowresError("there is no such script", where=str(script), fix="check the path")
@@ -46,5 +45,5 @@ def run(
     launch.write()
     if dry_run:
         return print(launch.listing)
-    # Signals, output and the exit code are then accelerate's own.
+    # Replace this process, so that accelerate itself handles signals, output and the exit code.
     os.execve(launch.command[0], launch.command, os.environ | launch.environment)

@@ -12,7 +12,7 @@ from lowres.errors import ExitCode, LowresError
 from lowres.launch.fetch import go_offline_if_fetched
 from lowres.launch.task_check import checked_rules
 
-app = typer.Typer(help="Your own task.", no_args_is_help=True)
+app = typer.Typer(help="Check your own task.", no_args_is_help=True)
 
 
 @app.command()
