@@ -1,4 +1,4 @@
-"""The functions of `lowres.__all__`. Importing the package imports nothing heavy."""
+"""The package's public functions. They import torch only when called, so `import lowres` is fast."""
 
 import warnings
 from os import PathLike
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: bool = False) -> "TrainedModel":
-    """Open a finished run, or a composed model's export, on the first GPU if there is one.
+    """Load a finished run, or a composed model's export, onto the first GPU if there is one.
 
     The result has `generate(audio, prompt=None, *, max_new_tokens=None)`.
     """
@@ -25,9 +25,9 @@ def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: boo
 
 
 def training_arguments(kind: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:
-    """transformers' TrainingArguments, or its subclass `kind`, with the settings of `lowres run`'s profile.
+    """Return transformers' TrainingArguments, or its subclass `kind`, with the settings of `lowres run`'s profile.
 
-    `batch_size` is the examples of an optimizer step, on any hardware. Other `arguments` are passed on.
+    `batch_size` is the number of examples in an optimizer step, on any hardware. Other `arguments` are passed on.
     """
     from transformers import TrainingArguments
 

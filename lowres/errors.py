@@ -1,4 +1,4 @@
-"""The one error that users see: the problem, where it is, and the fix."""
+"""The error that users see, with its problem, place and fix, and helpers for writing messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ class ExitCode(IntEnum):
 
 
 class LowresError(Exception):
-    """`key` names the YAML key at fault, for code that does not know its file and line."""
+    """An error for the user. Code that does not know the file and line gives `key`, the YAML key at fault."""
 
     def __init__(
         self,
@@ -42,14 +42,14 @@ def did_you_mean(word: object, known: Iterable[str]) -> str | None:
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The nearest known name, if there is one, and then all of them."""
+    """Return a fix for an unknown name: the closest known name, if one is close, and then all known names."""
     names = list(known)
     guess = did_you_mean(word, names)
     return f"{guess} The choices are {', '.join(names)}" if guess else f"use one of {', '.join(names)}"
 
 
 def first_few(items: Sequence[str], limit: int = 5) -> str:
-    """An indented list to end a message with."""
+    """Format the first `limit` items as an indented list, for the end of a message."""
     lines = [*items[:limit], f"and {len(items) - limit:,} more"] if len(items) > limit else items
     return "".join(f"\n    {line}" for line in lines)
 

@@ -1,4 +1,4 @@
-"""Environment variables that keep the libraries from downloading or compiling kernels of their own accord."""
+"""Set up third-party libraries: stop them from downloading or compiling kernels, and import them faster."""
 
 import gc
 import logging
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 _DEFAULTS = {
     # On CUDA, transformers would swap layers for kernels from the Hub, which the planner has not traced.
     "USE_HUB_KERNELS": "0",
-    # On some CPUs, importing bitsandbytes asks the Hub for this one. Given a folder without it, it does without.
+    # On some CPUs, importing bitsandbytes downloads this kernel. A local path that lacks it prevents that.
     "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
     # torch would send some matrix products to Triton, which needs a C compiler.
     "TORCH_DISABLE_NATIVE_JIT": "1",
@@ -18,18 +18,18 @@ _DEFAULTS = {
 
 
 def library_environment() -> dict[str, str]:
-    """A value that the user has set wins."""
+    """Return the libraries' environment variables for a worker. Values that the user has set are kept."""
     return {name: os.environ.get(name) or value for name, value in _DEFAULTS.items()}
 
 
 def silence_bitsandbytes() -> None:
-    """It warns, on import, that it lacks the kernel that LOCAL_KERNELS keeps from it."""
+    """Hide bitsandbytes' warning, on import, about the kernel that LOCAL_KERNELS stops it from downloading."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @contextmanager
 def built_in_kernels_only() -> Iterator[None]:
-    """Set the variables for a while. The libraries read them as they are imported, and as a model loads."""
+    """Set the environment variables inside the block. The libraries read them on import, and when a model loads."""
     added = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
     os.environ.update(added)
     silence_bitsandbytes()
@@ -42,8 +42,8 @@ def built_in_kernels_only() -> Iterator[None]:
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Keeping the collector off them saves a second or two, at the start and at exit."""
-    if "peft" in sys.modules:  # which comes last
+    """Pause garbage collection during large imports, then freeze their objects. This saves 1-2 s at start and exit."""
+    if "peft" in sys.modules:  # peft is imported last, so the others are loaded too
         yield
         return
     gc.disable()
