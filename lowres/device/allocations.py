@@ -1,4 +1,4 @@
-"""A count of the bytes in live tensors."""
+"""Count the bytes in live tensors."""
 
 import weakref
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 # CUDA's allocator hands out multiples of this.
-GRANULE = 512
+ALIGNMENT = 512
 
 
 class Allocation:
@@ -22,7 +22,7 @@ class Allocation:
         self.resize(size)
 
     def resize(self, size: int) -> None:
-        size = -(-size // GRANULE) * GRANULE
+        size = -(-size // ALIGNMENT) * ALIGNMENT
         allocations = self._allocations
         allocations.live += size - self.size
         allocations.peak = max(allocations.peak, allocations.live)
@@ -39,7 +39,7 @@ class AllocationCounter:
         self._by_storage: dict[int, Allocation] = {}
 
     def track(self, tensor: Tensor) -> None:
-        """Follow a real tensor's storage until it is freed."""
+        """Count a real CPU tensor's storage until it is freed."""
         if tensor.device.type != "cpu":
             return
         storage = tensor.untyped_storage()
@@ -59,8 +59,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 @dataclass
 class MemoryReading:
-    """Bytes of tensors. `peak` and `reserved` are filled in when the watch ends."""
+    """A measurement of tensor memory, in bytes. `peak` and `reserved` are set when the `watching` block ends."""
 
     before: int
     peak: int = 0
-    reserved: int | None = None  # by CUDA's allocator
+    reserved: int | None = None  # the peak that CUDA's allocator reserved

@@ -1,4 +1,4 @@
-"""All that lowres asks of CUDA directly."""
+"""All of lowres's direct calls to CUDA: GPU detection, kernel choice, OOM errors, transfers and memory."""
 
 import copy
 import re
@@ -15,9 +15,9 @@ from lowres.config.settings import Device
 from lowres.device import DEVICE_TYPE, nvidia_driver
 from lowres.device.allocations import MemoryReading
 
-# cuBLAS, cuDNN and NCCL allocate beside torch, some of it only at the first backward pass.
+# cuBLAS, cuDNN and NCCL allocate outside torch's allocator, some of it only at the first backward pass.
 LIBRARY_BYTES = 300 * 2**20
-# How those libraries and the driver say that memory has run out. cuBLAS and cuDNN often do not name the cause.
+# The OOM messages of those libraries and the driver. cuBLAS and cuDNN often do not name the cause.
 _ALLOCATION_FAILURE = re.compile(
     r"out of memory|ALLOC(ATION)?_FAILED|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR"
     r"|Unable to find a valid cuDNN algorithm|unable to find an engine"
@@ -29,7 +29,7 @@ def _runtime() -> Any:
 
 
 def torch_device(device: Device) -> torch.device:
-    """The CPU, or this process's current GPU. It has an index, which some of the libraries need."""
+    """Return the CPU, or this process's current GPU with its index, which some libraries need."""
     return torch.device("cpu") if device == "cpu" else torch.device(DEVICE_TYPE, _runtime().current_device())
 
 
@@ -50,12 +50,12 @@ def visible_gpus() -> list[Gpu]:
 
 
 def unusable_gpu() -> nvidia_driver.Mismatch | None:
-    """Why torch sees no GPU on a machine that has one."""
+    """Explain why torch sees no GPU on a machine that has one. Return None if there is no such problem."""
     return None if _runtime().is_available() else nvidia_driver.mismatch(torch.__version__, torch.version.cuda)
 
 
 def built_for() -> list[str]:
-    """Such as `sm_80`, and `compute_120` for code that is compiled when first run."""
+    """List the GPU architectures of this torch build, such as `sm_80`, or `compute_120` for JIT-compiled code."""
     return [name for name in _runtime().get_arch_list() if name.startswith(("sm_", "compute_"))]
 
 
@@ -67,13 +67,13 @@ def empty_cache() -> None:
 
 @contextmanager
 def chosen_kernels() -> Iterator[None]:
-    """Keep torch from two of cuDNN's kernels. The caller's own settings come back afterwards."""
+    """Turn off cuDNN's TF32 and its attention kernel. The caller's settings are restored afterwards."""
     backends: Any = torch.backends
     before = backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision
     attention_before = backends.cuda.cudnn_sdp_enabled()
-    # A convolution in fp32 would keep only 10 bits of its inputs, and the card would change what is learnt.
+    # With TF32, an fp32 convolution keeps only 10 bits of its inputs, so results would depend on the GPU.
     _set_cudnn_precision("ieee", "ieee")
-    # SDPA prefers it from the H100 on, where it takes about a second to prepare for each new length.
+    # SDPA prefers cuDNN on the H100 and later, where it takes about a second to prepare for each new length.
     backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
@@ -90,7 +90,7 @@ def _set_cudnn_precision(convolutions: str, recurrent: str) -> None:
 
 
 def library_memory_error(error: BaseException) -> str:
-    """The line of `error` that says that memory ran out outside torch's allocator, or "" if there is none."""
+    """Return the line of `error` that reports an OOM outside torch's allocator, or "" if there is none."""
     if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
         return ""
     return next((line.strip() for line in str(error).splitlines() if _ALLOCATION_FAILURE.search(line)), "")
@@ -101,9 +101,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def send(value: Any, device: torch.device) -> Any:
-    """Copy the tensors in any nest of lists, tuples, dicts and dataclasses to the device, without waiting for it."""
+    """Copy the tensors in nested lists, tuples, dicts and dataclasses to the device, without synchronizing it."""
     if isinstance(value, torch.Tensor):
-        # A copy on the CPU too, where the meter only sees what its own thread makes.
+        # It is copied on the CPU too, since the meter there sees only the tensors that its own thread makes.
         return (_pinned(value) if is_gpu(device) else value).to(device, non_blocking=True, copy=True)
     if isinstance(value, list | tuple):
         return getattr(type(value), "_make", type(value))(send(item, device) for item in value)
@@ -122,7 +122,7 @@ def _pinned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class CudaMeter:
-    """Reads the allocator of this process's current device, and keeps it from filling the card."""
+    """Measures the memory of this process's GPU, and limits torch's allocator so that it cannot fill the GPU."""
 
     def __init__(self, cap: int | None) -> None:
         self._cap = cap
@@ -130,7 +130,7 @@ class CudaMeter:
         self._limit_allocator()
 
     def capacity(self) -> int:
-        """What torch can hold, beside the CUDA context, its libraries and other programs."""
+        """Return the bytes that torch can use, after the CUDA context, its libraries and other programs."""
         free, _ = self._cuda.mem_get_info()
         reachable = max(1, free + self._cuda.memory_reserved() - LIBRARY_BYTES)
         return min(reachable, self._cap or reachable)

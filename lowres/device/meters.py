@@ -1,4 +1,4 @@
-"""Measure a worker's memory, and hold it to LOWRES_MEMORY_CAP."""
+"""Measure a worker's memory, and limit it to LOWRES_MEMORY_CAP."""
 
 import gc
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from lowres.device.torch_internals import TorchDispatchMode
 
 
 class CpuMeter(TorchDispatchMode):
-    """The CPU's allocator keeps no count, so this one sees every operation's result."""
+    """Measures CPU tensor memory by tracking every operation's result, since the CPU's allocator keeps no count."""
 
     def __init__(self, cap: int | None) -> None:
         super().__init__()
         self._cap = cap
         self._allocations = AllocationCounter()
-        # What is alive before the model loads is not the run's. Freezing it keeps it out of each census.
+        # Objects from before the model loads are not the run's. Freezing them hides them from `_track_live_tensors`.
         gc.collect()
         gc.freeze()
 
@@ -28,15 +28,15 @@ class CpuMeter(TorchDispatchMode):
         return self._cap
 
     def live(self) -> int | None:
-        """None without a cap, since training is then not watched."""
+        """Return the bytes in live tensors, or None without a cap, since training is then not measured."""
         return self._allocations.live if self._cap else None
 
     def reserved(self) -> None:
-        """The CPU has no allocator of torch's to hold memory back."""
+        """Return None: on the CPU, torch has no caching allocator that reserves memory."""
 
     @contextmanager
     def watching(self) -> Iterator[MemoryReading]:
-        self._take_census()
+        self._track_live_tensors()
         self._allocations.peak = self._allocations.live
         reading = MemoryReading(before=self._allocations.live)
         with self:
@@ -52,7 +52,7 @@ class CpuMeter(TorchDispatchMode):
             raise torch.OutOfMemoryError(f"{live} of tensors is over LOWRES_MEMORY_CAP, {cap}")
         return result
 
-    def _take_census(self) -> None:
+    def _track_live_tensors(self) -> None:
         gc.collect()
         for item in gc.get_objects():
             if issubclass(type(item), torch.Tensor):
@@ -69,5 +69,5 @@ def make_meter(device: torch.device, rank: int = 0) -> Meter:
 
 
 def watching_if_free(meter: Meter) -> AbstractContextManager[MemoryReading | None]:
-    """Watching slows the CPU down, so there it is left off unless a cap needs it."""
+    """Measure memory on a GPU, or on a CPU with a cap. Otherwise do nothing, since measuring slows the CPU down."""
     return meter.watching() if meter.capacity() else nullcontext()

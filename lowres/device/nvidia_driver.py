@@ -1,4 +1,4 @@
-"""The cards and the driver as nvidia-smi lists them, whether or not torch can use them."""
+"""Query nvidia-smi for the GPUs and the driver, and explain why torch cannot use them."""
 
 import math
 import os
@@ -25,7 +25,7 @@ class Mismatch(NamedTuple):
 
     @property
     def warning(self) -> str:
-        """For a command that goes on without the GPU."""
+        """The text of a warning, for a command that continues without the GPU."""
         return f"warning: the GPU is not used: {self.problem}\n  fix: {self.fix}"
 
 
@@ -46,7 +46,7 @@ def listed_cards() -> list[Card]:
 
 
 def mismatch(torch_version: str, torch_cuda: str | None) -> Mismatch | None:
-    """For a torch that sees no GPU. None if the machine has none, or if the user has hidden them all."""
+    """Explain why this torch sees no GPU. Return None if the machine has none, or if the user has hidden them all."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1") or not (cards := listed_cards()):
         return None
@@ -65,8 +65,8 @@ def mismatch(torch_version: str, torch_cuda: str | None) -> Mismatch | None:
 
 
 def _index_for(driver: int) -> str | None:
-    """Where to get the newest build of torch that the driver and all the cards can run."""
-    # Asked apart from the rest, since an old driver refuses the whole query.
+    """Return the pip index of the newest torch build that the driver and all the GPUs can run."""
+    # This is a separate query, since an old driver rejects any query with this field.
     capabilities = [float(text) for text in re.findall(r"^\d+\.\d+$", _query("compute_cap"), re.MULTILINE)]
     for version, name, oldest, newest in _BUILDS:
         if driver >= _OLDEST_DRIVER[version] and all(oldest <= it <= newest for it in capabilities):

@@ -1,4 +1,4 @@
-"""Number formats."""
+"""The torch dtype and the autocast context for each `dtype` setting."""
 
 from contextlib import AbstractContextManager
 from typing import Any

@@ -1,4 +1,4 @@
-"""The global random generators, which models draw from."""
+"""Seed the global random generators, which models draw from."""
 
 import random
 
@@ -11,7 +11,7 @@ def seed_from(*numbers: int) -> int:
 
 
 def seed_everything(seed: int) -> None:
-    """NumPy's too: transformers' SpecAugment draws from it."""
+    """Seed Python, torch and NumPy. transformers' SpecAugment draws from NumPy's generator."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

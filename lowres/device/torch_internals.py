@@ -21,7 +21,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def tensor_without_data(kind: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
-    """An instance of a Tensor subclass that claims to be on the CPU, so that autograd and autocast treat it as real."""
+    """Create a `kind` tensor with no data. It claims to be on the CPU, so autograd and autocast treat it as real."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, strides=strides, dtype=dtype, device=torch.device("cpu"))
 
 
@@ -30,7 +30,7 @@ def in_dispatch_mode() -> bool:
 
 
 def independent_sizes() -> AbstractContextManager[Any]:
-    """Keep torch.compile from taking two sizes for one because they happen to be equal at the first call."""
+    """Stop torch.compile from assuming that two sizes are always equal because they are equal at the first call."""
     return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 
 
