@@ -1,1 +1,1 @@
-"""How a training step is spread over processes."""
+"""Engines, which run a training step on one process or several: DDP and DeepSpeed ZeRO."""

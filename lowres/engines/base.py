@@ -1,4 +1,4 @@
-"""What the loop needs from a way of spreading a step over processes."""
+"""The `Engine` interface, through which the training loop runs collectives, backward passes and optimizer steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,10 +25,10 @@ T = TypeVar("T")
 # weights directly, or that call them a number of times which differs from rank to rank. The module must be frozen,
 # or its input must need a gradient: otherwise DeepSpeed reduces its gradients before they exist.
 GATHER_WHOLE = "gather_whole"
-# For the planner: a module that ZeRO-3 shards only once it has loaded, and a layer whose weight quantization shrinks.
+# These tell the planner that ZeRO-3 shards a module only after it has loaded, and that a layer can be quantized.
 LOADED_WHOLE = "loaded_whole"
 QUANTIZABLE = "quantizable"
-# And a layer that works otherwise than those with the same weights: the attribute says how.
+# This marks a layer that runs differently from others with the same weight shapes. Its value says how.
 VARIANT = "variant"
 
 
@@ -41,9 +41,12 @@ class Update:
 
 
 class Engine(ABC):
-    """Creating one joins the process group. Do so before the model loads: ZeRO-3 shards it on the way in."""
+    """Runs training steps across ranks.
 
-    # The model as it is to be called, once started.
+    Creating one joins the process group. Do so before the model loads, since ZeRO-3 shards it during loading.
+    """
+
+    # The model to call, which may be wrapped. `start` sets it.
     model: nn.Module
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -64,7 +67,7 @@ class Engine(ABC):
         self.expect("use of DeepSpeed", spec.library == "deepspeed", uses_deepspeed)
 
     def expect(self, what: str, planned: object, found: object) -> None:
-        """accelerate falls back without a word, and the weights alone would not show it."""
+        """Raise if `found` differs from the plan. accelerate falls back silently, and the weights would not show it."""
         if planned != found:
             raise LowresError(
                 f"the plan is for {self.settings.engine}, with {what} {planned}, but this worker got {found}",
@@ -74,7 +77,7 @@ class Engine(ABC):
             )
 
     def facts(self) -> dict[str, object]:
-        """What really runs, for the log."""
+        """Return the engine, world size and backend that are really in use, for the log."""
         return {
             "engine": self.settings.engine,
             "world_size": self.accelerator.num_processes,
@@ -82,7 +85,7 @@ class Engine(ABC):
         }
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum the tensor over all ranks, in place."""
         if self.settings.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -112,7 +115,7 @@ class Engine(ABC):
         self.all_reduce_sum(0)  # unlike torch's barrier, this needs no device id under NCCL
 
     def precision(self) -> AbstractContextManager[object]:
-        """The context for a forward pass."""
+        """Return the precision context for a forward pass."""
         return nullcontext() if self.spec.casts_model else autocast(self.device, self.settings.dtype)
 
     def close(self) -> None:
@@ -121,27 +124,27 @@ class Engine(ABC):
 
     @abstractmethod
     def start(self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], stage: Stage) -> None:
-        """Take charge of the model, with the `initial` values in place of those that it was built with."""
+        """Prepare the model and its optimizer for training. The `initial` values replace those it was built with."""
 
     @abstractmethod
     def backward(self, loss: Tensor, *, last: bool) -> None:
-        """Add to the step's gradient, which is the sum over all calls on all ranks."""
+        """Run backward and add to the step's gradient, which is the sum over all calls on all ranks."""
 
     @abstractmethod
     def step(self, learning_rate: float) -> Update:
-        """Every rank calls it, even one that had no examples."""
+        """Clip the gradient and update the weights. Every rank must call it, even one that had no examples."""
 
     @abstractmethod
     def full_value(self, parameter: nn.Parameter) -> Tensor:
-        """A trainable parameter, whole and in fp32. Every rank calls it, in the same order."""
+        """Return a trainable parameter, unsharded and in fp32. Every rank must call it, in the same order."""
 
     @abstractmethod
     def moment(self, name: str, parameters: Sequence[nn.Parameter]) -> Iterator[Tensor]:
-        """One of the optimizer's moments for each parameter, whole and in fp32. Every rank reads it to the end."""
+        """Yield one optimizer moment for each parameter, unsharded and in fp32. Every rank must read it to the end."""
 
     @abstractmethod
     def set_moment(self, name: str, values: Iterable[tuple[nn.Parameter, Tensor]], steps: int) -> None:
-        """For all trainable parameters, on every rank."""
+        """Set one optimizer moment and the step count. Every rank must call it, with all trainable parameters."""
 
     @abstractmethod
     def counters(self) -> Counters: ...
@@ -150,5 +153,5 @@ class Engine(ABC):
     def set_loss_scale(self, scale: float, steps_at_scale: int) -> None: ...
 
     def discard_gradients(self) -> None:
-        """Only an engine that is not in lockstep can take back part of a step."""
+        """Drop the gradients of the step so far. Only an engine that is not in lockstep can do this."""
         raise NotImplementedError

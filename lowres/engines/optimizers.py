@@ -11,7 +11,7 @@ from lowres.config.stage import Stage
 
 
 def make_optimizer(spec: OptimizerSpec, model: nn.Module, stage: Stage) -> torch.optim.Optimizer:
-    """Make one parameter group for each of the stage's learning rates, which go by the model's children."""
+    """Create the optimizer, with a parameter group for each learning rate. Rates are set per child of the model."""
     rates = {part: rate / stage.learning_rate for part, rate in stage.learning_rates if rate}
     by_rate: dict[float, list[nn.Parameter]] = {}
     for path, parameter in model.named_parameters():
@@ -34,15 +34,14 @@ def read_moment(spec: OptimizerSpec, optimizer: torch.optim.Optimizer, weights: 
     state, number = optimizer.state[weights], spec.moments.index(name) + 1
     if spec.library == "torch":
         return state[name]
-    held = state[f"state{number}"]  # bitsandbytes numbers its moments
-    if held.dtype != torch.uint8:  # it keeps small tensors in fp32
-        return held
+    stored = state[f"state{number}"]  # bitsandbytes numbers its moments
+    if stored.dtype != torch.uint8:  # it keeps small tensors in fp32
+        return stored
     from bitsandbytes.functional import dequantize_blockwise
 
     scales, code = state[f"absmax{number}"], state[f"qmap{number}"]
-    return dequantize_blockwise(held.to(weights.device), absmax=scales, code=code, blocksize=BLOCK_SIZE).view_as(
-        weights
-    )
+    values = dequantize_blockwise(stored.to(weights.device), absmax=scales, code=code, blocksize=BLOCK_SIZE)
+    return values.view_as(weights)
 
 
 def write_moment(spec: OptimizerSpec, optimizer: Any, weights: Tensor, name: str, value: Tensor, steps: int) -> None:
@@ -56,12 +55,12 @@ def write_moment(spec: OptimizerSpec, optimizer: Any, weights: Tensor, name: str
     if not state:
         group = optimizer.param_groups[0]
         # `init_state` looks the tensor up in its group, which ZeRO-3 leaves empty between steps.
-        listed, group["params"] = group["params"], [weights]
+        original, group["params"] = group["params"], [weights]
         optimizer.init_state(group, weights, 0, 0)
-        group["params"] = listed
+        group["params"] = original
     state["step"] = steps
-    held = state[f"state{number}"]
-    if held.dtype == torch.uint8:
+    stored = state[f"state{number}"]
+    if stored.dtype == torch.uint8:
         value, quantized = quantize_blockwise(value, code=state[f"qmap{number}"], blocksize=BLOCK_SIZE)
         state[f"absmax{number}"].copy_(quantized.absmax)
-    held.copy_(value.view_as(held))
+    stored.copy_(value.view_as(stored))

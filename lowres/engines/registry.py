@@ -1,4 +1,4 @@
-"""The engine for given settings."""
+"""Find and create the engine for given settings."""
 
 import pkgutil
 from typing import TYPE_CHECKING

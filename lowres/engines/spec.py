@@ -57,7 +57,7 @@ class EngineSpec(ABC):
     settings: Settings
 
     engine_class: ClassVar[str]  # imported only in a worker
-    library: ClassVar[str | None] = None  # that it needs, beside torch and accelerate
+    library: ClassVar[str | None] = None  # the package that it needs, beside torch and accelerate
     # Ranks communicate inside every pass. So all must run the same number of micro-batches, and none can redo one.
     lockstep: ClassVar[bool] = False
     # The whole model is in the plan's dtype and runs without autocast. The optimizer holds the fp32 weights.

@@ -28,14 +28,14 @@ class ReplicatedEngine(Engine):
         self._gradients = share_gradient_buffer(self._trainable)
         self._optimizer = make_optimizer(self.settings.optimizer_spec, model, stage)
         self._max_grad_norm = stage.max_grad_norm
-        # Not accelerate's scaler and autocast: on the CPU, those silently turn fp16 into fp32.
+        # accelerate's scaler and autocast are not used: on the CPU, they silently turn fp16 into fp32.
         self._scaler = torch.amp.GradScaler(
             self.device.type,
             init_scale=2.0**INITIAL_SCALE_POWER,
             growth_interval=SCALE_GROWTH_STEPS,
             enabled=self.settings.dtype == "fp16",
         )
-        # The scale is made at first use, and a rank may reach its first step with no examples.
+        # The scaler creates its scale at first use, and a rank may reach its first step with no examples.
         self._scaler.scale(torch.zeros((), device=self.device))
 
     def backward(self, loss: Tensor, *, last: bool) -> None:

@@ -1,4 +1,4 @@
-"""The description of one process and DDP."""
+"""The `EngineSpec` for one process and for DDP."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ class ReplicatedSpec(EngineSpec):
 
     def accelerate_config(self, folder: Path) -> dict[str, Any]:
         return {
-            # MULTI_GPU on the CPU too: without MPI, MULTI_CPU starts a single process.
+            # MULTI_GPU is used on the CPU too: without MPI, MULTI_CPU starts a single process.
             "distributed_type": "MULTI_GPU" if self.has_process_group else "NO",
             "mixed_precision": "no" if self.settings.dtype == "fp32" else self.settings.dtype,
         }

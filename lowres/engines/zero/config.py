@@ -1,4 +1,4 @@
-"""deepspeed.json. Writing it does not import DeepSpeed."""
+"""Build the contents of deepspeed.json, without importing DeepSpeed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from lowres.config.settings import Settings
 from lowres.engines.spec import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
 
-# In elements. DeepSpeed's own default, 5e8, takes gigabytes even for a few megabytes of LoRA.
+# The bucket limit, in elements. DeepSpeed's default, 5e8, takes gigabytes even for a few megabytes of LoRA.
 MAX_BUCKET = 50_000_000
 # Smaller parameters (norms, biases) stay whole on every rank under ZeRO-3.
 PERSISTENT_ELEMENTS = 10_000
@@ -14,7 +14,7 @@ PERSISTENT_ELEMENTS = 10_000
 
 @dataclass(frozen=True)
 class Buckets:
-    """In elements."""
+    """The size of a reduce bucket, and the size up to which ZeRO-3 keeps a parameter gathered, in elements."""
 
     reduce: int
     persistent: int
@@ -29,7 +29,7 @@ def deepspeed_config(settings: Settings, trainable: int, total: int, max_grad_no
         # The loop splits each step itself and marks its end, so DeepSpeed's batch arithmetic must do nothing.
         "train_micro_batch_size_per_gpu": settings.micro_batch_size,
         "gradient_accumulation_steps": 1,
-        # Left out, it would be 1.0.
+        # If this were left out, DeepSpeed would clip at 1.0.
         "gradient_clipping": max_grad_norm,
         "bf16": {"enabled": settings.dtype == "bf16"},
         "fp16": {"enabled": settings.dtype == "fp16"},
@@ -54,7 +54,7 @@ def _zero_section(settings: Settings, buckets: Buckets) -> dict[str, Any]:
     section: dict[str, Any] = {"stage": settings.zero_stage, "reduce_bucket_size": buckets.reduce}
     if settings.zero_stage == 3:
         section |= {
-            # A weight is dropped once used. Keeping the last layers for the backward pass would add to the peak.
+            # A gathered weight is freed after use. Keeping the last layers for the backward pass would raise the peak.
             "stage3_max_reuse_distance": 0,
             # Gathering several weights at once goes through a flat copy, which doubles their memory.
             "stage3_allgather_sequential": True,
@@ -73,13 +73,13 @@ def _zero_section(settings: Settings, buckets: Buckets) -> dict[str, Any]:
 
 
 def trainer_config(settings: Settings) -> dict[str, Any]:
-    """For a user's script, whose model is unknown. Trainer fills in each `auto`."""
+    """Build the config for a user's script, whose model is unknown. Trainer fills in each `auto`."""
     config = deepspeed_config(settings, MAX_BUCKET, 20 * MAX_BUCKET, 0.0)
     config |= dict.fromkeys(
         ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"],
         "auto",
     )
     if settings.zero_stage == 3:
-        # Or save_model() writes no weights.
+        # Without this, save_model() writes no weights.
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     return config

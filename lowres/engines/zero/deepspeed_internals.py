@@ -1,4 +1,4 @@
-"""The one place that relies on undocumented parts of DeepSpeed and its glue. The engine and resume tests cover it."""
+"""All uses of undocumented parts of DeepSpeed and its integrations. The engine and resume tests cover them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +10,17 @@ from transformers.integrations import is_deepspeed_zero3_enabled, unset_hf_deeps
 
 
 def adapt_to_cpu() -> None:
-    """Call before DeepSpeed joins the process group."""
+    """Make DeepSpeed run on any CPU, with no compiler. Call this before DeepSpeed joins the process group."""
     from deepspeed.accelerator import set_accelerator
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
     class PlainCpu(CPU_Accelerator):
         def create_op_builder(self, op_name: str) -> Any:
-            # gloo does the same job without a compiler and a build of over a minute.
+            # gloo does the same job, and needs neither a compiler nor a build of over a minute.
             return None if op_name == "ShareMemCommBuilder" else super().create_op_builder(op_name)
 
         def is_fp16_supported(self) -> bool:
-            # DeepSpeed asks for fast fp16. torch computes it on every CPU, slowly, which does for a rehearsal.
+            # DeepSpeed requires fast fp16. torch computes it slowly on every CPU, which is enough for a trial run.
             return True
 
     set_accelerator(PlainCpu())
@@ -40,13 +40,13 @@ def loading_whole() -> Iterator[None]:
 
 
 def shard_length(parameter: nn.Parameter) -> int | None:
-    """The elements that this rank holds, or None if ZeRO-3 has not sharded the parameter."""
+    """Return the number of elements that this rank holds, or None if ZeRO-3 has not sharded the parameter."""
     shard = getattr(parameter, "ds_tensor", None)
     return None if shard is None else shard.numel()
 
 
 def fp32_partitions(engine: Any) -> list[Tensor]:
-    """The flat tensors that this rank's optimizer updates."""
+    """Return the flat fp32 tensors that this rank's optimizer updates."""
     zero = engine.optimizer
     return (
         zero.fp32_partitioned_groups_flat
@@ -56,7 +56,7 @@ def fp32_partitions(engine: Any) -> list[Tensor]:
 
 
 def loss_scale(engine: Any) -> tuple[float, int]:
-    """With the steps since it last changed."""
+    """Return the loss scale, and the number of steps since it last changed."""
     scaler = engine.optimizer.loss_scaler
     since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
     return float(scaler.cur_scale), since_overflow and (since_overflow - 1) % scaler.scale_window + 1
@@ -68,5 +68,5 @@ def set_loss_scale(engine: Any, scale: float, steps_at_scale: int) -> None:
 
 
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    """A sharded parameter's own shape is (0,)."""
+    """Return a parameter's unsharded shape. Under ZeRO-3, its `shape` is (0,)."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))

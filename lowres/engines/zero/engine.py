@@ -37,14 +37,17 @@ class ZeroEngine(Engine):
         self._engine, _ = self.accelerator.prepare(model, optimizer)
         self.model = self._engine
         if self.spec.shards_weights:
-            _share_attention_weights(model)
-        # DeepSpeed copied its fp32 weights from the rounded ones.
+            _register_attention_weights(model)
+        # DeepSpeed made its fp32 weights from the rounded ones, so the exact values are restored.
         for parameter, value in exact.items():
             safe_set_full_fp32_param(parameter, value.to(self.device, torch.float32))
         self._check(model, optimizer, stage.max_grad_norm)
 
     def _lower_precision(self, model: nn.Module) -> dict[nn.Parameter, Tensor]:
-        """DeepSpeed does not cast or move new modules inside a model that was loaded sharded. Returns old values."""
+        """Cast and move unsharded tensors, and return the exact values of the trainable ones that were cast.
+
+        DeepSpeed does not do this for new modules inside a model that was loaded sharded.
+        """
         dtype = TORCH_DTYPES[self.settings.dtype]
         exact = {}
         for parameter in model.parameters():
@@ -89,27 +92,26 @@ class ZeroEngine(Engine):
         return safe_get_full_fp32_param(parameter)
 
     def moment(self, name: str, parameters: Sequence[nn.Parameter]) -> Iterator[Tensor]:
-        with self._borrowed_partitions() as partitions:
+        spec, optimizer = self.settings.optimizer_spec, self._engine.basic_optimizer
+        with self._scratch_partitions() as partitions:
             for partition in partitions:
-                partition.data.copy_(
-                    read_moment(self.settings.optimizer_spec, self._engine.basic_optimizer, partition, name)
-                )
+                partition.data.copy_(read_moment(spec, optimizer, partition, name))
             yield from map(safe_get_full_fp32_param, parameters)
 
     def set_moment(self, name: str, values: Iterable[tuple[nn.Parameter, Tensor]], steps: int) -> None:
-        with self._borrowed_partitions() as partitions:
+        spec, optimizer = self.settings.optimizer_spec, self._engine.basic_optimizer
+        with self._scratch_partitions() as partitions:
             for parameter, value in values:
                 safe_set_full_fp32_param(parameter, value.to(self.device))
             for partition in partitions:
-                write_moment(
-                    self.settings.optimizer_spec, self._engine.basic_optimizer, partition, name, partition, steps
-                )
+                write_moment(spec, optimizer, partition, name, partition, steps)
 
     @contextmanager
-    def _borrowed_partitions(self) -> Iterator[list[Tensor]]:
-        """A moment is sharded as the fp32 weights are, so in their place DeepSpeed gathers and scatters it.
+    def _scratch_partitions(self) -> Iterator[list[Tensor]]:
+        """Yield the fp32 weight partitions as scratch space, and restore their values afterwards.
 
-        Its own functions for moments need a step to have been taken, and cannot read 8-bit ones.
+        A moment is sharded like the weights, so DeepSpeed can gather and scatter it there. Its own functions for
+        moments work only after a step, and cannot read 8-bit ones.
         """
         partitions = deepspeed_internals.fp32_partitions(self._engine)
         weights = [partition.detach().cpu().numpy().copy() for partition in partitions]
@@ -129,8 +131,8 @@ class ZeroEngine(Engine):
         deepspeed_internals.set_loss_scale(self._engine, scale, steps_at_scale)
 
 
-def _share_attention_weights(model: nn.Module) -> None:
-    """torch's attention reads its output layer's weights without calling that layer, so ZeRO-3 must be told."""
+def _register_attention_weights(model: nn.Module) -> None:
+    """Tell ZeRO-3 that torch's attention reads its output layer's weights without calling that layer."""
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
             for parameter in module.out_proj.parameters():
