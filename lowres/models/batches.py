@@ -1,4 +1,4 @@
-"""A micro-batch for the composed model."""
+"""The micro-batch of the composed model, and how rows of text and audio are laid out in it."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -16,27 +16,27 @@ from lowres.models.packing.rows import pack
 
 
 class Clips(NamedTuple):
-    """Each clip once, however many rows name it."""
+    """The distinct clips of a batch. A clip that several rows use is here only once."""
 
-    values: Tensor  # the encoder's input or, from its cache, its frames as `end_to_end` lays them
+    values: Tensor  # the encoder's input, or its cached frames as `concat_frames` joins them
     samples: list[int]
     frames: list[int]
 
 
 class AudioTextBatch(NamedTuple):
-    """Places count along the flattened `input_ids`.
+    """A micro-batch of audio and text. A "place" is an index into the flattened `input_ids`.
 
-    They are indices, not masks, so that no shape depends on values and the device is never waited for.
+    Indices are used instead of masks, so that no shape depends on values and nothing synchronizes the device.
     """
 
     clips: Clips
-    # One packed row, or rows padded on the right, where causal attention never looks. Anything at the audio's places.
+    # One packed row, or right-padded rows (causal attention ignores that padding). Ids at audio places are unused.
     input_ids: Tensor
     packing: Packing | None
-    audio_tokens: Tensor  # among the projector's outputs
+    audio_tokens: Tensor  # indices into the projector's outputs
     audio_places: Tensor
-    target_places: Tensor  # those that predict the targets
-    predicting: Tensor  # the same, each once: rows that begin alike share some
+    target_places: Tensor  # for each target, the place that predicts it
+    unique_target_places: Tensor  # `target_places` without repeats, which come from rows with a shared prefix
     target_ids: Tensor
 
     def to(self, device: torch.device) -> "AudioTextBatch":
@@ -44,20 +44,20 @@ class AudioTextBatch(NamedTuple):
 
 
 class Questions(NamedTuple):
-    """Rows to be continued."""
+    """A batch of prompts for generation."""
 
     rows: AudioTextBatch  # not packed
     lengths: list[int]
-    limits: list[int]  # on each row's new tokens
+    limits: list[int]  # the maximum number of new tokens for each row
     stop_ids: list[int]
 
 
 class TokenRow(NamedTuple):
-    audio: list[range]  # each clip's tokens, among the projector's outputs
+    audio: list[range]  # each clip's tokens, as indices into the projector's outputs
     pieces: Pieces
 
-    def spelt_out(self) -> tuple[list[int], list[int]]:
-        """Its tokens, those of the audio counting down from -1, and the positions of the targets."""
+    def tokens_and_targets(self) -> tuple[list[int], list[int]]:
+        """Return the row's token ids and the positions of its targets. Audio token `i` gets the id `-1 - i`."""
         tokens: list[int] = []
         targets: list[int] = []
         clips = (range(~clip.start, ~clip.stop, -1) for clip in self.audio)
@@ -66,12 +66,12 @@ class TokenRow(NamedTuple):
                 targets += range(len(tokens), len(tokens) + len(piece))
             for token in piece:
                 tokens += next(clips) if token == AUDIO else (token,)
-        # A last target is only predicted, never read.
+        # If the last token is a target, it is only predicted, so it is left out of the input.
         return tokens[: len(tokens) - (targets[-1:] == [len(tokens) - 1])], targets
 
 
-def end_to_end(clips: Sequence[Tensor], window: int) -> Tensor:
-    """Clips' frames in one row. Zeros fill each clip's last window, so that the projector never mixes two."""
+def concat_frames(clips: Sequence[Tensor], window: int) -> Tensor:
+    """Concatenate clips' frames. Each clip is zero-padded to whole windows, so that the projector never mixes two."""
     lengths = [len(frames) + -len(frames) % window for frames in clips]
     row = clips[0].new_zeros(sum(lengths), clips[0].shape[1])
     for start, frames in zip(accumulate(lengths, initial=0), clips, strict=False):
@@ -79,11 +79,11 @@ def end_to_end(clips: Sequence[Tensor], window: int) -> Tensor:
     return row
 
 
-def lay_out(
+def make_batch(
     clips: Clips, opening: int, rows: Sequence[TokenRow], settings: Settings, *, varlen: bool
 ) -> AudioTextBatch:
-    """Rows usually have their first `opening` tokens in common."""
-    sequences, targets = zip(*(row.spelt_out() for row in rows), strict=True)
+    """Pack or pad the rows into a batch. Most rows share a prefix of `opening` tokens."""
+    sequences, targets = zip(*(row.tokens_and_targets() for row in rows), strict=True)
     packing = None
     if settings.packing:
         packed = pack(sequences, share=settings.shared_prefixes)
@@ -93,16 +93,15 @@ def lay_out(
         tokens = np.array([sequence + [0] * (longest - len(sequence)) for sequence in sequences])
         places = [number * longest + np.arange(len(sequence)) for number, sequence in enumerate(sequences)]
     audio_places = np.flatnonzero(tokens < 0)
-    predicting = [row[np.array(own, dtype=np.int64) - 1] for row, own in zip(places, targets, strict=True)]
+    target_places = [row[np.array(at, dtype=np.int64) - 1] for row, at in zip(places, targets, strict=True)]
+    target_ids = [token for row in rows for piece in row.pieces[1::2] for token in piece]
     return AudioTextBatch(
         clips=clips,
         input_ids=torch.tensor(tokens.clip(min=0)),
         packing=packing,
         audio_tokens=torch.tensor(~tokens.flatten()[audio_places]),
         audio_places=torch.tensor(audio_places),
-        target_places=torch.tensor(np.concatenate(predicting)),
-        predicting=torch.tensor(np.unique(np.concatenate(predicting))),
-        target_ids=torch.tensor(
-            np.array([token for row in rows for piece in row.pieces[1::2] for token in piece], dtype=np.int64)
-        ),
+        target_places=torch.tensor(np.concatenate(target_places)),
+        unique_target_places=torch.tensor(np.unique(np.concatenate(target_places))),
+        target_ids=torch.tensor(np.array(target_ids, dtype=np.int64)),
     )

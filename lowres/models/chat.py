@@ -1,4 +1,4 @@
-"""A row's text as token ids, in the LLM's own chat format. Imports no torch, so that data can be checked without."""
+"""Tokenize a row's text in the LLM's own chat format. Imports no torch, so that a data check does not need it."""
 
 import re
 from collections.abc import Sequence
@@ -9,86 +9,86 @@ from lowres.data.rows import BadRowError, Exchange, Row
 from lowres.errors import counted
 from lowres.models.token_backends import PythonTokenizer, RustTokenizer
 
-# Among token ids, the place of the row's next clip.
+# In a list of token ids, this marks where the row's next clip goes.
 AUDIO = -1
-# By turns what is given, and what is to be predicted.
+# Lists of token ids that alternate: context, targets, context, targets...
 Pieces = list[list[int]]
-_TRIALS = ("The end", "a", " a", "  a", "\na", "\n\n a", "12", ".", "'s", "/", "何")
+_TEST_RESPONSES = ("The end", "a", " a", "  a", "\na", "\n\n a", "12", ".", "'s", "/", "何")
 
 
 class TurnTemplate(Schema):
-    """The template's own text, around the user's."""
+    """The fixed text that a chat template puts around prompts and responses."""
 
     opening: list[str]  # before the first prompt; two parts around a system prompt
-    between: str  # a prompt and its response
-    closing: str  # up to the end-of-turn token
-    earlier: list[str] | None  # for a turn that another follows: those two, and what leads to the next prompt
+    between: str  # between a prompt and its response
+    closing: str  # after a response, up to and including the end-of-turn token
+    earlier: list[str] | None  # for a turn before the last: `between`, `closing`, the text up to the next prompt
 
 
 class ChatSpec(Schema):
     model: str
-    trusted: bool = False  # to run code of its own
-    tokenizer: str | None  # as tokenizer.json has it; None if only transformers can load it
+    trusted: bool = False  # whether the model's own code may be run
+    tokenizer: str | None  # the text of tokenizer.json; None if only transformers can load the tokenizer
     special: list[str]
     eos_id: int | None
     system_prompt: str | None
     plain: TurnTemplate | None
     with_system: TurnTemplate | None
-    clips: list[list[str]] | None = None  # the text before and after a row's first clip, its second...
-    prompt_is_system: bool = False  # the user's turn holds only the clip
-    heading: list[str] | None = None  # what an answer begins with unless it has its own, and the mark that ends that
-    instructions: list[int] | None = None  # LTU's format in place of a chat, with the ids that begin a text
+    clips: list[list[str]] | None = None  # for each clip of a row, the text before it and after it
+    prompt_is_system: bool = False  # the prompt goes in the system turn, and the user's turn holds only the clip
+    heading: list[str] | None = None  # the default header of an answer, and the token that ends a header
+    instructions: list[int] | None = None  # if set, LTU's format replaces the chat; these ids begin a text
 
 
-class _Plain(str):
-    """The user's text, in which nothing is a special token."""
+class _UserText(str):
+    """Text from the user's data, which is never tokenized into special tokens."""
 
 
 class ChatFormat:
-    """The loss falls on each response, and on the end-of-turn token after it."""
+    """Tokenizes rows as chats. The targets are each response and the end-of-turn token after it."""
 
     def __init__(self, spec: ChatSpec) -> None:
         self.spec = spec
         self._backend = RustTokenizer(spec.tokenizer) if spec.tokenizer else PythonTokenizer(spec.model, spec.trusted)
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
-        self._given, self._lead_in = lru_cache(4096)(self._spell_given), lru_cache(self._find_lead_in)
-        frame = self._frame(None)
-        self.before_audio = self._encode(*self._opening(None), self._around(0)[0])
-        self.stop_ids = sorted({self._ids(frame.closing)[-1], *([] if spec.eos_id is None else [spec.eos_id])})
+        self._prompt_ids, self._lead_in = lru_cache(4096)(self._encode_prompt), lru_cache(self._find_lead_in)
+        template = self._template(None)
+        self.before_audio = self._encode(*self._opening(None), self._around_clip(0)[0])
+        self.stop_ids = sorted({self._ids(template.closing)[-1], *([] if spec.eos_id is None else [spec.eos_id])})
 
     def question(self, prompt: str) -> list[int]:
-        """What generation starts from: one clip, and then the prompt."""
+        """Return the token ids that generation starts from: one clip, and then the prompt."""
         pieces, asked = self.spell(Row((), (Exchange(("", prompt), ""),)))
         return pieces[0] if asked is None else [token for piece in pieces for token in piece][:asked]
 
     def spell(self, row: Row) -> tuple[Pieces, int | None]:
-        """With the number of tokens before the response, if it is not all of the last piece."""
+        """Tokenize a row. Also return the number of tokens before the response, or None if it is the last piece."""
         exchanges, system = row.exchanges, row.system
         if row.input:
             exchanges = (exchanges[0]._replace(asked=("", f"{exchanges[0].asked[1]}\n\n{row.input}")),)
         if self.spec.prompt_is_system:
             prompt, response = one_exchange(exchanges)
-            given, answer = self.pieces([Exchange(("", ""), self.without_heading(response))], prompt or system)
+            context, answer = self.pieces([Exchange(("", ""), self.without_heading(response))], prompt or system)
             if self.spec.heading:
                 usual, mark = self.spec.heading
-                answer = self._encode(_Plain(response.rpartition(mark)[0] or usual), mark) + answer
-            return [given, answer], None
+                answer = self._encode(_UserText(response.rpartition(mark)[0] or usual), mark) + answer
+            return [context, answer], None
         return self.pieces(exchanges, system), None
 
     def pieces(self, exchanges: Sequence[Exchange], system: str | None = None) -> Pieces:
-        """The lists are shared between rows, and must not be changed."""
-        frame, pieces, previous, clips = self._frame(system), [], None, 0
-        if len(exchanges) > 1 and frame.earlier is None:
+        """Tokenize a conversation. The returned lists are shared between rows, and must not be changed."""
+        template, pieces, previous, clips = self._template(system), [], None, 0
+        if len(exchanges) > 1 and template.earlier is None:
             raise BadRowError("several turns are not supported with this LLM's chat template")
         for number, (asked, response) in enumerate(exchanges, start=1):
-            earlier = frame.earlier if number < len(exchanges) else None
-            between, closing, onwards = earlier or (frame.between, frame.closing, "")
+            earlier = template.earlier if number < len(exchanges) else None
+            between, closing, to_next = earlier or (template.between, template.closing, "")
             pieces += [
-                self._given(system, previous, clips, asked, between),
-                self._answer(self._lead_in(between, closing), between, response, closing),
+                self._prompt_ids(system, previous, clips, asked, between),
+                self._encode_response(self._lead_in(between, closing), between, response, closing),
             ]
-            previous, clips = (closing, onwards), clips + len(asked) - 1
+            previous, clips = (closing, to_next), clips + len(asked) - 1
         return pieces
 
     def decode(self, ids: list[int]) -> str:
@@ -97,79 +97,79 @@ class ChatFormat:
     def without_heading(self, answer: str) -> str:
         return answer.rpartition(self.spec.heading[1])[2] if self.spec.heading else answer
 
-    def _frame(self, system: str | None) -> TurnTemplate:
-        frame = self.spec.plain if system is None and self.spec.system_prompt is None else self.spec.with_system
-        if frame is None:
+    def _template(self, system: str | None) -> TurnTemplate:
+        template = self.spec.plain if system is None and self.spec.system_prompt is None else self.spec.with_system
+        if template is None:
             raise BadRowError("a system prompt is not supported by this LLM's chat template")
-        return frame
+        return template
 
     def _opening(self, system: str | None) -> list[str]:
-        first, *rest = self._frame(system).opening
-        return [first, _Plain(self.spec.system_prompt if system is None else system), *rest] if rest else [first]
+        first, *rest = self._template(system).opening
+        return [first, _UserText(self.spec.system_prompt if system is None else system), *rest] if rest else [first]
 
-    def _around(self, clip: int) -> list[str]:
+    def _around_clip(self, clip: int) -> list[str]:
         known = self.spec.clips
         if known and clip >= len(known):
             raise BadRowError(f"over {counted(len(known), 'clip')} in a row are not supported with this chat template")
         return known[clip] if known else ["", ""]
 
-    def _spell_given(
+    def _encode_prompt(
         self, system: str | None, previous: tuple[str, str] | None, clips: int, asked: tuple[str, ...], between: str
     ) -> list[int]:
-        # A later turn is spelt after the end of the one before, since some tokenizers mark the start of a text.
+        # A later turn is tokenized after the previous turn's end, since some tokenizers mark the start of a text.
         lead, repeated = (list(previous), len(self._ids(previous[0]))) if previous else (self._opening(system), 0)
         ids: list[int] = []
         for number, text in enumerate(asked[:-1], start=clips):
-            before, after = self._around(number)
-            ids += [*self._encode(*lead, _Plain(text), before), AUDIO]
+            before, after = self._around_clip(number)
+            ids += [*self._encode(*lead, _UserText(text), before), AUDIO]
             lead = [after]
-        # Tokenizers join a space to the word after it, so it is the response's to predict.
-        return (ids + self._encode(*lead, _Plain(asked[-1]), between.rstrip(" ")))[repeated:]
+        # Tokenizers join a space to the next word, so a trailing space belongs to the response.
+        return (ids + self._encode(*lead, _UserText(asked[-1]), between.rstrip(" ")))[repeated:]
 
-    def _answer(self, lead_in: str, between: str, response: str, closing: str) -> list[int]:
-        """As it is spelt after `lead_in`. If a token spans the border, the prompt must stay what generation sees."""
-        answer = between[len(between.rstrip(" ")) :], _Plain(response), closing
+    def _encode_response(self, lead_in: str, between: str, response: str, closing: str) -> list[int]:
+        """Tokenize a response as it follows `lead_in`, or alone if a token would span both and so change the prompt."""
+        answer = between[len(between.rstrip(" ")) :], _UserText(response), closing
         start, whole = self._ids(lead_in), self._encode(lead_in, *answer)
         return whole[len(start) :] if whole[: len(start)] == start else self._encode(*answer)
 
     def _find_lead_in(self, between: str, closing: str) -> str:
-        """Tokenizing is most of a data check, so a response follows no more of the template than affects it."""
+        """Return only the end of `between` if that gives responses the same ids. Tokenizing is most of a data check."""
         whole = between.rstrip(" ")
         short = "".join(re.findall(r"\s+\Z|\S+\Z", whole)[:1])
-        alike = (
-            self._answer(short, between, text, closing) == self._answer(whole, between, text, closing)
-            for text in _TRIALS
+        same = (
+            self._encode_response(short, between, text, closing) == self._encode_response(whole, between, text, closing)
+            for text in _TEST_RESPONSES
         )
-        return short if all(alike) else whole
+        return short if all(same) else whole
 
     def _encode(self, *parts: str) -> list[int]:
-        """As one text, except that what only looks like a special token is spelt out."""
+        """Tokenize the parts as one text. What looks like a special token in the user's text stays ordinary text."""
         ids: list[int] = []
-        run = ""
+        pending = ""
         for part in parts:
-            if type(part) is not _Plain or not self._special.search(part):
-                run += part
+            if type(part) is not _UserText or not self._special.search(part):
+                pending += part
                 continue
             for position, piece in enumerate(self._special.split(part)):
                 if position % 2:
-                    ids += self._ids(run) + self._ids(piece, True)
-                    run = ""
+                    ids += self._ids(pending) + self._ids(piece, True)
+                    pending = ""
                 else:
-                    run += piece
-        return ids + self._ids(run)
+                    pending += piece
+        return ids + self._ids(pending)
 
 
 class InstructionFormat(ChatFormat):
-    """LTU's: the audio, and then one text, all of which is predicted but its first token."""
+    """LTU's format: the audio, and then one text. All of the text's tokens are targets, except the first."""
 
     def spell(self, row: Row) -> tuple[Pieces, int]:
         prompt, response = one_exchange(row.exchanges)
         if row.system is not None:
             raise BadRowError("a system prompt is not supported by this model")
-        spoken = ("\n\n### Input:\n", _Plain(row.input)) if row.input else ()
-        question = "### Instruction:\n", _Plain(prompt), *spoken, "\n\n### Response:\n"
+        spoken = ("\n\n### Input:\n", _UserText(row.input)) if row.input else ()
+        question = "### Instruction:\n", _UserText(prompt), *spoken, "\n\n### Response:\n"
         start = [AUDIO, *(self.spec.instructions or ())]
-        ids = start + self._encode(*question, _Plain(response)) + self.stop_ids[:1]
+        ids = start + self._encode(*question, _UserText(response)) + self.stop_ids[:1]
         return [ids[:2], ids[2:]], len(start + self._encode(*question))
 
 

@@ -10,33 +10,33 @@ from lowres.errors import LowresError
 from lowres.models.chat import ChatSpec, TurnTemplate
 from lowres.models.pretrained import Pretrained
 
-# Stand-ins for the user's text, so that the template is rendered beforehand and never sees it.
+# Placeholders for the user's text, so that the template is rendered in advance and never sees that text.
 _SYSTEM, _USER, _ASSISTANT = "LOWRESSYSTEM", "LOWRESUSER", "LOWRESASSISTANT"
-_STAND_INS = f"{_SYSTEM}|{_USER}|{_ASSISTANT}"
+_PLACEHOLDERS = f"{_SYSTEM}|{_USER}|{_ASSISTANT}"
 # Some templates print today's date, which would make the training text depend on the day.
 _FIXED_DATE = (
     "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
     " | replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
 )
-_MOST_CLIPS = 16
+_MAX_CLIPS = 16
 _NO_EOS = "the LLM's tokenizer has no EOS token, so answers could never end"
 _SET_EOS = "set `eos_token` in its tokenizer_config.json"
 
 
 class AudioTemplate(NamedTuple):
-    """For a model whose template has a place for audio."""
+    """The chat template of a model that takes audio, with its audio token and its tokenizer class."""
 
     template: str
     token_id: int
     tokenizer_class: Any
 
 
-def read_chat_spec(source: Pretrained, system_prompt: str | None, hearing: AudioTemplate | None = None) -> ChatSpec:
-    tokenizer = _tokenizer(source, hearing.tokenizer_class if hearing else AutoTokenizer)
-    if hearing:
-        tokenizer.chat_template = hearing.template
-    frames = [_frame(tokenizer, _special(tokenizer), has_system) for has_system in (False, True)]
-    if isinstance(problem := frames[system_prompt is not None], str):
+def read_chat_spec(source: Pretrained, system_prompt: str | None, audio: AudioTemplate | None = None) -> ChatSpec:
+    tokenizer = _tokenizer(source, audio.tokenizer_class if audio else AutoTokenizer)
+    if audio:
+        tokenizer.chat_template = audio.template
+    templates = [_turn_template(tokenizer, _special_tokens(tokenizer), has_system) for has_system in (False, True)]
+    if isinstance(problem := templates[system_prompt is not None], str):
         if system_prompt is not None:
             raise LowresError(problem, key="model.system_prompt", fix="remove `model.system_prompt`")
         raise LowresError(
@@ -44,8 +44,8 @@ def read_chat_spec(source: Pretrained, system_prompt: str | None, hearing: Audio
             key=source.key,
             fix=_SET_EOS if problem == _NO_EOS else "give the model a chat template that takes plain text",
         )
-    plain, with_system = (frame if isinstance(frame, TurnTemplate) else None for frame in frames)
-    clips = _around_clips(tokenizer, hearing.token_id, source) if hearing else None
+    plain, with_system = (template if isinstance(template, TurnTemplate) else None for template in templates)
+    clips = _around_clips(tokenizer, audio.token_id, source) if audio else None
     return _spec(source, tokenizer, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
 
 
@@ -53,13 +53,13 @@ def read_instruction_spec(source: Pretrained) -> ChatSpec:
     tokenizer = _tokenizer(source, AutoTokenizer)
     if tokenizer.eos_token is None:
         raise LowresError(_NO_EOS, key=source.key, fix=_SET_EOS)
-    frame = TurnTemplate(opening=[""], between="", closing=tokenizer.eos_token, earlier=None)
+    template = TurnTemplate(opening=[""], between="", closing=tokenizer.eos_token, earlier=None)
     first = [tokenizer.bos_token_id] * _adds_bos(tokenizer)
-    return _spec(source, tokenizer, system_prompt=None, plain=frame, with_system=None, instructions=first)
+    return _spec(source, tokenizer, system_prompt=None, plain=template, with_system=None, instructions=first)
 
 
-def _tokenizer(source: Pretrained, kind: Any) -> Any:
-    tokenizer = source.load(kind, "tokenizer")
+def _tokenizer(source: Pretrained, tokenizer_class: Any) -> Any:
+    tokenizer = source.load(tokenizer_class, "tokenizer")
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise LowresError(f"{source.name} has no tokenizer", key=source.key, fix="add its tokenizer.json")
     return tokenizer
@@ -67,13 +67,13 @@ def _tokenizer(source: Pretrained, kind: Any) -> Any:
 
 def _spec(source: Pretrained, tokenizer: Any, **values: Any) -> ChatSpec:
     definition = tokenizer.backend_tokenizer.to_str() if isinstance(tokenizer, TokenizersBackend) else None
-    special, eos_id = _special(tokenizer), tokenizer.eos_token_id
+    special, eos_id = _special_tokens(tokenizer), tokenizer.eos_token_id
     return ChatSpec(
         model=source.name, trusted=source.trusted, tokenizer=definition, special=special, eos_id=eos_id, **values
     )
 
 
-def _special(tokenizer: Any) -> list[str]:
+def _special_tokens(tokenizer: Any) -> list[str]:
     added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
     return sorted(added | set(tokenizer.all_special_tokens), key=lambda token: (-len(token), token))
 
@@ -83,11 +83,11 @@ def _adds_bos(tokenizer: Any) -> bool:
 
 
 def _around_clips(tokenizer: Any, token_id: int, source: Pretrained) -> list[list[str]]:
-    """What each further clip adds to a user's turn. Some templates number them, and some take only one."""
+    """Return the text before and after each clip in a user's turn. Some templates number clips, and some take one."""
     token, found, shorter = tokenizer.convert_ids_to_tokens(token_id), [], None
-    for count in range(_MOST_CLIPS + 1):
+    for count in range(_MAX_CLIPS + 1):
         content = [{"type": "audio", "audio": "clip"}] * count + [{"type": "text", "text": _USER}]
-        text = _rendered(tokenizer, [{"role": "user", "content": content}]).partition(_USER)[0]
+        text = _render(tokenizer, [{"role": "user", "content": content}]).partition(_USER)[0]
         if shorter is not None:
             added = text.removeprefix(shorter)
             if not token or added == text or added.count(token) != 1:
@@ -98,30 +98,30 @@ def _around_clips(tokenizer: Any, token_id: int, source: Pretrained) -> list[lis
         raise LowresError(
             f"the chat template of {source.name} has no place for its audio token, {token}",
             key=source.key,
-            fix="save the model's own processor beside it",
+            fix="save the model's own processor in the same folder",
         )
     return found
 
 
-def _rendered(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+def _render(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
     template = _FIXED_DATE + tokenizer.get_chat_template()
     return tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
 
 
-def _frame(tokenizer: Any, special: list[str], has_system: bool) -> TurnTemplate | str:
-    """Or why there is none."""
+def _turn_template(tokenizer: Any, special: list[str], has_system: bool) -> TurnTemplate | str:
+    """Split the chat template into a `TurnTemplate`, or return the reason why that is not possible."""
     render = _from_template if tokenizer.chat_template else _without_template
     one, two = (render(tokenizer, has_system, turns) for turns in (1, 2))
     if isinstance(one, str):
         return one
     *opening, between, after = one
-    closing, _ = _at_end_of_turn(after, special, tokenizer.eos_token)
+    closing, _ = _split_at_end_of_turn(after, special, tokenizer.eos_token)
     if closing is None:
         return _NO_EOS
     earlier = None
     # A template that moves its system prompt to the last turn cannot be cut into turns.
     if not isinstance(two, str) and two[:-4] == opening and two[-2:] == [between, after]:
-        end, rest = _at_end_of_turn(two[-3], special, tokenizer.eos_token)
+        end, rest = _split_at_end_of_turn(two[-3], special, tokenizer.eos_token)
         earlier = [two[-4], end or "", rest]
     return TurnTemplate(opening=opening, between=between, closing=closing, earlier=earlier)
 
@@ -129,20 +129,20 @@ def _frame(tokenizer: Any, special: list[str], has_system: bool) -> TurnTemplate
 def _from_template(tokenizer: Any, has_system: bool, exchanges: int) -> list[str] | str:
     turns = [("system", _SYSTEM)] * has_system + [("user", _USER), ("assistant", _ASSISTANT)] * exchanges
     try:
-        text = _rendered(tokenizer, [{"role": role, "content": content} for role, content in turns])
+        text = _render(tokenizer, [{"role": role, "content": content} for role, content in turns])
     except (TemplateError, TypeError, ValueError) as error:
         return f"the LLM's chat template failed: {error}"
-    if re.findall(_STAND_INS, text) != [content for _, content in turns]:
+    if re.findall(_PLACEHOLDERS, text) != [content for _, content in turns]:
         return "the LLM's chat template does not print each turn once, in order"
-    return re.split(_STAND_INS, text)
+    return re.split(_PLACEHOLDERS, text)
 
 
 def _without_template(tokenizer: Any, has_system: bool, exchanges: int) -> list[str]:
     return [tokenizer.bos_token if _adds_bos(tokenizer) else "", *["\n"] * has_system, *["\n", ""] * exchanges]
 
 
-def _at_end_of_turn(text: str, special: list[str], eos: str | None) -> tuple[str | None, str]:
-    """Up to and including the token that ends an answer, and the rest."""
+def _split_at_end_of_turn(text: str, special: list[str], eos: str | None) -> tuple[str | None, str]:
+    """Split `text` after the token that ends an answer. If it has none, add EOS, or give None if there is no EOS."""
     if special and (end := re.search("|".join(map(re.escape, special)), text)):
         return text[: end.end()], text[end.end() :]
     return eos and text.rstrip() + eos, ""

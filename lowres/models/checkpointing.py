@@ -1,4 +1,4 @@
-"""What layers keep for the backward pass, and what they compute again."""
+"""Gradient checkpointing: which activations layers keep for the backward pass, and which they recompute."""
 
 import math
 import operator
@@ -14,8 +14,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lowres.engines.base import VARIANT
 from lowres.errors import LowresError
 
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-_QUANTIZED_PRODUCTS = ("bitsandbytes::gemm_4bit", "bitsandbytes::int8_scaled_mm", "bitsandbytes::int8_mixed_scaled_mm")
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_QUANTIZED_MATMULS = ("bitsandbytes::gemm_4bit", "bitsandbytes::int8_scaled_mm", "bitsandbytes::int8_mixed_scaled_mm")
 
 
 def transformer_layers(model: nn.Module) -> list[GradientCheckpointingLayer]:
@@ -23,39 +23,39 @@ def transformer_layers(model: nn.Module) -> list[GradientCheckpointingLayer]:
 
 
 def checkpoint_layers(llm: Any, share: float, *, selective: bool = False) -> None:
-    """Recompute this share of the layers whole and, if `selective`, the cheap parts of the others.
+    """Checkpoint this fraction of the layers fully. With `selective`, recompute the cheap parts of the others too.
 
-    The planner notes a model that cannot.
+    A model that does not support gradient checkpointing is left as it is, and the plan has a note about that.
     """
     if not (share or selective) or not llm.supports_gradient_checkpointing:
         return
-    # The reentrant kind gives LoRA no gradient when the layer's input needs none.
+    # Reentrant checkpointing gives LoRA no gradient when the layer's input needs none.
     llm.activation_checkpointing_enable({"use_reentrant": False})
     llm.disable_input_require_grads()
     layers = transformer_layers(llm)
-    # The first ones: by the time that they are recomputed, the later layers' activations have been freed.
-    for layer in layers[_whole(share, layers) :]:
+    # The first layers stay checkpointed: when they are recomputed, the later layers' activations have been freed.
+    for layer in layers[_checkpointed_count(share, layers) :]:
         layer.gradient_checkpointing = selective
         if selective:
-            _keep_only_products(layer, llm.config.get_text_config().hidden_size)
+            _keep_only_matmuls(layer, llm.config.get_text_config().hidden_size)
 
 
 def checkpoint_encoder(encoder: nn.Module, share: float) -> None:
     layers = transformer_layers(encoder)
-    for layer in layers[: _whole(share, layers)]:
-        _recompute(layer)
+    for layer in layers[: _checkpointed_count(share, layers)]:
+        _checkpoint_layer(layer)
 
 
 def checkpoint_any(model: nn.Module, layers: Sequence[nn.Module], share: float) -> None:
-    """For a model that is not lowres's own. `layers` are those that may be recomputed."""
+    """Checkpoint this fraction of `layers` in a user's model."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
     places = {layer: (stack, at) for stack in stacks for at, layer in enumerate(stack)}
-    if strays := [type(layer).__name__ for layer in layers if layer not in places]:
-        problem = f"`layers` gave a {strays[0]} that is in no ModuleList or Sequential of the model"
-        raise LowresError(problem, key="task", fix="put it in one, or leave it out")
-    for layer in layers[: _whole(share, layers)]:
+    if outside := [type(layer).__name__ for layer in layers if layer not in places]:
+        problem = f"`layers` gave a {outside[0]} that is in no ModuleList or Sequential of the model"
+        raise LowresError(problem, key="task", fix="put it in one, or leave it out of `layers`")
+    for layer in layers[: _checkpointed_count(share, layers)]:
         if isinstance(layer, GradientCheckpointingLayer):
-            _recompute(layer)
+            _checkpoint_layer(layer)
         else:
             stack, at = places[layer]
             stack[at] = _Recomputed(layer)
@@ -80,7 +80,7 @@ class _Recomputed(nn.Module):
         self.recomputed_layer = layer
 
     def __getattr__(self, name: str) -> Any:
-        """torch's own stacks look inside their layers."""
+        """Forward attributes to the wrapped layer, since torch's own transformer stacks read them."""
         inner = super().__getattr__("recomputed_layer")
         return inner if name == "recomputed_layer" else getattr(inner, name)
 
@@ -88,27 +88,27 @@ class _Recomputed(nn.Module):
         return checkpoint(partial(self.recomputed_layer, **kwargs), *args, use_reentrant=False)
 
 
-def _whole(share: float, layers: Sequence[Any]) -> int:
+def _checkpointed_count(share: float, layers: Sequence[Any]) -> int:
     return math.ceil(share * len(layers) - 1e-6)
 
 
-def _recompute(layer: Any, **options: Any) -> None:
-    """transformers has no public way to checkpoint layers differently. tests/test_speedups.py covers this one."""
+def _checkpoint_layer(layer: Any, **options: Any) -> None:
+    """Checkpoint one layer. transformers has no public way to do so, so tests/test_speedups.py covers this one."""
     layer.gradient_checkpointing = True
     layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False, **options)
 
 
-def _keep_only_products(layer: GradientCheckpointingLayer, width: int) -> None:
-    _recompute(layer, context_fn=partial(create_selective_checkpoint_contexts, partial(_policy, width)))
+def _keep_only_matmuls(layer: GradientCheckpointingLayer, width: int) -> None:
+    _checkpoint_layer(layer, context_fn=partial(create_selective_checkpoint_contexts, partial(_policy, width)))
     setattr(layer, VARIANT, "selective")
 
 
 def _policy(width: int, _: Any, operation: Any, *args: Any, **__: Any) -> CheckpointPolicy:
-    if operation in _PRODUCTS:
+    if operation in _MATMULS:
         inner = args[-1].shape[0]
-    elif operation.name() in _QUANTIZED_PRODUCTS:
+    elif operation.name() in _QUANTIZED_MATMULS:
         inner = args[0].shape[-1]
     else:
         return CheckpointPolicy.PREFER_RECOMPUTE
-    # A narrower product is LoRA's, and cheap. A wider one ends the layer, and recomputing stops short of it.
+    # A narrower matmul is LoRA's, and cheap. A wider one ends the layer, and recomputation stops before it.
     return CheckpointPolicy.MUST_SAVE if width / 2 <= inner <= 2 * width else CheckpointPolicy.PREFER_RECOMPUTE

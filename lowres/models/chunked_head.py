@@ -1,6 +1,6 @@
-"""The LLM's output layer, able to give the loss without ever holding more than a few tokens' logits.
+"""An output layer for the LLM that computes the loss in chunks, so that it holds only a few tokens' logits at once.
 
-torch's own `linear_cross_entropy` cannot cap logits as Gemma does, and a vocabulary like Gemma's needs this most.
+torch's own `linear_cross_entropy` cannot soft-cap logits as Gemma does, and large vocabularies like Gemma's gain most.
 """
 
 from typing import Any
@@ -10,24 +10,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 CHUNK = 128
-# The gradient is made before the loss scale is known, and small probabilities would vanish in fp16.
-_FP16_LIFT = 128.0
+# The gradient is computed before the loss scale is known, so it is scaled by this to avoid underflow in fp16.
+_FP16_SCALE = 128.0
 
 
 class ChunkedHead(nn.Module):
     def __init__(self, stock: nn.Linear, divisor: float, cap: float | None) -> None:
-        """The LLM divides its logits by `divisor`, and squeezes them to within `cap`."""
+        """Take over the weights of `stock`. For the loss, logits are divided by `divisor` and soft-capped at `cap`."""
         super().__init__()
         self.weight, self.bias = stock.weight, stock.bias
         self._divisor, self._cap = divisor, cap
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The stock layer's output or, given `targets`, their summed loss. In one call: ZeRO-3 counts them."""
+        """Return the logits or, given `targets`, their summed loss. All chunks run in one call: ZeRO-3 counts calls."""
         if targets is None:
             return functional.linear(hidden, self.weight, self.bias)
         device = hidden.device.type
-        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if casts else self.weight.dtype
+        autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if autocasts else self.weight.dtype
         if self._divisor != 1:
             hidden = hidden / self._divisor
         bias = None if self.bias is None else self.bias / self._divisor
@@ -35,49 +35,48 @@ class ChunkedHead(nn.Module):
 
 
 class _Loss(torch.autograd.Function):
-    """Each chunk's gradient is made while its logits are at hand. Products with `out=` escape autocast."""
+    """Cross entropy that computes each chunk's gradient in the forward pass. Matmuls with `out=` bypass autocast."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None, learns: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None, train: bool
     ) -> Tensor:
-        of_hidden, of_weight, of_bias = (
-            torch.zeros_like(tensor, dtype=dtype) if tensor is not None and learns and needed else None
-            for tensor, dtype, needed in zip(
-                (hidden, weight, bias), (None, torch.float32, torch.float32), ctx.needs_input_grad, strict=False
-            )
+        dtypes = None, torch.float32, torch.float32
+        grad_hidden, grad_weight, grad_bias = (
+            torch.zeros_like(tensor, dtype=dtype) if tensor is not None and train and needed else None
+            for tensor, dtype, needed in zip((hidden, weight, bias), dtypes, ctx.needs_input_grad, strict=False)
         )
-        lift = _FP16_LIFT if hidden.dtype == torch.float16 else 1.0
+        scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
         weight = weight.to(hidden.dtype)
-        # Of one size whatever the batch, so that memory stays a straight line in the number of tokens.
-        products = hidden.new_empty(CHUNK, len(weight))
-        wide = products.float()
-        total = wide.new_zeros(())
+        # The buffer has the same size for any batch, so that memory stays linear in the number of tokens.
+        buffer = hidden.new_empty(CHUNK, len(weight))
+        fp32_buffer = buffer.float()
+        total = fp32_buffer.new_zeros(())
         for start in range(0, len(targets), CHUNK):
             rows, ids = hidden[start : start + CHUNK], targets[start : start + CHUNK, None]
-            narrow, logits = products[: len(rows)], wide[: len(rows)]
-            torch.mm(rows, weight.t(), out=narrow)
-            if wide is not products:
-                logits.copy_(narrow)
+            chunk, logits = buffer[: len(rows)], fp32_buffer[: len(rows)]
+            torch.mm(rows, weight.t(), out=chunk)
+            if fp32_buffer is not buffer:
+                logits.copy_(chunk)
             if bias is not None:
                 logits += bias
-            total += _loss_leaving_gradient(logits, ids, cap, lift)
-            if of_bias is not None:
-                of_bias += logits.sum(0) / lift
-            if wide is not products:
-                narrow.copy_(logits)
-            if of_hidden is not None:
-                torch.mm(narrow, weight, out=of_hidden[start : start + CHUNK])
-            if of_weight is not None and wide is products:
-                of_weight.addmm_(narrow.t(), rows)
-            elif of_weight is not None:
-                of_weight += narrow.t() @ (rows / lift)
-        ctx.gradients, ctx.lift = (of_hidden, of_weight, of_bias), lift
+            total += _loss_and_gradient_in_place(logits, ids, cap, scale)
+            if grad_bias is not None:
+                grad_bias += logits.sum(0) / scale
+            if fp32_buffer is not buffer:
+                chunk.copy_(logits)
+            if grad_hidden is not None:
+                torch.mm(chunk, weight, out=grad_hidden[start : start + CHUNK])
+            if grad_weight is not None and fp32_buffer is buffer:
+                grad_weight.addmm_(chunk.t(), rows)
+            elif grad_weight is not None:
+                grad_weight += chunk.t() @ (rows / scale)
+        ctx.gradients, ctx.scale = (grad_hidden, grad_weight, grad_bias), scale
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, factors = ctx.gradients, (factor / ctx.lift, factor, factor)
+        gradients, factors = ctx.gradients, (factor / ctx.scale, factor, factor)
         del ctx.gradients
         scaled = (
             None if gradient is None else gradient.float().mul_(by)
@@ -86,15 +85,15 @@ class _Loss(torch.autograd.Function):
         return *scaled, None, None, None
 
 
-def _loss_leaving_gradient(logits: Tensor, ids: Tensor, cap: float | None, lift: float) -> Tensor:
-    """The summed cross entropy. `logits` becomes its gradient, times `lift`."""
+def _loss_and_gradient_in_place(logits: Tensor, ids: Tensor, cap: float | None, scale: float) -> Tensor:
+    """Return the summed cross entropy, and overwrite `logits` with its gradient times `scale`."""
     if cap:
         slope = logits.div_(cap).tanh_().square().neg_().add_(1)
         logits *= cap
     logits -= logits.amax(1, keepdim=True)
-    chosen = logits.gather(1, ids)
+    target_logits = logits.gather(1, ids)
     sums = logits.exp_().sum(1, keepdim=True)
-    logits.mul_(lift / sums).scatter_add_(1, ids, torch.full_like(chosen, -lift))
+    logits.mul_(scale / sums).scatter_add_(1, ids, torch.full_like(target_logits, -scale))
     if cap:
         logits *= slope
-    return (sums.log() - chosen).sum()
+    return (sums.log() - target_logits).sum()

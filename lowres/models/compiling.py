@@ -12,20 +12,20 @@ from lowres.models.checkpointing import transformer_layers, wrap_training_forwar
 
 
 def compile_layers(llm: nn.Module) -> None:
-    """For training on packed rows, whose attention stays out of the graphs. All layers share the compiled code."""
+    """Compile the layers for training on packed rows. Attention stays out of the graphs, which all layers share."""
     compiled = torch.compile(_call, dynamic=True)
     threads = torch.get_num_threads()
 
     def run(forward: Callable[..., Any], *args: Any) -> Any:
-        if in_dispatch_mode():  # the CPU's memory meter, which must see each operation
+        if in_dispatch_mode():  # the CPU's memory meter is on, and must see each operation
             return forward(*args)
-        # A GPU's backward pass has a thread of its own. Another number of threads there would compile all anew.
+        # A GPU's backward pass runs in its own thread. A different thread count there would recompile everything.
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         with independent_sizes():
             return compiled(forward, *args)
 
-    # The last layer's MLP runs only at the targets, which would take graphs of its own.
+    # The last layer is left out: its MLP runs only at the targets, so it would need separate graphs.
     for layer in transformer_layers(llm)[:-1]:
         wrap_training_forward(layer, lambda forward: partial(run, forward))
 

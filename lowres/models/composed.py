@@ -1,4 +1,4 @@
-"""The model that every family is made into: an encoder, a projector and a causal LM."""
+"""The audio-LLM module, which is the same for every family: an encoder, a projector and a causal LM."""
 
 from typing import Any, Self
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding
 from transformers import GenerationConfig
 
-from lowres.models.batches import AudioTextBatch, Clips, Questions, end_to_end
+from lowres.models.batches import AudioTextBatch, Clips, Questions, concat_frames
 from lowres.models.chunked_head import ChunkedHead
 from lowres.models.last_layer import LastMlp
 from lowres.models.projectors import Projector
@@ -24,9 +24,9 @@ class ComposedModel(nn.Module):
         pools: bool,
         sharded: bool,
     ) -> None:
-        """Audio is heard by `frozen` or, if a run has tensors of its own there, by `encoder`.
+        """Audio is encoded by `frozen`, or by `encoder` if the run has its own encoder weights.
 
-        An `encoder` that `pools` follows `frozen`. Where neither hears, batches bring the frames.
+        With `pools`, `encoder` runs on the output of `frozen`. If no module encodes audio, batches hold the frames.
         """
         super().__init__()
         self.frozen = frozen
@@ -46,7 +46,7 @@ class ComposedModel(nn.Module):
         return self
 
     def forward(self, batch: AudioTextBatch | Questions) -> Tensor:
-        """The loss, summed over the targets. Only they reach the head. For questions, the ids of their answers."""
+        """Return the summed loss; only target positions reach the head. For `Questions`, return the generated ids."""
         if isinstance(batch, Questions):
             return self._answer(batch)
 
@@ -55,11 +55,11 @@ class ComposedModel(nn.Module):
 
         head = self.llm.get_output_embeddings()
         if self._last_mlp:
-            self._last_mlp.places = batch.predicting
+            self._last_mlp.places = batch.unique_target_places
             packed = batch.packing.llm_arguments() if batch.packing else {}
             hidden = self.llm.base_model(inputs_embeds=self.embed(batch), use_cache=False, **packed).last_hidden_state
             return head(at_targets(hidden), batch.target_ids)
-        # A hook leaves in place whatever this LLM does to its logits afterwards.
+        # Selecting the targets in a hook keeps whatever this LLM does to its logits after the head.
         with head.register_forward_pre_hook(lambda _, inputs: at_targets(inputs[0])[None]):
             logits = self.llm(inputs_embeds=self.embed(batch), use_cache=False).logits
         return cross_entropy(logits.squeeze(0).float(), batch.target_ids, reduction="sum")
@@ -71,33 +71,29 @@ class ComposedModel(nn.Module):
 
     def _frames(self, clips: Clips) -> Tensor:
         frames = clips.values
-        if hearing := self.frozen or (None if self._pools else self.encoder):
-            if (
-                self._sharded
-                and torch.is_grad_enabled()
-                and any(weight.requires_grad for weight in hearing.parameters())
-            ):
+        if encoder := self.frozen or (None if self._pools else self.encoder):
+            if self._sharded and torch.is_grad_enabled() and any(it.requires_grad for it in encoder.parameters()):
                 frames = frames.detach().requires_grad_()  # see GATHER_WHOLE
-            encoded = hearing(frames, clips.samples)
-            frames = end_to_end(
+            encoded = encoder(frames, clips.samples)
+            frames = concat_frames(
                 [row[:count] for row, count in zip(encoded, clips.frames, strict=True)], self.projector.window
             )
         return self.encoder(frames) if self.encoder and self._pools else frames
 
-    def _everywhere(self) -> None:
+    def _use_full_last_mlp(self) -> None:
         if self._last_mlp:
             self._last_mlp.places = None
 
     def fill_cache(self, batch: AudioTextBatch) -> Any:
-        """One pass that leaves the keys and values which generating the batch's rows would."""
-        self._everywhere()
+        """Run one forward pass that fills the KV cache as generating the batch's rows would."""
+        self._use_full_last_mlp()
         with self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:]):
             return self.llm(inputs_embeds=self.embed(batch), use_cache=True)
 
     @torch.no_grad()
     def _answer(self, questions: Questions) -> Tensor:
-        """Greedy. A row that has ended is filled with a stop token."""
-        self._everywhere()
+        """Generate answers greedily. A row that has ended is padded with a stop token."""
+        self._use_full_last_mlp()
         embeddings, stop_ids = self.embed(questions.rows), questions.stop_ids
         # Generating needs the padding on the left.
         embeddings = torch.stack(

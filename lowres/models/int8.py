@@ -1,7 +1,6 @@
-"""bitsandbytes's int8 layer, made to keep nothing for the backward pass.
+"""A version of bitsandbytes's int8 layer that keeps no activations for the backward pass.
 
-The stock layer holds on to its input where gradient checkpointing cannot free it, though only a weight that learns
-would need it.
+The stock layer keeps its input where gradient checkpointing cannot free it, though only a trainable weight needs it.
 """
 
 import logging
@@ -12,7 +11,7 @@ import torch
 from bitsandbytes.nn import Linear8bitLt
 from torch import Tensor, nn
 
-_LARGEST_CODE = 127
+_INT8_MAX = 127
 
 
 class FrozenInt8Linear(Linear8bitLt):
@@ -22,10 +21,10 @@ class FrozenInt8Linear(Linear8bitLt):
         self.train(stock.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Int8Product.apply(x, super().forward, self.state)
+        return _Int8Matmul.apply(x, super().forward, self.state)
 
 
-class _Int8Product(torch.autograd.Function):
+class _Int8Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, stock_forward: Callable[[Tensor], Tensor], state: Any) -> Tensor:
         ctx.state, ctx.dtype = state, inputs.dtype
@@ -34,7 +33,7 @@ class _Int8Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight = ctx.state.CB.to(ctx.dtype).mul_(ctx.state.SCB[:, None] / _LARGEST_CODE)
+        weight = ctx.state.CB.to(ctx.dtype).mul_(ctx.state.SCB[:, None] / _INT8_MAX)
         return gradient.to(ctx.dtype) @ weight, None, None
 
 

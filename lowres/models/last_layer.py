@@ -1,4 +1,4 @@
-"""Nothing attends to the last layer's output, so its MLP need only run where there is a target."""
+"""Run the last layer's MLP only at the positions that predict a target. Nothing reads its other outputs."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from lowres.models.checkpointing import transformer_layers
 
 
 class LastMlp:
-    """`places` must stay as it is until the backward pass has ended, since a checkpointed layer runs again."""
+    """Hooks that limit the last MLP to `places`. Keep that unchanged until backward ends: a layer may be recomputed."""
 
     def __init__(self, llm: Any) -> None:
-        self.places: Tensor | None = None  # with None, the MLP runs everywhere
+        self.places: Tensor | None = None  # None runs the MLP at every position
         self._shape = (0, 0)
         layers = transformer_layers(llm)
         if mlp := getattr(layers[-1], "mlp", None):
@@ -31,9 +31,5 @@ class LastMlp:
     def _scatter(self, _: nn.Module, __: Any, output: Tensor) -> Tensor | None:
         if self.places is None:
             return None
-        rows, length = self._shape
-        return (
-            output.new_zeros(rows * length, output.shape[-1])
-            .index_put((self.places,), output[0])
-            .view(rows, length, -1)
-        )
+        (rows, length), width = self._shape, output.shape[-1]
+        return output.new_zeros(rows * length, width).index_put((self.places,), output[0]).view(rows, length, -1)

@@ -1,4 +1,4 @@
-"""The causal language model: loaded, perhaps quantized, and made lean where its family allows."""
+"""Load the causal language model, quantize it if asked, and apply the speed-ups that its family supports."""
 
 from functools import cached_property
 from typing import Any
@@ -15,8 +15,8 @@ from lowres.models.chunked_head import ChunkedHead
 from lowres.models.packing import attention, varlen
 from lowres.models.pretrained import Pretrained
 
-# Tested to mix tokens only in attention, to take positions as given, and to do no more to their logits than
-# `ChunkedHead` does. In another family a packed row might see its neighbour, with no sign of it.
+# These are tested to mix tokens only in attention, to use the given position ids, and to do no more to their logits
+# than `ChunkedHead` does. In another family, a packed row might silently attend to its neighbour.
 LEAN_FAMILIES = (
     *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
     *("olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "smollm3"),
@@ -27,23 +27,20 @@ class LanguageModel:
     def __init__(
         self, source: Pretrained, config: PreTrainedConfig | None = None, renames: dict[str, str] | None = None
     ) -> None:
-        """With a `config` and `renames`, it is one part of the model in `source`."""
+        """Describe the LLM in `source`. Pass `config` and `renames` if it is only one part of the model there."""
         self.source, name = source, source.name
         self.config = config or source.config()
         self._renames = renames
-        own_code = source.trusted and "AutoModelForCausalLM" in getattr(self.config, "auto_map", ())
-        if not (own_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING) or self.config.is_encoder_decoder:
+        remote_code = source.trusted and "AutoModelForCausalLM" in getattr(self.config, "auto_map", ())
+        if not (remote_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING) or self.config.is_encoder_decoder:
             raise LowresError(
                 f"{name} is a `{self.config.model_type}` model, not a causal language model",
                 key=self.source.key,
                 fix="use a decoder-only model, such as Llama or Qwen; an audio-LLM goes in `model.pretrained`",
             )
         if getattr(self.config, "quantization_config", None):
-            raise LowresError(
-                f"{name} is quantized already",
-                key=self.source.key,
-                fix="use the model that it was made from; the profile's `quantization` does the rest",
-            )
+            fix = "use the unquantized model that it was made from, and set `quantization` in the profile"
+            raise LowresError(f"{name} is quantized already", key=self.source.key, fix=fix)
 
     @property
     def max_positions(self) -> int | None:
@@ -55,18 +52,18 @@ class LanguageModel:
         if self.config.model_type not in LEAN_FAMILIES:
             return f"`{self.config.model_type}` models are not known to keep packed rows apart"
         if self.config.model_type == "gemma2":
-            return "this LLM caps its attention scores, which SDPA cannot"
+            return "this LLM caps its attention scores, which SDPA cannot do"
         return None
 
     @cached_property
     def suits_varlen(self) -> bool:
-        """Whether FlashAttention's variable-length kernel, which has no dropout, can take its packed rows."""
+        """Whether FlashAttention's variable-length kernel, which has no dropout, can run this LLM's packed rows."""
         config = self.config.get_text_config()
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        drops_out = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
-        return varlen.takes_head_width(width) and not drops_out
+        has_dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+        return varlen.takes_head_width(width) and not has_dropout
 
-    def make_lean(self, llm: Any, *, packing: bool) -> None:
+    def apply_speedups(self, llm: Any, *, packing: bool) -> None:
         if self.config.model_type in LEAN_FAMILIES:
             divisor = getattr(self.config, "logits_scaling", 1)
             cap = getattr(self.config, "final_logit_softcapping", None)
@@ -81,7 +78,7 @@ class LanguageModel:
         return llm
 
     def load(self, dtype: torch.dtype, quantization: Quantization, device: torch.device | None) -> Any:
-        """With no `device`, the engine places the weights."""
+        """Load the LLM with its weights. If `device` is None, the engine places them."""
         options: dict[str, Any] = {} if device is None else {"device_map": {"": device}}
         if self._renames:
             options["key_mapping"] = self._renames
@@ -102,14 +99,14 @@ class LanguageModel:
 
             replace_int8_layers(llm)
         for module in llm.modules():
-            # On such a CPU, evaluation would repack NF4 weights for good, and compute in bf16 whatever the plan says.
+            # On a CPU with AVX-512 BF16, evaluation would repack NF4 weights permanently, and always compute in bf16.
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 module.support_avx512bf16_for_cpu = False
         return llm
 
 
 def inner_linear_layers(model: Any) -> dict[str, nn.Module]:
-    """All but the output head: the layers that bitsandbytes replaces, and that LoRA can adapt."""
+    """Return the linear layers except the output head. bitsandbytes replaces these, and LoRA can adapt them."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     modules = model.named_modules()
     return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D) and module is not head}

@@ -1,4 +1,4 @@
-"""LoRA adapters, by peft."""
+"""Add LoRA adapters with peft."""
 
 import re
 from typing import Any
@@ -26,7 +26,7 @@ def with_targets(spec: LoraSpec, usual: list[str] | tuple[str, ...]) -> LoraSpec
 
 
 def add_lora(model: Any, spec: LoraSpec, key: str = "lora") -> list[nn.Parameter]:
-    """Returns the adapters' parameters."""
+    """Add adapters to `model` in place, and return their parameters. `key` is the stage key, for errors."""
     linear = inner_linear_layers(model)
     part = "LLM" if key == "lora" else "encoder"
     chosen: set[str] = set()
@@ -53,14 +53,14 @@ def add_lora(model: Any, spec: LoraSpec, key: str = "lora") -> list[nn.Parameter
 
 
 def leave_casting_to_autocast(model: nn.Module) -> None:
-    """peft would copy each adapter's input to fp32, only for autocast to copy it back."""
+    """Stop peft from casting each adapter's input to fp32, which autocast would only cast back."""
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False
 
 
 def by_stored_name(model: nn.Module) -> dict[str, nn.Parameter]:
-    """peft's wrappers are left out of the names, so that a weight is called the same with and without LoRA."""
+    """Return the parameters by name, without peft's wrappers, so that names are the same with and without LoRA."""
     return {
         name.replace(".base_layer.", ".").replace(".default.", "."): parameter
         for name, parameter in model.named_parameters()

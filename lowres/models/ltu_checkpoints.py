@@ -1,4 +1,4 @@
-"""The checkpoints and base folders of LTU's authors, under lowres's names."""
+"""Read the checkpoints and base folders that LTU's authors released, and convert their tensor names to lowres's."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
 from lowres.models.pretrained import Pretrained, read_tensors
 
-_OUTER = r"^(?:module\.)?(?:base_model\.model\.)?(?:model\.)?"
+_PREFIX = r"^(?:module\.)?(?:base_model\.model\.)?(?:model\.)?"
 _RENAMES = {
     r"audio_encoder\.(.+)": r"encoder.\1",
     r"audio_proj\.1\.(.+)": r"projector.output.\1",
@@ -26,16 +26,16 @@ _FIX = "check that `model` has the architecture, the Whisper and the LLM that it
 
 
 def read_checkpoint(path: Path, stage: Stage) -> tuple[dict[str, Tensor], LoraSpec | None, str]:
-    """Its tensors in fp32, its adapters' settings, and what became of its keys."""
-    found, of_llm = _read(path)
+    """Return a checkpoint's tensors in fp32, its LoRA settings, and a note that says which tensors were used."""
+    found, llm_count = _read(path)
     tensors = {_renamed(name): value.to(torch.float32, copy=True).contiguous() for name, value in found.items()}
-    downs = {name: value for name, value in tensors.items() if name.endswith(".lora_A.weight")}
+    lora_a = {name: value for name, value in tensors.items() if name.endswith(".lora_A.weight")}
     lora = None
-    if downs:  # a checkpoint does not say what its alpha was
-        shape = {"rank": len(next(iter(downs.values()))), "targets": sorted({name.split(".")[-3] for name in downs})}
+    if lora_a:  # a checkpoint does not say what its alpha was
+        shape = {"rank": len(next(iter(lora_a.values()))), "targets": sorted({name.split(".")[-3] for name in lora_a})}
         lora = stage.lora.changed(**shape)
     model = ModelBuilder(stage.model, lora).build(Settings(device="cpu"), (), 0, torch.device("meta"))
-    places = {
+    shapes = {
         name: value.shape
         for name, value in by_stored_name(model).items()
         if not name.startswith("llm.") or ".lora_" in name
@@ -43,21 +43,21 @@ def read_checkpoint(path: Path, stage: Stage) -> tuple[dict[str, Tensor], LoraSp
     parts = Counter(name.partition(".")[0] for name in tensors)
     wrong = [
         f"{name} is {list(value.shape)}, and "
-        + (f"here it is {list(places[own])}" if own in places else "has no place here")
+        + (f"here it is {list(shapes[ours])}" if ours in shapes else "has no place here")
         for name, value in found.items()
-        if places.get(own := _renamed(name)) != value.shape
+        if shapes.get(ours := _renamed(name)) != value.shape
     ]
-    wrong += [f"{name} is missing" for name in places if name.partition(".")[0] in parts and name not in tensors]
+    wrong += [f"{name} is missing" for name in shapes if name.partition(".")[0] in parts and name not in tensors]
     if wrong or not tensors:
         problem = f"does not match this model:{first_few(wrong)}" if wrong else "holds no audio or LoRA weights"
         raise LowresError(f"{shown(path)} {problem}", key="init_from", fix=_FIX)
     taken = ", ".join(f"{count} of the {'LoRA adapters' if part == 'llm' else part}" for part, count in parts.items())
-    left = f"; the other {of_llm} are an LLM's, which is loaded from `model.llm`" if of_llm else ""
+    left = f"; the other {llm_count} are an LLM's, which is loaded from `model.llm`" if llm_count else ""
     return tensors, lora, f"{shown(path)} gave {counted(len(tensors), 'tensor')}: {taken}{left}"
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], int]:
-    """With the number of a base folder's tensors that are left."""
+    """Return the tensors of a checkpoint or base folder, and the number of a folder's LLM tensors that were skipped."""
     if path.is_dir():
         source = Pretrained(str(path), "init_from")
         found = source.tensors(lambda name: "audio" in name or "lora" in name)
@@ -70,6 +70,6 @@ def _read(path: Path) -> tuple[dict[str, Tensor], int]:
 
 def _renamed(name: str) -> str:
     for pattern, new in _RENAMES.items():
-        if match := re.fullmatch(_OUTER + pattern, name):
+        if match := re.fullmatch(_PREFIX + pattern, name):
             return match.expand(new)
     return name

@@ -1,4 +1,4 @@
-"""How to build the model that a stage describes, and batches for it."""
+"""Build the model that a stage describes, and batches for it."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from lowres.device.precision import TORCH_DTYPES
 from lowres.engines.base import LOADED_WHOLE
 from lowres.engines.registry import engine_spec
 from lowres.engines.zero.deepspeed_internals import loading_whole
-from lowres.models.batches import AudioTextBatch, Clips, TokenRow, end_to_end, lay_out
+from lowres.models.batches import AudioTextBatch, Clips, TokenRow, concat_frames, make_batch
 from lowres.models.chat import ChatFormat, Pieces, text_format
 from lowres.models.checkpointing import checkpoint_encoder, checkpoint_layers
 from lowres.models.compiling import compile_layers
@@ -25,7 +25,7 @@ from lowres.models.families.registry import find_family
 from lowres.models.lora import add_lora, leave_casting_to_autocast, usual_targets, with_targets
 from lowres.run.folder import ModelRecord, TrainedEncoder
 
-# Whisper's table of sines, and a vector that only masked frames would use.
+# Whisper's sinusoidal position table, and a vector that only SpecAugment would use.
 _NEVER_TRAINED = ("embed_positions.weight", "masked_spec_embed")
 
 
@@ -63,9 +63,9 @@ class ModelBuilder:
         *,
         whole_encoder: bool = False,
     ) -> ComposedModel:
-        """On the meta device no weights are read, and the LLM is not quantized.
+        """Build the model. On the meta device no weights are read, and the LLM is not quantized.
 
-        If the encoder learns, `whole_encoder` says that it is not only its adapters that do.
+        If the encoder is trained, `whole_encoder` trains all of its weights, not only its adapters.
         """
         dtype, engine = TORCH_DTYPES[settings.dtype], engine_spec(settings)
         whole_llm = "llm" in train and settings.tuning == "full"
@@ -73,7 +73,7 @@ class ModelBuilder:
         # Trainable weights are kept in fp32: by the model, or under ZeRO by the optimizer.
         trained_dtype = dtype if engine.casts_model else torch.float32
         llm_dtype, weights = trained_dtype if whole_llm else dtype, device.type != "meta"
-        # New weights are drawn on the CPU, each part from its own seed, so that no hardware changes them.
+        # New weights are drawn on the CPU, each part from its own seed, so that they are the same on any hardware.
         with nullcontext() if weights else device:
             torch.manual_seed(seed)
             frozen = self.build_frozen(dtype, device) if self.can_cache and not settings.encoder_cache else None
@@ -84,16 +84,16 @@ class ModelBuilder:
             torch.manual_seed(seed)
             projector = self.family.projector(llm.get_input_embeddings().embedding_dim, weights=weights)
             torch.manual_seed(seed + 1)
-            _tune(llm, add_lora(llm, self.lora) if self.lora else [], learns="llm" in train, whole=whole_llm)
+            _set_trainable(llm, add_lora(llm, self.lora) if self.lora else [], learns="llm" in train, whole=whole_llm)
             encoder = None
-            if own := self.trained_encoder:
+            if trained := self.trained_encoder:
                 encoder = self.build_trained_encoder(torch.float32 if whole_encoder else dtype, seed, weights=weights)
                 torch.manual_seed(seed + 3)
-                adapters = add_lora(encoder, own.lora, "encoder_lora") if own.lora else []
-                _tune(encoder, adapters, learns="encoder" in train, whole=whole_encoder, but=_NEVER_TRAINED)
+                adapters = add_lora(encoder, trained.lora, "encoder_lora") if trained.lora else []
+                _set_trainable(encoder, adapters, learns="encoder" in train, whole=whole_encoder, skip=_NEVER_TRAINED)
                 checkpoint_encoder(encoder, settings.gradient_checkpointing * ("encoder" in train))
         projector.requires_grad_("projector" in train)
-        self.llm.make_lean(llm, packing=settings.packing)
+        self.llm.apply_speedups(llm, packing=settings.packing)
         checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
         if settings.compile and weights:
             compile_layers(llm)
@@ -103,7 +103,7 @@ class ModelBuilder:
         return model
 
     def build_frozen(self, dtype: torch.dtype, device: torch.device) -> nn.Module:
-        """The part whose results can be cached."""
+        """Build the frozen encoder, whose outputs can be cached."""
         weights = device.type != "meta"
         with nullcontext() if weights else device:
             return self._load_encoder(dtype, weights=weights).requires_grad_(False).eval()
@@ -124,7 +124,7 @@ class ModelBuilder:
         return Clips(self.encoder.features(waves), samples, [self.encoder.frames(count) for count in samples])
 
     def encoded(self, frames: Sequence[Tensor]) -> Clips:
-        return Clips(end_to_end(frames, self.window), [], [len(clip) for clip in frames])
+        return Clips(concat_frames(frames, self.window), [], [len(clip) for clip in frames])
 
     def blank_clips(self, count: int, samples: int, settings: Settings) -> Clips:
         frames = self.encoder.frames(samples)
@@ -136,20 +136,20 @@ class ModelBuilder:
     def batch(
         self, clips: Clips, opening: int, rows: Sequence[tuple[Sequence[int], Pieces]], settings: Settings
     ) -> AudioTextBatch:
-        """Each row comes with the numbers of its clips."""
+        """Make a batch. Each row is a pair: the indices of its clips in `clips`, and its token ids."""
         stack = self.family.stack
         starts = [0, *accumulate((frames + -frames % self.window) // stack for frames in clips.frames)]
         tokens = [range(at, at + math.ceil(frames / stack)) for at, frames in zip(starts, clips.frames, strict=False)]
-        spelt = [TokenRow([tokens[clip] for clip in own], pieces) for own, pieces in rows]
+        token_rows = [TokenRow([tokens[clip] for clip in indices], pieces) for indices, pieces in rows]
         varlen = settings.packing and settings.flash_attention and self.llm.suits_varlen
-        return lay_out(clips, opening, spelt, settings, varlen=varlen)
+        return make_batch(clips, opening, token_rows, settings, varlen=varlen)
 
 
-def _tune(
-    part: nn.Module, adapters: list[nn.Parameter], *, learns: bool, whole: bool, but: tuple[str, ...] = ()
+def _set_trainable(
+    part: nn.Module, adapters: list[nn.Parameter], *, learns: bool, whole: bool, skip: tuple[str, ...] = ()
 ) -> None:
     for name, parameter in part.named_parameters():
-        parameter.requires_grad_(whole and not name.endswith(but))
+        parameter.requires_grad_(whole and not name.endswith(skip))
     for parameter in adapters:
         parameter.data = parameter.data.float()
         parameter.requires_grad_(learns)

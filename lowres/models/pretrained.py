@@ -1,4 +1,4 @@
-"""Hugging Face models by name or folder, with failures put in the user's terms."""
+"""Load Hugging Face models by name or folder, and turn failures into errors that tell the user what to do."""
 
 import json
 import pickle
@@ -36,18 +36,18 @@ SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*"
 class Pretrained:
     name: str
     key: str  # the stage key that names it
-    trusted: bool = False  # to run code of its own
+    trusted: bool = False  # whether the model's own code may be run
 
     @property
     def location(self) -> str:
         return model_location(self.name)
 
     def config(self) -> PreTrainedConfig:
-        """transformers then picks SDPA where it can. A config.json may ask for FlashAttention, which a V100 lacks."""
+        """Load the config, and let transformers pick SDPA. The file may ask for FlashAttention, which a V100 lacks."""
         return self.load(AutoConfig, "config.json", attn_implementation=None)
 
     def load(self, auto_class: Any, what: str, **options: Any) -> Any:
-        with self._explaining(what):
+        with self._load_errors(what):
             return auto_class.from_pretrained(self.location, trust_remote_code=self.trusted, **options)
 
     def model(
@@ -58,8 +58,8 @@ class Pretrained:
         unused: tuple[str, ...] = (),
         **options: Any,
     ) -> Any:
-        """The model with its weights. Only those named in `unused` may be absent from its files."""
-        with self._explaining("weights"):
+        """Load the model with its weights. Only those named in `unused` may be missing from its files."""
+        with self._load_errors("weights"):
             model, report = model_class.from_pretrained(
                 self.location,
                 config=config,
@@ -69,7 +69,7 @@ class Pretrained:
                 trust_remote_code=self.trusted,
                 **options,
             )
-        # A sharded load does not apply ties, nor say that a tied weight needs no copy of its own.
+        # A sharded load does not tie weights, and reports a tied weight as missing.
         missing = sorted(set(report["missing_keys"]) - set(model.all_tied_weights_keys) - set(unused))
         if missing or report["error_msgs"]:
             raise LowresError(
@@ -81,9 +81,9 @@ class Pretrained:
         return model
 
     def tensors(self, wanted: Callable[[str], object]) -> dict[str, Tensor]:
-        """Some of its tensors, by their names in its files. Only the files that hold them are read."""
+        """Read the tensors whose names in the model's files are `wanted`. Only the files that hold them are read."""
         found: dict[str, Tensor] = {}
-        with self._explaining("weights"):
+        with self._load_errors("weights"):
             for path in _weight_files(self.location, wanted):
                 found |= read_tensors(Path(path), wanted)
         return found
@@ -94,22 +94,19 @@ class Pretrained:
         return list(dict.fromkeys(names))
 
     def download(self) -> list[str]:
-        """Its small files, and its weights in one format. Returns the paths of its config and weights."""
-        with self._explaining("files"):
+        """Download the small files, and the weights in one format. Return the paths of the config and weights."""
+        with self._load_errors("files"):
             folder = snapshot_download(self.name, allow_patterns=[*SMALL_FILES, *["*.py"] * self.trusted])
             return [str(Path(folder) / "config.json"), *_weight_files(self.name, lambda _: True)]
 
     def require_weights(self) -> None:
         folder = Path(self.name)
         if folder.is_absolute() and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-            raise LowresError(
-                f"{self.name} holds no weights",
-                key=self.key,
-                fix="add model.safetensors; only a dry run can do without",
-            )
+            fix = "add model.safetensors; only a dry run works without weights"
+            raise LowresError(f"{self.name} holds no weights", key=self.key, fix=fix)
 
     @contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
+    def _load_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
@@ -119,19 +116,20 @@ class Pretrained:
             elif Path(self.name).is_absolute():
                 fix = "the folder must hold a model that transformers supports, as save_pretrained() writes it"
             else:
-                reason, fix = self._from_the_hub(error) or (reason, "check the name, and the network")
+                reason, fix = self._explain_hub_error(error) or (reason, "check the name, and the network")
             raise LowresError(f"cannot load the {what} of {self.name}: {reason}", key=self.key, fix=fix) from error
 
-    def _from_the_hub(self, error: BaseException | None) -> tuple[str, str] | None:
-        """The reason and the fix. transformers wraps the Hub's errors in its own."""
+    def _explain_hub_error(self, error: BaseException | None) -> tuple[str, str] | None:
+        """Return the reason and the fix for a Hub error, which transformers may have wrapped in its own."""
         if isinstance(error, GatedRepoError):
             return "it is gated", f"accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`"
         if isinstance(error, RepositoryNotFoundError):
             return "the Hub has no such model", "check the name, or run `hf auth login` if it is private"
         if isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled):
             fix = "run `lowres fetch STAGE.yaml` where there is a network, with the same HF_HOME"
-            return self._from_the_hub(error.__cause__) or ("it is not downloaded, and the Hub is out of reach", fix)
-        return self._from_the_hub(error.__cause__ or error.__context__) if error else None
+            reason = "it is not downloaded, and the Hub is out of reach"
+            return self._explain_hub_error(error.__cause__) or (reason, fix)
+        return self._explain_hub_error(error.__cause__ or error.__context__) if error else None
 
 
 def source_of(spec: ModelSpec, key: str) -> Pretrained:
@@ -153,21 +151,21 @@ def _weight_files(location: str, wanted: Callable[[str], object]) -> list[str]:
 
 
 def read_tensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Tensor]:
-    """A `.bin` file is read with `weights_only`, so nothing in it is run."""
+    """Read the `wanted` tensors of one file. A `.bin` file is read with `weights_only`, so no code in it is run."""
     if path.suffix == ".safetensors":
         with safe_open(path, framework="pt") as file:
             return {name: file.get_tensor(name) for name in file.keys() if wanted(name)}  # noqa: SIM118
     try:
-        held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
         raise ValueError("it is damaged, or holds more than tensors") from error
-    if not isinstance(held, dict) or not all(isinstance(value, Tensor) for value in held.values()):
+    if not isinstance(loaded, dict) or not all(isinstance(value, Tensor) for value in loaded.values()):
         raise ValueError("it is not a dict of tensors")
-    return {name: value for name, value in held.items() if wanted(name)}
+    return {name: value for name, value in loaded.items() if wanted(name)}
 
 
 def silence_transformers() -> None:
-    """Its load reports and progress bars would repeat on every rank; `Pretrained.model` checks what matters in them."""
+    """Turn off load reports and progress bars, which every rank would print. `Pretrained.model` checks the reports."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     silence_bitsandbytes()

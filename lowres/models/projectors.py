@@ -18,7 +18,7 @@ class Projector(nn.Module):
         self.window = self.tokens_per_window * stack
 
     def in_windows(self, frames: Tensor) -> Tensor:
-        """(batch, windows, window, width). Zeros fill the last window."""
+        """Split frames into (batch, windows, window, width). The last window is padded with zeros."""
         if missing := -frames.shape[1] % self.window:
             frames = pad(frames, (0, 0, 0, missing))
         return frames.unflatten(1, (-1, self.window))

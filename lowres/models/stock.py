@@ -1,4 +1,4 @@
-"""A model just as transformers ships it, and a blank batch for it: a causal LM, Whisper, or a native audio-LLM."""
+"""Build an unmodified transformers model and a dummy batch, for estimates: a causal LM, Whisper or an audio-LLM."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from lowres.models.llm import mark_quantizable
 from lowres.models.lora import add_lora, usual_targets, with_targets
 from lowres.models.pretrained import Pretrained
 
-# For the native audio-LLMs with a Whisper-like encoder: its frames in one audio token, and the name of its mask.
+# For each native audio-LLM with a Whisper-like encoder: the frames per audio token, and the name of its mask.
 _NATIVE = {
     "qwen2_audio": (2, "feature_attention_mask"),
     "audioflamingo3": (2, "input_features_mask"),
@@ -43,7 +43,7 @@ class StockModel:
             )
 
     def meta_model(self, settings: Settings, lora: LoraSpec | None) -> nn.Module:
-        """Build it without weights, in `settings.dtype`, as peft and transformers would set it up for training."""
+        """Build the model without weights, in `settings.dtype`, as peft and transformers would set it up to train."""
         with torch.device("meta"):
             model = self._auto_class.from_config(self.config, dtype=TORCH_DTYPES[settings.dtype])
             mark_quantizable(model)
@@ -54,7 +54,7 @@ class StockModel:
         return model
 
     def blank_batch(self, length: int, settings: Settings) -> dict[str, Tensor]:
-        """`length` counts text tokens. A model that hears gets a full window of audio as well."""
+        """Make a dummy batch with `length` text tokens in each row. An audio model also gets a full window of audio."""
         config, dtype = self.config, TORCH_DTYPES[settings.dtype]
         count = settings.micro_batch_size
         text = torch.zeros(count, length, dtype=torch.long)

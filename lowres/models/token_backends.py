@@ -1,4 +1,4 @@
-"""Text to ids and back. With `plain`, what looks like a special token is spelt out."""
+"""Two tokenizer backends. With `plain`, text that looks like a special token is tokenized as ordinary text."""
 
 from typing import Any
 

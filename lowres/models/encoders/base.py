@@ -13,7 +13,7 @@ from lowres.models.pretrained import Pretrained
 
 
 class EncoderFamily(ABC):
-    """Everything but `build` works without weights.
+    """One kind of audio encoder: its input features, its sizes and its module. Only `build` needs weights.
 
     The module that `build` returns maps (features, samples) to (batch, frames, width). A clip's frames must not
     depend on the other clips of its batch, or the micro-batch size would change what is learnt.
@@ -23,19 +23,19 @@ class EncoderFamily(ABC):
     lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")
     width: int
     max_samples: int | None = None
-    features_shape: list[int] | None = None  # of the files that `data.features` may name
+    features_shape: list[int] | None = None  # the shape of the arrays that `data.features` may name
 
     @abstractmethod
     def frames(self, samples: int) -> int:
-        """The encoder frames that cover a clip."""
+        """Return the number of encoder frames for a clip of this length."""
 
     @abstractmethod
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        """The module's input, padded."""
+        """Compute the module's input for these waveforms, as a padded batch."""
 
     @abstractmethod
     def blank_features(self, count: int, samples: int) -> Tensor:
-        """Zeros shaped as `features` would be. Needs only config.json."""
+        """Return zeros in the shape that `features` would give. Needs only config.json."""
 
     @abstractmethod
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module: ...
@@ -45,6 +45,6 @@ class PretrainedEncoder(EncoderFamily):
     def __init__(self, source: Pretrained, config: PreTrainedConfig) -> None:
         self.source = source
         self.config: Any = config
-        # Skipped layers and masked frames would differ from rank to rank, and with the micro-batch.
+        # Dropout, LayerDrop and SpecAugment are turned off: they would vary with the rank and the micro-batch.
         noise = [name for name in vars(config) if name.endswith(("dropout", "layerdrop"))]
         config.update(dict.fromkeys(noise, 0.0) | {"apply_spec_augment": False})

@@ -1,4 +1,4 @@
-"""LTU's encoder: CAV-MAE's audio branch on a Kaldi-style fbank, under the names that its checkpoints use."""
+"""LTU's encoder: CAV-MAE's audio branch on a Kaldi-style fbank. Tensors have the names that LTU's checkpoints use."""
 
 import warnings
 from collections import OrderedDict
@@ -31,7 +31,7 @@ def _mel_filters() -> np.ndarray:
 
 
 def fbank(wave: np.ndarray) -> np.ndarray:
-    """(bins, frames)"""
+    """Compute the log-mel filterbank of a waveform, as (bins, frames)."""
     return audio_utils.spectrogram(
         np.pad(wave - wave.mean(), (0, max(0, _WINDOW - len(wave)))),
         audio_utils.window_function(_WINDOW, "hann", periodic=False),
@@ -59,10 +59,10 @@ class _Attention(nn.Module):
 
 
 class _Block(GradientCheckpointingLayer):
-    def __init__(self, norms_used: str) -> None:
-        """Checkpoints hold three pairs of norms for each block, of which it uses one."""
+    def __init__(self, norm_suffix: str) -> None:
+        """Create all three pairs of norms that checkpoints hold. The block uses the pair with this suffix."""
         super().__init__()
-        self._used = norms_used
+        self._used = norm_suffix
         for name in ("norm1", "norm1_a", "norm1_v", "norm2", "norm2_a", "norm2_v"):
             self.add_module(name, nn.LayerNorm(_WIDTH))
         self.attn = _Attention()
@@ -91,7 +91,7 @@ class _CavMae(nn.Module):
         hidden = patches.flatten(2).transpose(1, 2) + self.pos_embed_a + self.modality_a
         for block in (*self.blocks_a, *self.blocks_u):
             hidden = block(hidden)
-        # Over the frequencies, and over pairs in time.
+        # Average over all frequencies, and over pairs of time steps.
         return self.norm_a(hidden).unflatten(1, (_BINS // _PATCH, _TOKENS, -1)).mean((1, 3)) / _OUTPUT_DIVISOR
 
 
@@ -114,5 +114,5 @@ class CavMae(EncoderFamily):
         return torch.zeros(count, _BINS, _FRAMES)
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
-        """Random, until `init_from` gives it weights."""
+        """Build the encoder with random weights. Trained ones come only from `init_from`."""
         return _CavMae().to(dtype)

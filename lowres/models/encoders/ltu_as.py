@@ -18,7 +18,7 @@ from lowres.models.encoders.whisper import MELS_PER_FRAME, SAMPLES_PER_FRAME, Wh
 from lowres.models.pretrained import source_of
 
 _FRAMES = 500
-_POOLED = 20
+_POOL_SIZE = 20
 _FFT_SAMPLES = 400
 
 
@@ -28,21 +28,21 @@ class PooledLayers(nn.Module):
         self.stock = stock
 
     def forward(self, features: Tensor, samples: Sequence[int]) -> Tensor:
-        """(clips, times, layers x width)"""
+        """Return every layer's output, pooled in time, as (clips, times, layers x width)."""
         stock = self.stock
         hidden = gelu(stock.conv2(gelu(stock.conv1(features.to(stock.dtype))))).transpose(1, 2)
         clips, frames, width = hidden.shape
         hidden = hidden + stock.embed_positions(torch.arange(frames, device=hidden.device))
-        # Sized by the config, since a trace runs only a few of the layers.
-        pooled = hidden.new_zeros(clips, frames // _POOLED, stock.config.encoder_layers, width)
+        # The number of layers comes from the config, since a trace runs only a few of them.
+        pooled = hidden.new_zeros(clips, frames // _POOL_SIZE, stock.config.encoder_layers, width)
         for number, layer in enumerate(stock.layers):
             hidden = layer(hidden, None)
-            pooled[:, :, number] = hidden.unflatten(1, (-1, _POOLED)).mean(2)
+            pooled[:, :, number] = hidden.unflatten(1, (-1, _POOL_SIZE)).mean(2)
         return pooled.flatten(2)
 
 
 class WhisperLayers(Whisper):
-    lora_targets = ("query", "value")  # it is the TLTR after it that learns
+    lora_targets = ("query", "value")  # in the TLTR, which is the part that is trained
 
     def __init__(self, spec: ModelSpec) -> None:
         source = source_of(spec, "encoder")
@@ -50,16 +50,16 @@ class WhisperLayers(Whisper):
         if config.model_type != "whisper":
             raise LowresError(f"{source.name} is a `{config.model_type}` model", key=source.key, fix="use a Whisper")
         super().__init__(source, config, spec)
-        self._times = min(_FRAMES, config.max_source_positions) // _POOLED
+        self._times = min(_FRAMES, config.max_source_positions) // _POOL_SIZE
         self.features_shape = [config.encoder_layers, self._times, config.d_model]
         self.width = config.encoder_layers * config.d_model
-        self.max_samples = self._times * _POOLED * SAMPLES_PER_FRAME
+        self.max_samples = self._times * _POOL_SIZE * SAMPLES_PER_FRAME
 
     def frames(self, samples: int) -> int:
         return self._times
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        """Unlike in Whisper's own use, it is the mels that are padded with zeros, not the audio."""
+        """Compute the mels and pad them with zeros. Whisper itself pads the audio instead."""
         batch = self.blank_features(len(waves), 0)
         for row, wave in zip(batch, waves, strict=True):
             mels = self.mels(wave, max(len(wave), _FFT_SAMPLES))
@@ -67,7 +67,7 @@ class WhisperLayers(Whisper):
         return batch
 
     def blank_features(self, count: int, samples: int) -> Tensor:
-        return torch.zeros(count, self.config.num_mel_bins, self._times * _POOLED * MELS_PER_FRAME)
+        return torch.zeros(count, self.config.num_mel_bins, self._times * _POOL_SIZE * MELS_PER_FRAME)
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
         whole = super().build(dtype, weights=weights)
@@ -110,7 +110,7 @@ class Tltr(nn.Module):
         self.time_tr, self.layer_tr = _Block(width, 1), _Block(width, 8)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """(clips x times, layers x width) to (clips x times, width)"""
+        """Map (clips x times, layers x width) to (clips x times, width)."""
         times, layers, width = self._shape
         by_layer = frames.view(-1, times, layers, width).transpose(1, 2).reshape(-1, times, width)
         by_time = self.time_tr(by_layer).view(-1, layers, times, width).transpose(1, 2).reshape(-1, layers, width)

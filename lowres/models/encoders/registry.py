@@ -1,4 +1,4 @@
-"""The family that an encoder belongs to."""
+"""Find the family of a stage's encoder."""
 
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError

@@ -19,7 +19,7 @@ from lowres.models.pretrained import Pretrained
 
 
 class ClipByClip(nn.Module):
-    """Group norm and the convolutions read padding even under an attention mask, so clips are not batched."""
+    """Encodes each clip alone, since group norm and the convolutions read padding even under an attention mask."""
 
     def __init__(self, stock: Any, min_samples: int) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Wav2Vec2(PretrainedEncoder):
             self._min_samples = (self._min_samples - 1) * stride + kernel
         if getattr(config, "add_adapter", False):
             raise LowresError(
-                f"{source.name} has an output adapter for a decoder of its own, which is not supported",
+                f"{source.name} has an output adapter for its own decoder, which is not supported",
                 key=source.key,
                 fix="use the encoder that it was made from",
             )

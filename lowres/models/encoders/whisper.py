@@ -37,14 +37,14 @@ class WhisperFrames(nn.Module):
         return self._trimmed(features, [_frames(count) for count in samples])
 
     def _trimmed(self, features: Tensor, frames: list[int]) -> Tensor:
-        """The stock layers, which the stock forward() only runs on the whole window and with no mask."""
+        """Run the layers on the clips' own lengths. The stock forward() takes only the whole window, with no mask."""
         stock = self.stock
         # A clip has an even number of mels, so the strided convolution never reads past its end.
         hidden = gelu(stock.conv2(gelu(stock.conv1(features)))).transpose(1, 2)
         positions = torch.arange(hidden.shape[1], device=hidden.device)
         hidden = hidden + stock.embed_positions(positions)
         mask = None
-        if min(frames) < len(positions):  # transformers would ask the device that, and wait for it
+        if min(frames) < len(positions):  # transformers would check this on the device, which synchronizes it
             mask = positions < send(torch.tensor(frames), hidden.device)[:, None, None, None]
         for layer in stock.layers:
             hidden = layer(hidden, mask)
@@ -84,7 +84,7 @@ class Whisper(PretrainedEncoder):
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
         if weights:
-            # Taking the encoder's keys alone leaves the decoder on disk.
+            # Only the encoder's keys are mapped, so the decoder is never read from disk.
             stock = self.source.model(WhisperEncoder, self.config, dtype, key_mapping={r"^(model\.)?encoder\.": ""})
         else:
             stock = WhisperEncoder(self.config).to(dtype)

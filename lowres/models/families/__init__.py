@@ -1,1 +1,1 @@
-"""The kinds of audio-LLM. Each is taken apart into an encoder, a projector and a causal LM."""
+"""The families of audio-LLMs. Each is split into an encoder, a projector and a causal LM."""

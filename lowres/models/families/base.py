@@ -1,4 +1,4 @@
-"""What the blueprint needs from a kind of model."""
+"""What `ModelBuilder` needs from a family of audio-LLMs."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -13,8 +13,8 @@ from lowres.models.projectors import Projector
 
 
 class Family(ABC):
-    random_parts: ClassVar[tuple[ModelPart, ...]] = ()  # that have no pretrained weights
-    # Whether `encoder` always stays frozen, and it is the `pooler` after it that learns.
+    random_parts: ClassVar[tuple[ModelPart, ...]] = ()  # the parts that have no pretrained weights
+    # If true, `encoder` always stays frozen, and the `pooler` after it is trained instead.
     pools: ClassVar[bool] = False
     encoder: EncoderFamily
     llm: LanguageModel
@@ -28,5 +28,5 @@ class Family(ABC):
     def chat_spec(self) -> ChatSpec: ...
 
     def pooler(self) -> nn.Module:
-        """Maps frames that lie end to end to as many others."""
+        """Build the module that maps concatenated encoder frames to the same number of pooled frames."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""LTU and LTU-AS (Gong et al., 2023), written from the facts of their design."""
+"""LTU and LTU-AS (Gong et al., 2023), reimplemented from their design."""
 
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm

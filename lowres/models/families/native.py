@@ -1,6 +1,6 @@
-"""What transformers' own audio-LLMs have in common.
+"""Base classes for the "native" audio-LLMs, which transformers itself implements. "Stock" means transformers' version.
 
-Their parts are loaded one by one, the LLM as the plain causal LM that it is, so that each gets every speed-up.
+Their parts are loaded separately, and the LLM as a plain causal LM, so that every speed-up applies to them.
 """
 
 import copy
@@ -29,25 +29,23 @@ from lowres.models.llm import LanguageModel
 from lowres.models.pretrained import Pretrained
 from lowres.models.projectors import Projector
 
-# What may come before a part's name in a checkpoint, by the model and by the transformers that saved it.
-_OUTER = r"^(?:thinker\.)?(?:model\.)?"
+# The prefixes that a part's name may have in a checkpoint. They depend on the model and the transformers version.
+_PREFIX = r"^(?:thinker\.)?(?:model\.)?"
 _LLM_RENAMES = {
-    _OUTER + r"language_model\.lm_head\.": "lm_head.",
-    _OUTER + r"language_model\.model\.": "model.",
-    _OUTER + r"language_model\.": "model.",
+    _PREFIX + r"language_model\.lm_head\.": "lm_head.",
+    _PREFIX + r"language_model\.model\.": "model.",
+    _PREFIX + r"language_model\.": "model.",
     r"^thinker\.model\.": "model.",
     r"^thinker\.lm_head\.": "lm_head.",
 }
 
 
-def filled(module: nn.Module, source: Pretrained, path: str) -> nn.Module:
-    """With the weights that lie under `path` in the stock model."""
-    prefix = re.compile(_OUTER + re.escape(path.removeprefix("model.") + "."))
+def _load_weights(module: nn.Module, source: Pretrained, path: str) -> nn.Module:
+    """Load the stock model's weights under `path` into `module`, and return it."""
+    prefix = re.compile(_PREFIX + re.escape(path.removeprefix("model.") + "."))
     found = {prefix.sub("", name): value for name, value in source.tensors(prefix.match).items()}
     parameters = dict(module.named_parameters())
-    wrong = [
-        f"{path}.{name}" for name, own in parameters.items() if name not in found or found[name].shape != own.shape
-    ]
+    wrong = [f"{path}.{name}" for name, it in parameters.items() if name not in found or found[name].shape != it.shape]
     if wrong:
         raise LowresError(
             f"these weights of {source.name} did not load, and would be random:{first_few(wrong)}",
@@ -85,14 +83,14 @@ class Tower(PretrainedEncoder):
 
     @abstractmethod
     def mel_frames(self, samples: int) -> int:
-        """How many of them `encode` reads."""
+        """Return the number of mel frames that `encode` reads."""
 
     @abstractmethod
     def mels(self, wave: np.ndarray) -> Tensor: ...
 
     @abstractmethod
     def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
-        """One clip's (frames, width). Its `mels` may be padded."""
+        """Encode one clip to (frames, width). `mels` may be padded."""
 
     @cached_property
     def extractor(self) -> Any:
@@ -113,7 +111,7 @@ class Tower(PretrainedEncoder):
             stock = self.stock()
         for parameter in stock.parameters():
             parameter.data = torch.empty_like(parameter, dtype=dtype)
-        return _ClipByClip(filled(stock, self.source, self.PATH) if weights else stock, self.encode)
+        return _ClipByClip(_load_weights(stock, self.source, self.PATH) if weights else stock, self.encode)
 
 
 class _StockProjector(Projector):
@@ -129,12 +127,12 @@ class Native(Family):
     tower: ClassVar[type[Tower]]
     projector_path: ClassVar[str] = "model.multi_modal_projector"
     tokenizer_class: ClassVar[Any] = AutoTokenizer
-    # For a model whose own template does not print a whole conversation.
+    # A replacement chat template, for a model whose own cannot render a whole conversation.
     template: ClassVar[str | None] = None
 
     def __init__(self, source: Pretrained, config: Any, spec: ModelSpec) -> None:
         if getattr(config, "quantization_config", None):
-            fix = "use the model that it was made from; the profile's `quantization` does the rest"
+            fix = "use the unquantized model that it was made from, and set `quantization` in the profile"
             raise LowresError(f"{source.name} is quantized already", key=source.key, fix=fix)
         self.source = source
         self.config = getattr(config, "thinker_config", config)
@@ -149,33 +147,33 @@ class Native(Family):
     def stock_projector(self) -> nn.Module: ...
 
     def text_config(self) -> PreTrainedConfig:
-        """Most of these models leave the head untied, whatever their LLM's config says."""
+        """Return the LLM's config, with the head untied. Most of these models do that, whatever the config says."""
         config = copy.deepcopy(self.config.text_config)
         config.tie_word_embeddings = False
         return config
 
     def projector(self, llm_width: int, *, weights: bool) -> Projector:
         stock = self.stock_projector()
-        return _StockProjector(filled(stock, self.source, self.projector_path) if weights else stock)
+        return _StockProjector(_load_weights(stock, self.source, self.projector_path) if weights else stock)
 
     def chat_spec(self) -> ChatSpec:
-        hearing = AudioTemplate(self.template or self._own_template(), self.config.audio_token_id, self.tokenizer_class)
-        return read_chat_spec(self.source, self._system_prompt, hearing)
+        audio = AudioTemplate(self.template or self._read_template(), self.config.audio_token_id, self.tokenizer_class)
+        return read_chat_spec(self.source, self._system_prompt, audio)
 
     def stock_name(self, stored: str) -> str:
-        """What the stock model calls a tensor of a run."""
+        """Convert the name of a run's tensor to its name in the stock model."""
         prefixes = {
             "encoder.stock": Tower.PATH,
             "projector.stock": self.projector_path,
             "llm.model": "model.language_model",
         }
-        for own, theirs in prefixes.items():
-            if stored.startswith(f"{own}."):
-                return theirs + stored.removeprefix(own)
+        for ours, theirs in prefixes.items():
+            if stored.startswith(f"{ours}."):
+                return theirs + stored.removeprefix(ours)
         return stored.removeprefix("llm.")
 
-    def _own_template(self) -> str:
-        """The whole processor is the last resort, since one that also takes video needs torchvision."""
+    def _read_template(self) -> str:
+        """Read the model's chat template. The full processor is tried late: one that takes video needs torchvision."""
         with suppress(OSError):
             if template := ProcessorMixin.get_processor_dict(self.source.location)[0].get("chat_template"):
                 return template["default"] if isinstance(template, dict) else template
@@ -184,6 +182,5 @@ class Native(Family):
                 return template
         if template := self.source.load(AutoTokenizer, "tokenizer").chat_template:
             return template
-        raise LowresError(
-            f"{self.source.name} has no chat template", key=self.source.key, fix="add its processor's files"
-        )
+        problem = f"{self.source.name} has no chat template"
+        raise LowresError(problem, key=self.source.key, fix="add its processor's files")

@@ -11,29 +11,29 @@ from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as stock_code
 from lowres.data.audio import SAMPLE_RATE
 from lowres.device.cuda import send
 from lowres.models.families.native import Native, Tower
-from lowres.models.families.qwen2_audio import MaskedWhisper, heard_mels
+from lowres.models.families.qwen2_audio import MaskedWhisper, unpadded_mels
 from lowres.models.pretrained import Pretrained
 
-_MOST_SECONDS = 300  # at which its extractor cuts
+_MAX_SECONDS = 300  # its feature extractor cuts longer audio
 
 
 class _Tower(MaskedWhisper):
     def __init__(self, source: Pretrained, config: PreTrainedConfig) -> None:
         super().__init__(source, config)
-        self.max_samples = _MOST_SECONDS * SAMPLE_RATE
+        self.max_samples = _MAX_SECONDS * SAMPLE_RATE
 
     def stock(self) -> nn.Module:
         stock: Any = stock_code.Qwen2_5OmniAudioEncoder(self.config)
-        stock.proj = nn.Identity()  # it is the projector
+        stock.proj = nn.Identity()  # this layer is loaded separately, as the projector
         del stock.audio_bos_eos_token  # never read
         return stock
 
     def mel_frames(self, samples: int) -> int:
-        return heard_mels(samples) + 4
+        return unpadded_mels(samples) + 4
 
     def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
-        """The indices are worked out on the host. The stock model would read them back from the device."""
-        length = heard_mels(samples)
+        """Encode one clip, with indices computed on the host. The stock model would read them back from the device."""
+        length = unpadded_mels(samples)
         lengths, window = torch.tensor([length]), 2 * self.config.n_window
         chunk_lengths = torch.tensor([min(window, length - start) for start in range(0, length, window)])
         indices = {
@@ -59,7 +59,7 @@ class Qwen25Omni(Native):
         return nn.Linear(self.config.audio_config.d_model, self.config.audio_config.output_dim)
 
     def text_config(self) -> PreTrainedConfig:
-        """With no images, its three axes of position are all alike, and it is a plain Qwen2."""
+        """Return a Qwen2 config. Without images the three position axes are equal, so the LLM is a plain Qwen2."""
         known = Qwen2Config().to_dict().keys() - {"model_type"}
         values = {name: value for name, value in self.config.text_config.to_dict().items() if name in known}
         values["rope_parameters"] = {"rope_type": "default", "rope_theta": values["rope_parameters"]["rope_theta"]}

@@ -1,4 +1,4 @@
-"""Qwen2-Audio."""
+"""Qwen2-Audio, and its Whisper-like encoder, which other families reuse."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ from lowres.models.families.native import Native, Tower
 from lowres.models.pretrained import Pretrained
 
 HOP = 160
-# Fewer would make no token.
-_LEAST_MELS = 3
+# A clip with fewer mel frames would give no audio token.
+_MIN_MELS = 3
 
 
-def heard_mels(samples: int) -> int:
-    return max(_LEAST_MELS, -(-samples // HOP))
+def unpadded_mels(samples: int) -> int:
+    return max(_MIN_MELS, -(-samples // HOP))
 
 
 def halved(length: int) -> int:
@@ -26,7 +26,7 @@ def halved(length: int) -> int:
 
 
 class MaskedWhisper(Tower):
-    """The stock model pads to 30 s and masks the padding out of attention, so leaving it out changes nothing."""
+    """A Whisper-like encoder without padding. It matches the stock model, which pads to 30 s and masks the padding."""
 
     max_samples: int | None
 
@@ -38,11 +38,11 @@ class MaskedWhisper(Tower):
         return stock_code.Qwen2AudioEncoder(self.config)
 
     def frames(self, samples: int) -> int:
-        return halved(heard_mels(samples)) // 2
+        return halved(unpadded_mels(samples)) // 2
 
     def mel_frames(self, samples: int) -> int:
-        """The convolutions read a little of the padding."""
-        return min(heard_mels(samples) + 4, 2 * self.config.max_source_positions)
+        """Count the clip's mel frames, plus the few frames of padding that the convolutions read."""
+        return min(unpadded_mels(samples) + 4, 2 * self.config.max_source_positions)
 
     def mels(self, wave: np.ndarray) -> Tensor:
         padded_to = HOP * self.mel_frames(len(wave))
@@ -51,7 +51,7 @@ class MaskedWhisper(Tower):
         ).input_features[0]
 
     def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
-        length = halved(heard_mels(samples))
+        length = halved(unpadded_mels(samples))
         hidden = gelu(stock.conv2(gelu(stock.conv1(mels[None, :, : self.mel_frames(samples)]))))
         hidden = hidden[..., :length].transpose(1, 2) + stock.embed_positions.weight[:length]
         for layer in stock.layers:

@@ -14,11 +14,11 @@ from lowres.models.chat import ChatSpec
 from lowres.models.families.native import Native, Tower
 from lowres.models.families.qwen2_audio import HOP, halved
 
-_LEAST_SAMPLES = 8_000  # to which its extractor pads
+_MIN_SAMPLES = 8_000  # its feature extractor pads shorter audio to this length
 
 
-def _heard_mels(samples: int) -> int:
-    return max(samples, _LEAST_SAMPLES) // HOP
+def _unpadded_mels(samples: int) -> int:
+    return max(samples, _MIN_SAMPLES) // HOP
 
 
 class _Tower(Tower):
@@ -27,19 +27,19 @@ class _Tower(Tower):
 
     def frames(self, samples: int) -> int:
         chunk = 2 * self.config.n_window
-        whole, rest = divmod(_heard_mels(samples), chunk)
+        whole, rest = divmod(_unpadded_mels(samples), chunk)
         return whole * halved(halved(halved(chunk))) + halved(halved(halved(rest)))
 
     def mel_frames(self, samples: int) -> int:
-        return _heard_mels(samples) + -_heard_mels(samples) % (2 * self.config.n_window)
+        return _unpadded_mels(samples) + -_unpadded_mels(samples) % (2 * self.config.n_window)
 
     def mels(self, wave: np.ndarray) -> Tensor:
-        padded = np.pad(wave, (0, max(0, _LEAST_SAMPLES - len(wave))))
+        padded = np.pad(wave, (0, max(0, _MIN_SAMPLES - len(wave))))
         options = {"padding": True, "n_window": self.config.n_window, "return_tensors": "pt"}
         return self.extractor(padded, sampling_rate=SAMPLE_RATE, **options).input_features[0]
 
     def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
-        """The stock layers. The stock forward() reads its indices back from the device, in every layer."""
+        """Run the stock layers directly. The stock forward() reads indices back from the device in every layer."""
         chunk, frames = 2 * self.config.n_window, self.frames(samples)
         hidden = mels[:, : self.mel_frames(samples)].unflatten(1, (-1, chunk)).transpose(0, 1)[:, None]
         for convolution in (stock.conv2d1, stock.conv2d2, stock.conv2d3):

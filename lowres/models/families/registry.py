@@ -1,4 +1,4 @@
-"""The family that a stage's model belongs to."""
+"""Find the family of a stage's model."""
 
 from importlib import import_module
 
@@ -9,7 +9,7 @@ from lowres.models.families.composed import Composed
 from lowres.models.families.ltu import Ltu, LtuAs
 from lowres.models.pretrained import source_of
 
-# By `model_type`, the file beside this one and its class. Each takes a while to import, so only the one in use is.
+# The module and class for each `model_type`. Imports are slow, so only the module in use is imported.
 NATIVE = {
     "qwen2_audio": ("qwen2_audio", "Qwen2Audio"),
     "voxtral": ("voxtral", "Voxtral"),

@@ -31,7 +31,7 @@ class _Tower(MaskedWhisper):
 
 class Voxtral(Native):
     tower = _Tower
-    # Its format is code in mistral-common, not a template. transformers reads its tekken.json without that.
+    # Its chat format is code in mistral-common, not a template. This class reads tekken.json without that package.
     tokenizer_class = TokenizersBackend
     template = (
         "<s>{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('Voxtral takes no system prompt') }}"

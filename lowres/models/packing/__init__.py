@@ -1,1 +1,1 @@
-"""Rows laid end to end with no padding, and the two ways in which attention keeps them apart."""
+"""Sequence packing: rows concatenated without padding, and two attention backends that keep the rows separate."""

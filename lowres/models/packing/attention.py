@@ -17,18 +17,18 @@ _stock_attention = AttentionInterface()["sdpa"]
 
 @dataclass(frozen=True)
 class Packing:
-    """How a packed row's tokens attend. Not a tuple, which torch.compile would look into and recompile for."""
+    """The attention layout of a packed row. It is not a tuple, since torch.compile would inspect one and recompile."""
 
-    positions: Tensor  # of each token in its rows
+    positions: Tensor  # each token's position within its original row
     attention: VarlenAttention | BlockAttention
 
     @classmethod
     def of(cls, packed: PackedRows, opening: int, *, varlen: bool) -> "Packing":
-        """Most rows begin with the same `opening` tokens."""
+        """Plan attention for the packed rows, most of which share a prefix of `opening` tokens."""
         return cls(torch.tensor(packed.positions), (VarlenAttention if varlen else BlockAttention).of(packed, opening))
 
     def llm_arguments(self) -> dict[str, Any]:
-        """The LLM passes a 4-D mask on untouched, where it would build one of tokens x tokens."""
+        """Return the LLM's keyword arguments. The dummy 4-D mask stops it from building one of tokens x tokens."""
         unused_mask = self.positions.new_ones((1, 1, 1, 1), dtype=torch.bool)
         return {"packing": self, "position_ids": self.positions[None], "attention_mask": unused_mask}
 
@@ -45,7 +45,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if packing is None:
         return _stock_attention(module, query, key, value, attention_mask, **options)
-    # Indexing the one row would make the backward pass copy each gradient.
+    # `squeeze` is used because indexing the one row would make the backward pass copy each gradient.
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     settings = options.get("sliding_window"), options.get("dropout", 0.0), options.get("scaling")
     return packing.attention.attend(query, key, value, *settings)[None], None

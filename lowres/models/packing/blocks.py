@@ -1,4 +1,4 @@
-"""Attention over packed rows by torch's SDPA, for any device: rows of like length are padded into a block."""
+"""Attention over packed rows with torch's SDPA, for any device. Rows of similar length are padded into a block."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,19 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 from lowres.models.packing.rows import Branch, PackedRows
 
-# Branches of one stem attend under one mask, whose cost grows with the square of their number, up to this many tokens.
+# Branches with one prefix share a mask, up to this many tokens. Its cost grows with the square of their number.
 _SPAN_TOKENS = 256
-# Spans are padded to be attended together only while that adds at most an eighth.
-_PADDING = 1.125
+# Spans are padded into one block only while the padding adds at most an eighth.
+_MAX_PADDING = 1.125
 
 
 class _Span(NamedTuple):
     tokens: Branch  # one branch, or several that follow each other
-    causal: bool  # it is attended as one whole row, so the kernel needs no mask
+    causal: bool  # attention runs on it as one whole row, so the kernel needs no mask
 
 
 class MaskedBlock(NamedTuple):
-    """Spans of like length that need a mask. Entries are places in the packed sequence."""
+    """Spans of similar length that need a mask. Entries are indices into the packed sequence."""
 
     queries: Tensor  # (spans, length), padded on the right
     keys: Tensor
@@ -32,10 +32,10 @@ class MaskedBlock(NamedTuple):
 
 
 class BlockAttention(NamedTuple):
-    causal_places: Tensor  # of all the blocks that need no mask, end to end, so that one gather serves them all
-    causal_shapes: list[tuple[int, int]]  # the rows and the length of each
+    causal_places: Tensor  # concatenated for all the blocks that need no mask, so that one gather is enough
+    causal_shapes: list[tuple[int, int]]  # the number of rows and the length of each such block
     masked: list[MaskedBlock]
-    order: Tensor  # where each token's result lies, when the blocks' results are laid end to end
+    order: Tensor  # the index of each token's result in the concatenated results of the blocks
     positions: Tensor
 
     @classmethod
@@ -48,7 +48,7 @@ class BlockAttention(NamedTuple):
             keys = _padded([span.places for span in spans])
             queries = keys if is_causal else _padded([np.arange(span.start, span.stop) for span in spans])
             for span in spans:
-                first = offset + (len(span.stem) if is_causal else 0)
+                first = offset + (len(span.prefix) if is_causal else 0)
                 order[span.start : span.stop] = np.arange(first, first + span.stop - span.start)
                 offset += queries.shape[1]
             if is_causal:
@@ -63,9 +63,9 @@ class BlockAttention(NamedTuple):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float, scale: float | None
     ) -> Tensor:
-        """The inputs and the result are (tokens, heads, width)."""
+        """Run attention. The inputs and the result are (tokens, heads, width)."""
         results = list(self._attend_causally(query, key, value, window, dropout, scale)) if self.causal_shapes else []
-        # Kept for the backward pass, the masks and the copies of a shared stem would cost what sharing saved.
+        # Masked blocks are recomputed: keeping their masks and copies of the prefix would cost what sharing saved.
         masked = partial(checkpoint, _attend_masked, use_reentrant=False, preserve_rng_state=dropout > 0)
         results += [masked(query, key, value, block, self.positions, window, dropout, scale) for block in self.masked]
         result = results[0] if len(results) == 1 else torch.cat(results)
@@ -104,7 +104,7 @@ def _attend_masked(
 
 
 def _sdpa(inputs: list[Tensor], mask: Tensor | None, dropout: float, scale: float | None) -> Tensor:
-    """From (spans, length, heads, width) to a row for each query. With no mask it is causal."""
+    """Run SDPA on (spans, length, heads, width), and return a row for each query. With no mask it is causal."""
     query, key, value = (states.transpose(1, 2) for states in inputs)
     result = functional.scaled_dot_product_attention(
         query, key, value, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, scale=scale
@@ -113,35 +113,35 @@ def _sdpa(inputs: list[Tensor], mask: Tensor | None, dropout: float, scale: floa
 
 
 def _gathered(states: Tensor, places: Tensor, heads: int) -> Tensor:
-    """(tokens, own heads, width) to (*places.shape, heads, width)."""
-    _, own_heads, width = states.shape
+    """Gather from (tokens, given heads, width) and repeat grouped heads, to give (*places.shape, heads, width)."""
+    _, given_heads, width = states.shape
     # Unlike index_select's, the backward pass of `embedding` is deterministic on CUDA, and sums in fp32.
-    rows = functional.embedding(places, states.flatten(1)).unflatten(-1, (own_heads, 1, width))
-    # Only FlashAttention takes grouped heads. Given them, older cards and masks fall back to a quadratic kernel.
-    return rows.expand(*places.shape, own_heads, heads // own_heads, width).flatten(-3, -2)
+    rows = functional.embedding(places, states.flatten(1)).unflatten(-1, (given_heads, 1, width))
+    # Only FlashAttention takes grouped heads. With them, older GPUs and masked calls fall back to a quadratic kernel.
+    return rows.expand(*places.shape, given_heads, heads // given_heads, width).flatten(-3, -2)
 
 
 def _spans(branches: list[Branch], opening: int) -> list[_Span]:
     spans: list[_Span] = []
     for branch in branches:
-        mostly_shared = len(branch.stem) > branch.stop - branch.start
-        if mostly_shared and branch.stop - spans[-1].tokens.start <= max(_SPAN_TOKENS, len(branch.stem)):
+        mostly_shared = len(branch.prefix) > branch.stop - branch.start
+        if mostly_shared and branch.stop - spans[-1].tokens.start <= max(_SPAN_TOKENS, len(branch.prefix)):
             spans[-1] = _Span(spans[-1].tokens._replace(stop=branch.stop), causal=False)
         else:
-            # Attending a short opening over again costs less than a mask does.
-            spans.append(_Span(branch, causal=not mostly_shared and len(branch.stem) <= opening))
+            # Repeating attention over a short prefix costs less than a mask does.
+            spans.append(_Span(branch, causal=not mostly_shared and len(branch.prefix) <= opening))
     return spans
 
 
 def _blocks(spans: list[_Span], tokens: int) -> Iterator[tuple[list[Branch], bool]]:
-    """The causal ones first, from the longest down, each with whether it is causal.
+    """Group spans into blocks, and yield each with whether it is causal. Causal ones come first, longest first.
 
-    A block gathers no more keys than there are tokens, so memory follows the tokens however much is shared.
+    A block gathers no more keys than there are tokens, so memory is linear in the tokens however much is shared.
     """
     for causal in (True, False):
         block: list[Branch] = []
         for span in sorted((it.tokens for it in spans if it.causal == causal), key=lambda it: -it.length):
-            if block and (span.length * _PADDING < block[0].length or (len(block) + 1) * block[0].length > tokens):
+            if block and (span.length * _MAX_PADDING < block[0].length or (len(block) + 1) * block[0].length > tokens):
                 yield block, causal
                 block = []
             block.append(span)
@@ -150,6 +150,6 @@ def _blocks(spans: list[_Span], tokens: int) -> Iterator[tuple[list[Branch], boo
 
 
 def _padded(rows: list[np.ndarray]) -> np.ndarray:
-    """Repeating the last token leaves no query with nothing to attend to."""
+    """Pad rows to one length by repeating the last token, so that every query has a key to attend to."""
     longest = max(map(len, rows))
     return np.stack([row[np.minimum(np.arange(longest), len(row) - 1)] for row in rows])

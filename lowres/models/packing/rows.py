@@ -1,7 +1,7 @@
-"""Lay rows end to end, with the beginnings that they share laid down once.
+"""Concatenate rows into one sequence, in which each shared prefix appears only once.
 
-In sorted order the rows spell out a tree of tokens, depth first. A token attends to its ancestors, so each token's
-result is what it would be in any of its rows alone.
+The sorted rows form a prefix tree of tokens, which is stored depth first. A token attends to its ancestors, so its
+result is the same as in any of its rows alone.
 """
 
 from collections.abc import Sequence
@@ -11,26 +11,26 @@ import numpy as np
 
 
 class Branch(NamedTuple):
-    """What one row adds to the tree. Entries are places in the packed sequence."""
+    """The tokens that one row adds to the tree. Entries are indices into the packed sequence."""
 
-    stem: np.ndarray  # the row's first tokens, which an earlier row has laid down
+    prefix: np.ndarray  # the row's first tokens, which it shares with an earlier row
     start: int
     stop: int
 
     @property
     def places(self) -> np.ndarray:
-        return np.concatenate([self.stem, np.arange(self.start, self.stop)])
+        return np.concatenate([self.prefix, np.arange(self.start, self.stop)])
 
     @property
     def length(self) -> int:
-        return len(self.stem) + self.stop - self.start
+        return len(self.prefix) + self.stop - self.start
 
 
 class PackedRows(NamedTuple):
     tokens: list[int]
-    places: list[np.ndarray]  # of each row's tokens, in the order in which the rows were given
+    places: list[np.ndarray]  # the indices of each row's tokens, in the order in which the rows were given
     branches: list[Branch]  # in packed order; a row that repeats another has none
-    positions: np.ndarray  # of each token in its rows
+    positions: np.ndarray  # each token's position within its original row
 
 
 def pack(rows: Sequence[list[int]], *, share: bool) -> PackedRows:
@@ -40,18 +40,18 @@ def pack(rows: Sequence[list[int]], *, share: bool) -> PackedRows:
     previous: int | None = None
     for number in sorted(range(len(rows)), key=rows.__getitem__):
         row, start = rows[number], len(tokens)
-        stem = np.arange(0)
+        prefix = np.arange(0)
         if share and previous is not None:
-            stem = places[previous][: _common_length(row, rows[previous])]
-        tokens += row[len(stem) :]
-        branch = Branch(stem, start, len(tokens))
+            prefix = places[previous][: _common_prefix_length(row, rows[previous])]
+        tokens += row[len(prefix) :]
+        branch = Branch(prefix, start, len(tokens))
         places[number], previous = branch.places, number
         if len(tokens) > start:
             branches.append(branch)
-    positions = np.concatenate([np.arange(len(branch.stem), branch.length) for branch in branches])
+    positions = np.concatenate([np.arange(len(branch.prefix), branch.length) for branch in branches])
     return PackedRows(tokens, places, branches, positions)
 
 
-def _common_length(these: list[int], those: list[int]) -> int:
+def _common_prefix_length(these: list[int], those: list[int]) -> int:
     differing = (at for at, (this, that) in enumerate(zip(these, those, strict=False)) if this != that)
     return next(differing, min(len(these), len(those)))

@@ -1,7 +1,7 @@
-"""Attention over packed rows by FlashAttention's variable-length kernel, which needs no padding and no mask.
+"""Attention over packed rows with FlashAttention's variable-length kernel, which needs no padding and no mask.
 
-Each row is one of the kernel's sequences. Its queries are the tokens that it adds, which lie side by side already, and
-its keys are all of its tokens. The kernel lines a sequence's last query up with its last key.
+Each row is one of the kernel's sequences. Its queries are the tokens that it adds, which are already contiguous, and
+its keys are all of its tokens. The kernel aligns a sequence's last query with its last key.
 """
 
 import inspect
@@ -18,16 +18,16 @@ from torch.utils.checkpoint import checkpoint
 
 from lowres.models.packing.rows import Branch, PackedRows
 
-# The plan counts a key for each token, and a copy of the opening for each row. One call may gather this many times
-# as much, and may keep its keys for the backward pass up to the second figure.
-_MOST_GATHERED = 2
-_MOST_KEPT = 1.125
-# The older torch of many GPU images takes grouped heads without being told.
+# The memory plan counts a key for each token, and a copy of the opening for each row. As multiples of that count,
+# these limit the keys that one call gathers, and the keys that are kept for the backward pass without recomputation.
+_MAX_GATHERED = 2
+_MAX_KEPT = 1.125
+# The older torch of many GPU images has no `enable_gqa`, and accepts grouped heads without it.
 _GROUPED_HEADS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & inspect.signature(varlen_attn).parameters.keys(), True)
 
 
 def takes_head_width(width: int) -> bool:
-    """Between 192 and 256, some cards have no kernel for the backward pass."""
+    """Whether the kernel supports this head width. Between 192 and 256, some GPUs have no backward kernel."""
     return width % 8 == 0 and (width <= 192 or width == 256)
 
 
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     """The rows that one call of the kernel takes."""
 
     query_count: int
-    keys: Tensor | None  # their places; None if no token is shared, so that they need no gathering
+    keys: Tensor | None  # indices into the packed sequence; None if no token is shared, so nothing is gathered
     query_starts: Tensor
     key_starts: Tensor
     longest_query: int
@@ -44,23 +44,23 @@ class Call(NamedTuple):
 
 class VarlenAttention(NamedTuple):
     calls: list[Call]  # one, unless the rows share most of their tokens
-    recomputed: bool  # in the backward pass
+    recomputed: bool  # whether the backward pass recomputes attention instead of keeping the gathered keys
 
     @classmethod
     def of(cls, packed: PackedRows, opening: int) -> "VarlenAttention":
         branches = packed.branches
-        planned = len(packed.tokens) + sum(min(len(branch.stem), opening) for branch in branches)
+        planned = len(packed.tokens) + sum(min(len(branch.prefix), opening) for branch in branches)
         gathered = sum(branch.length for branch in branches)
-        calls = [_call(group, gathered > len(packed.tokens)) for group in _grouped(branches, _MOST_GATHERED * planned)]
-        return cls(calls, gathered > _MOST_KEPT * planned)
+        calls = [_call(group, gathered > len(packed.tokens)) for group in _grouped(branches, _MAX_GATHERED * planned)]
+        return cls(calls, gathered > _MAX_KEPT * planned)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float, scale: float | None
     ) -> Tensor:
-        """The inputs and the result are (tokens, heads, width)."""
+        """Run attention. The inputs and the result are (tokens, heads, width)."""
         assert not dropout
         device = query.device.type
-        if torch.is_autocast_enabled(device):  # which does not know this kernel
+        if torch.is_autocast_enabled(device):  # autocast does not cover this kernel
             query, key, value = (states.to(torch.get_autocast_dtype(device)) for states in (query, key, value))
         attend = partial(_attend, window=window, scale=scale)
         if self.recomputed:
@@ -68,14 +68,14 @@ class VarlenAttention(NamedTuple):
         if len(self.calls) == 1:
             return attend(query, key, value, self.calls[0])
         queries = query.split([call.query_count for call in self.calls])
-        return torch.cat([attend(own, key, value, call) for own, call in zip(queries, self.calls, strict=True)])
+        return torch.cat([attend(part, key, value, call) for part, call in zip(queries, self.calls, strict=True)])
 
 
-def _grouped(branches: list[Branch], most_keys: int) -> Iterator[list[Branch]]:
+def _grouped(branches: list[Branch], max_keys: int) -> Iterator[list[Branch]]:
     group: list[Branch] = []
     keys = 0
     for branch in branches:
-        if keys + branch.length > most_keys:
+        if keys + branch.length > max_keys:
             yield group
             group, keys = [], 0
         group.append(branch)
