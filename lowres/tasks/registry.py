@@ -1,4 +1,4 @@
-"""The task that a stage asks for."""
+"""Create the task that a stage asks for."""
 
 from typing import Any
 
@@ -12,6 +12,6 @@ def open_task(stage: Stage, lora: LoraSpec | None = None, encoder: TrainedEncode
         from lowres.tasks.user.adapter import UserTask
 
         return UserTask(stage)
-    from lowres.tasks.audio_llm.task import AudioLlmTask  # which imports peft, and much of transformers
+    from lowres.tasks.audio_llm.task import AudioLlmTask  # slow: it imports peft and much of transformers
 
     return AudioLlmTask(stage, lora, encoder)

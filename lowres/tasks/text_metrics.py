@@ -1,4 +1,4 @@
-"""How near an answer is to its reference."""
+"""Text metrics that compare an answer with its reference: WER, CER and exact match."""
 
 import re
 import unicodedata
@@ -9,22 +9,22 @@ from lowres.tasks.protocol import MetricSum
 
 
 def normalised(text: str) -> str:
-    """NFKC, case-folded, with punctuation as spaces, but for an apostrophe in a word, and a number's own."""
+    """Apply NFKC and case folding, and turn punctuation into spaces, except in words like "it's" and in numbers."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
     text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
     inside = {match.start() for match in re.finditer(r"(?<=\w)'(?=\w)|(?<=\d)\.(?=\d)|(?<!\S)-(?=\d)", text)}
     spaced = (
-        " " if unicodedata.category(mark)[0] == "P" and at not in inside else mark for at, mark in enumerate(text)
+        " " if unicodedata.category(char)[0] == "P" and at not in inside else char for at, char in enumerate(text)
     )
     return " ".join("".join(spaced).split())
 
 
 def compared(reference: str, answer: str) -> dict[str, MetricSum]:
-    """Edits add up over the whole data, and are divided by the references' length."""
+    """Score one answer. Edits and reference lengths are summed over all the data before they are divided."""
     reference, answer = normalised(reference), normalised(answer)
-    words, marks = jiwer.process_words(reference, answer), jiwer.process_characters(reference, answer)
+    words, chars = jiwer.process_words(reference, answer), jiwer.process_characters(reference, answer)
     return {
         "wer": MetricSum(words.substitutions + words.deletions + words.insertions, len(reference.split())),
-        "cer": MetricSum(marks.substitutions + marks.deletions + marks.insertions, len(reference)),
+        "cer": MetricSum(chars.substitutions + chars.deletions + chars.insertions, len(reference)),
         "exact_match": MetricSum(float(reference == answer), 1),
     }

@@ -1,4 +1,4 @@
-"""The frozen encoder's frames for each clip, kept on disk across rows, epochs, stages and runs."""
+"""A disk cache of the frozen encoder's frames for each clip, shared by rows, epochs, stages and runs."""
 
 import sys
 import threading
@@ -41,7 +41,7 @@ class EncoderCache:
         spec = self._builder.spec
         name = spec.pretrained or spec.sources["encoder"]
         files = [path for path in model_files(name) if path.suffix in _MODEL_SUFFIXES]
-        # A Hub model's folder is named by its commit, and fills up as its files are needed.
+        # A Hub model is identified by its folder, which is named by its commit. Its files arrive only as needed.
         weights = list(stamps(files)) if Path(name).is_absolute() else [str(path.parent) for path in files[:1]]
         about = {"encoder": name, "dtype": self._dtype, "window": spec.architecture or spec.encoder_window}
         others = spec.model_dump(exclude=_NOT_IN_THE_KEY, exclude_defaults=True)
@@ -80,7 +80,7 @@ class EncoderCache:
             return self.compute(module, send(inputs, weight.device))
 
     def put(self, key: str, entry: Clip, result: Tensor) -> Tensor:
-        # A copy, or the shard would hold on to the whole batch until it is written.
+        # The frames are copied, or the shard would keep the whole batch in memory until it is written.
         frames = result[: self._builder.encoder.frames(entry.samples)].clone(memory_format=torch.contiguous_format)
         self.shards.put(key, frames.view(torch.uint8).numpy())
         return frames
@@ -95,13 +95,13 @@ class EncoderCache:
             raise MainThreadOnlyError
         inputs = self.collate([self.read(clip)])
         print(f"{clip.path} or its cached frames changed, so it is encoded again", file=sys.stderr)
-        frames = self.put(key, clip, self.encode(self._on_host, inputs)[0])
+        frames = self.put(key, clip, self.encode(self._cpu_encoder, inputs)[0])
         self.shards.flush()
         self.shards.refresh()
         return frames
 
     @cached_property
-    def _on_host(self) -> nn.Module:
-        """By now the device is full. In fp32, since most CPUs are very slow in anything else."""
+    def _cpu_encoder(self) -> nn.Module:
+        """The encoder on the CPU, since the device is full by now. It uses fp32, the only fast dtype on most CPUs."""
         with torch.random.fork_rng(devices=[]):
             return self._builder.build_frozen(torch.float32, torch.device("cpu"))

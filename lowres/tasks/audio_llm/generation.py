@@ -1,4 +1,4 @@
-"""Answers to evaluation's rows, many at a time."""
+"""Generate answers for evaluation's rows, in batches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,16 +33,16 @@ def answers(model: nn.Module, questions: Questions, chat: ChatFormat) -> list[An
     return found
 
 
-class _Asked(NamedTuple):
+class _GenerationBatch(NamedTuple):
     questions: Questions
     examples: list[Example]
 
-    def to(self, device: torch.device) -> "_Asked":
+    def to(self, device: torch.device) -> "_GenerationBatch":
         return send(self, device)
 
 
 class AnswerGenerator:
-    """An answer may be as long as `data.max_tokens` allows a row to be."""
+    """The audio-LLM's `Predictor`. A prompt and its answer together may have up to `data.max_tokens` text tokens."""
 
     def __init__(self, task: Collator[AudioTextBatch], builder: ModelBuilder, stage: Stage) -> None:
         self._task, self._builder = task, builder
@@ -58,28 +58,29 @@ class AnswerGenerator:
         samples, context, _, clips = sizes
         return samples, context, self._max_tokens, clips
 
-    def collate(self, examples: Sequence[Example], settings: Settings) -> _Asked:
+    def collate(self, examples: Sequence[Example], settings: Settings) -> _GenerationBatch:
         builder = self._builder
-        cut = [
+        prompts = [
             {**row, "pieces": [[token for piece in row["pieces"] for token in piece][: row["asked"]]]}
             for row in examples
         ]
-        texts = [row["asked"] - len(row["clips"]) for row in examples]
+        text_lengths = [row["asked"] - len(row["clips"]) for row in examples]
         lengths = [
             text + sum(builder.audio_tokens(clip.samples) for clip in clips_of(row))
-            for text, row in zip(texts, examples, strict=True)
+            for text, row in zip(text_lengths, examples, strict=True)
         ]
         room = (builder.llm.max_positions or 2**31) - max(lengths)
-        limits = [max(1, min(self._max_tokens - text, room)) for text in texts]
-        rows = self._task.collate(cut, settings.changed(packing=False))
-        return _Asked(Questions(rows, lengths, limits, builder.chat.stop_ids), list(examples))
+        limits = [max(1, min(self._max_tokens - text, room)) for text in text_lengths]
+        rows = self._task.collate(prompts, settings.changed(packing=False))
+        return _GenerationBatch(Questions(rows, lengths, limits, builder.chat.stop_ids), list(examples))
 
-    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> _Asked:
+    def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> _GenerationBatch:
         rows = self._task.dummy_batch(sizes, count, settings.changed(packing=False))
         lengths = [rows.input_ids.shape[1]] * count
-        return _Asked(Questions(rows, lengths, [1] * count, self._builder.chat.stop_ids), [])
+        return _GenerationBatch(Questions(rows, lengths, [1] * count, self._builder.chat.stop_ids), [])
 
-    def records(self, model: nn.Module, batch: _Asked) -> list[dict[str, Any]]:
+    def records(self, model: nn.Module, batch: _GenerationBatch) -> list[dict[str, Any]]:
+        generated = answers(model, batch.questions, self._builder.chat)
         return [
             {name: example[name] for name in ("file", "row", "prompt", "reference")}
             | {
@@ -87,11 +88,9 @@ class AnswerGenerator:
                 "prediction": answer.text,
                 "complete": answer.complete,
             }
-            for example, answer in zip(
-                batch.examples, answers(model, batch.questions, self._builder.chat), strict=False
-            )
+            for example, answer in zip(batch.examples, generated, strict=False)
         ]
 
     def score(self, record: dict[str, Any]) -> dict[str, MetricSum]:
-        tallies = compared(self._builder.chat.without_heading(record["reference"]), record["prediction"])
-        return {name: tallies[name] for name in self.metrics}
+        sums = compared(self._builder.chat.without_heading(record["reference"]), record["prediction"])
+        return {name: sums[name] for name in self.metrics}

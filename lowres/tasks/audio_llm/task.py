@@ -1,4 +1,4 @@
-"""The main task: answer a prompt about a clip."""
+"""The built-in task's implementation of the task protocol."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -38,7 +38,10 @@ _SIZES = ("samples", "context", "targets", "clip_count")
 
 
 class AudioLlmTask:
-    """An example's sizes are its longest clip's samples, its text tokens given and predicted, and its clips."""
+    """Trains an audio-LLM to answer a prompt about a clip.
+
+    An example's sizes are: the samples of its longest clip, its context tokens, its target tokens, and its clips.
+    """
 
     def __init__(self, stage: Stage, lora: LoraSpec | None, trained_encoder: TrainedEncoder | None = None) -> None:
         self._stage = stage
@@ -61,7 +64,7 @@ class AudioLlmTask:
         limit = self.builder.encoder.max_samples
         if limit and self._max_samples > limit:
             raise LowresError(
-                f"`data.max_seconds` is over the {limit / SAMPLE_RATE:g} s that this encoder can hear",
+                f"`data.max_seconds` is over the {limit / SAMPLE_RATE:g} s that this encoder accepts",
                 key="data.max_seconds",
                 fix=f"set it to {limit / SAMPLE_RATE:g} or less, or use a wav2vec2-family encoder, which has no limit",
             )
@@ -80,15 +83,15 @@ class AudioLlmTask:
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         stage = self._stage
         return self.builder.build(
-            self._given_frames(settings), stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None
+            self._model_settings(settings), stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None
         )
 
     def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return dict(by_stored_name(model))
 
     def _untrained_tensors(self) -> dict[str, Tensor]:
-        learns_whole = "encoder" in self._stage.train and self._stage.encoder_lora is None
-        if learns_whole or "encoder" not in self.builder.family.random_parts:
+        trains_whole = "encoder" in self._stage.train and self._stage.encoder_lora is None
+        if trains_whole or "encoder" not in self.builder.family.random_parts:
             return {}
         encoder = self.builder.build_trained_encoder(torch.float32, self._stage.seed, weights=True)
         return {f"encoder.{name}": value.detach() for name, value in encoder.named_parameters()}
@@ -98,26 +101,26 @@ class AudioLlmTask:
         if reason := self.builder.llm.why_not_packed:
             reasons["packing"] = f"{reason}, so rows are grouped by length and padded"
         if self._stage.data.features:
-            reasons["encoder_cache"] = "`data.features` stands in for Whisper and its cache"
+            reasons["encoder_cache"] = "`data.features` replaces Whisper and its cache"
         elif not self.builder.can_cache:
-            reasons["encoder_cache"] = "the encoder has weights of this run's own, so its results are not cached"
+            reasons["encoder_cache"] = "this run has its own encoder weights, so the encoder's outputs are not cached"
         return reasons
 
     def _notes(self, settings: Settings, parent: StageOutput | None) -> Iterator[str]:
         stage = self._stage
         # An `init_from` that has not finished yet may train any part.
         random = self.builder.family.random_parts if parent or not stage.init_from else ()
-        carried = {name.partition(".")[0] for name in (parent.shapes if parent else ()) if ".lora_" not in name}
-        for part in (part for part in random if part not in carried):
+        inherited = {name.partition(".")[0] for name in (parent.shapes if parent else ()) if ".lora_" not in name}
+        for part in (part for part in random if part not in inherited):
             if part == "projector" and settings.quantization != "none":
                 yield (
-                    "warning: an untrained projector meets a quantized LLM, and may learn poorly; "
+                    "warning: an untrained projector is used with a quantized LLM, and may learn poorly; "
                     "if you can, train the projector unquantized first and start from that run with `init_from`"
                 )
             if part not in stage.train:
                 yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
             elif part == "encoder" and stage.encoder_lora:
-                yield "warning: only adapters learn on this random encoder; drop `encoder_lora` or set `init_from`"
+                yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
         if stage.encoder_lora and "encoder" not in stage.train:
             yield "`encoder_lora` is ignored, since `train` does not list the encoder"
         if engine_spec(settings).shards_weights and stage.data.eval and stage.eval.from_answers:
@@ -158,29 +161,28 @@ class AudioLlmTask:
         return f"{shown(Path(example['file']))}:{example['row']} ({', '.join([*audio, *lengths])})"
 
     def collate(self, examples: Sequence[Example], settings: Settings) -> AudioTextBatch:
-        builder, owned = self.builder, [clips_of(example) for example in examples]
-        numbers = {clip: number for number, clip in enumerate(dict.fromkeys(chain.from_iterable(owned)))}
-        if not numbers:  # every module must run all the same, or the other ranks would wait for it under ZeRO
-            clips = builder.blank_clips(1, 0, self._given_frames(settings))
+        builder, row_clips = self.builder, [clips_of(example) for example in examples]
+        numbers = {clip: number for number, clip in enumerate(dict.fromkeys(chain.from_iterable(row_clips)))}
+        if not numbers:  # every module must still run, or under ZeRO the other ranks would wait for this one
+            clips = builder.blank_clips(1, 0, self._model_settings(settings))
         elif self._stage.data.features:
             clips = builder.encoded([self._features(clip, settings) for clip in numbers])
         elif cache := self.cache(settings):
             clips = builder.encoded([cache.frames(clip) for clip in numbers])
         else:
             clips = builder.heard([read_clip(clip) for clip in numbers])
-        rows = [([numbers[clip] for clip in own], row["pieces"]) for own, row in zip(owned, examples, strict=True)]
+        rows = [([numbers[it] for it in used], row["pieces"]) for used, row in zip(row_clips, examples, strict=True)]
         return builder.batch(clips, len(builder.chat.before_audio), rows, settings)
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> AudioTextBatch:
-        """Its rows share what real rows do, the opening, and no more."""
+        """Make a dummy batch whose rows share only the chat template's opening, as all real rows do."""
         samples, context, targets, clips = sizes
-        # With no context there may be no tokenizer either.
+        # When planning without data there is no context, and there may be no tokenizer.
         opening = min(context, len(self.builder.chat.before_audio)) if context else 0
         pieces = [[0] * opening + [AUDIO] * clips + [0] * (context - opening), [0] * targets]
         rows = [(range(row * clips, (row + 1) * clips), pieces) for row in range(count)]
-        return self.builder.batch(
-            self.builder.blank_clips(count * clips, samples, self._given_frames(settings)), opening, rows, settings
-        )
+        audio = self.builder.blank_clips(count * clips, samples, self._model_settings(settings))
+        return self.builder.batch(audio, opening, rows, settings)
 
     def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:
         return model(batch)
@@ -188,8 +190,8 @@ class AudioLlmTask:
     def metrics(self, model: nn.Module, batch: AudioTextBatch) -> dict[str, MetricSum]:
         return {"loss": MetricSum(self.loss(model, batch), len(batch.target_ids))}
 
-    def _given_frames(self, settings: Settings) -> Settings:
-        """To the model, features from files are as good as those from the cache."""
+    def _model_settings(self, settings: Settings) -> Settings:
+        """Turn `encoder_cache` on if `data.features` is set: to the model, features from files are cached frames."""
         return settings.changed(encoder_cache=True) if self._stage.data.features else settings
 
     def _features(self, clip: Clip, settings: Settings) -> Tensor:

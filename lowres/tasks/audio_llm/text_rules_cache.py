@@ -1,4 +1,4 @@
-"""A stage's `TextRules` for a process that must stay small and quick: another one imports torch, and only once."""
+"""Get a stage's `TextRules` without importing torch. A subprocess computes them once, and they are cached on disk."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -17,13 +17,13 @@ from lowres.version import __version__
 
 
 def text_rules(stage: Stage) -> TextRules | str:
-    """Or why the model has none to give."""
+    """Return the stage's `TextRules`, or the reason why they could not be read from the model."""
     with suppress(OSError, ValueError):
         return TextRules.model_validate_json(_path(stage).read_bytes())
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         rules = process.submit(_read, stage).result()
     if isinstance(rules, TextRules):
-        with cache_file(_path(stage)) as file:  # asked anew: the models' files may have just been downloaded
+        with cache_file(_path(stage)) as file:  # a new path, if the models' files were just downloaded
             file.write(rules.model_dump_json().encode())
     return rules
 
@@ -31,10 +31,8 @@ def text_rules(stage: Stage) -> TextRules | str:
 def _path(stage: Stage) -> Path:
     files = stamps(file for name in stage.model.sources.values() for file in model_files(name))
     versions = __version__, version("transformers"), version("tokenizers")
-    return (
-        locations.indexes()
-        / f"{digest([stage.model.model_dump(), stage.data.max_seconds, versions, *files])}.text.json"
-    )
+    key = digest([stage.model.model_dump(), stage.data.max_seconds, versions, *files])
+    return locations.indexes() / f"{key}.text.json"
 
 
 def _read(stage: Stage) -> TextRules | str:

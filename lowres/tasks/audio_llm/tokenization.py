@@ -1,4 +1,4 @@
-"""The audio-LLM's text, tokenized and held to the stage's limits. Imports no torch."""
+"""Tokenize the audio-LLM's rows, and check their length against the stage's limits. Imports no torch."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -19,22 +19,22 @@ if TYPE_CHECKING:
 
 
 class TextRules(Schema):
-    """All that the model has to say about a row."""
+    """All that is needed from the model to tokenize a row and check its length."""
 
     chat: ChatSpec
     positions: int | None
-    most_samples: list[int]  # of a clip that makes 0, 1, 2... tokens
+    most_samples: list[int]  # the samples of the longest clip that gives 0, 1, 2... audio tokens
     features_shape: list[int] | None = None
 
     @classmethod
     def of(cls, builder: "ModelBuilder", spec: DataSpec) -> "TextRules":
         lengths = range(1, round(spec.max_seconds * SAMPLE_RATE) + 1)
         counts = range(1, builder.audio_tokens(lengths[-1]) + 2)
-        most = [bisect_left(lengths, count, key=builder.audio_tokens) for count in counts]
+        max_samples = [bisect_left(lengths, count, key=builder.audio_tokens) for count in counts]
         return cls(
             chat=builder.chat.spec,
             positions=builder.llm.max_positions,
-            most_samples=most,
+            most_samples=max_samples,
             features_shape=builder.encoder.features_shape,
         )
 
@@ -42,9 +42,9 @@ class TextRules(Schema):
 def check_split(spec: DataSpec, split: Literal["train", "eval"], rules: TextRules | None) -> CheckedData:
     if rules is None:
         return check(spec, split, None, "")
-    # Of what the rules say, not where they came from: stages with copies of one tokenizer share their index.
-    said = rules.model_dump(exclude={"chat": {"model"}} if rules.chat.tokenizer else None)
-    return check(spec, split, _RowTokenizer(rules, spec), digest([said, spec.max_tokens]))
+    # The model's name is left out of the digest, so that stages with copies of one tokenizer share their index.
+    content = rules.model_dump(exclude={"chat": {"model"}} if rules.chat.tokenizer else None)
+    return check(spec, split, _RowTokenizer(rules, spec), digest([content, spec.max_tokens]))
 
 
 class _RowTokenizer:
@@ -70,11 +70,11 @@ class _RowTokenizer:
                 raise BadRowError(f"{too_long}: truncating would leave no response")
         kept = sum(piece.count(AUDIO) for piece in pieces[::2]) if too_long else len(clips)
         opening = self._chat.before_audio
-        # Memory is planned for rows that share the opening, so one that has its own counts both.
+        # The memory plan assumes that rows share the opening, so a row with a different one counts both.
         unshared = 0 if pieces[0][: len(opening)] == opening else len(opening)
-        given, targets = sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
-        asked = given + targets - len(pieces[-1]) if asked is None else min(asked, given + targets)
-        return Tokens(pieces, given - kept + unshared, targets, kept, asked, too_long)
+        context, targets = sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
+        asked = context + targets - len(pieces[-1]) if asked is None else min(asked, context + targets)
+        return Tokens(pieces, context - kept + unshared, targets, kept, asked, too_long)
 
     def _limit(self, clips: Sequence[Clip]) -> tuple[int, str]:
         if positions := self._rules.positions:
@@ -85,12 +85,12 @@ class _RowTokenizer:
 
 
 def _truncated(pieces: Pieces, limit: int) -> Pieces:
-    """Only a response is cut. It then has no end token, which would teach the model to stop in mid-answer."""
+    """Cut responses to fit `limit`. A cut one gets no end token, which would teach the model to stop mid-answer."""
     kept = []
-    for given, response in zip(pieces[::2], pieces[1::2], strict=True):
-        limit -= len(given) - given.count(AUDIO)
+    for context, response in zip(pieces[::2], pieces[1::2], strict=True):
+        limit -= len(context) - context.count(AUDIO)
         if limit <= 0:
             break
-        kept += [given, response[:limit]]
+        kept += [context, response[:limit]]
         limit -= len(response)
     return kept

@@ -1,4 +1,4 @@
-"""A user's `lowres.Task`, as the planner and the loop know a task."""
+"""Adapt a user's `lowres.Task` to the task protocol, which the planner and the training loop use."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ from lowres.errors import LowresError, suggest
 from lowres.files.locations import shown
 from lowres.tasks.protocol import MetricSum, TaskOptions
 from lowres.tasks.user.base import defines
-from lowres.tasks.user.data import as_given, read_examples
+from lowres.tasks.user.data import read_examples, user_example
 from lowres.tasks.user.loading import make_task
 from lowres.tasks.user.model import Builder, Runner
 
@@ -44,19 +44,19 @@ class UserBatch(NamedTuple):
 class UserTask:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._own = make_task(stage)
-        self._builder = Builder(self._own, stage.seed)
+        self._task = make_task(stage)
+        self._builder = Builder(self._task, stage.seed)
         self._indexes: list[Index] = []
         self.options = TaskOptions(
             measurable=True,
-            higher_is_better=tuple(self._own.higher_is_better),
+            higher_is_better=tuple(self._task.higher_is_better),
             unsupported=_UNSUPPORTED,
             limits=self._limits,
             notes=self._notes,
         )
 
     def read(self, split: Literal["train", "eval"]) -> CheckedData:
-        data = read_examples(self._own, self._stage.data, split)
+        data = read_examples(self._task, self._stage.data, split)
         self._indexes.append(data.index)
         return data
 
@@ -79,13 +79,13 @@ class UserTask:
         return np.concatenate(pieces).reshape(len(index), -1)
 
     def possible_sizes(self) -> list[Sizes]:
-        if not defines(self._own, "largest"):
+        if not defines(self._task, "largest"):
             fix = "leave out --no-data, or give the task a method `largest`"
             raise LowresError("this task does not say how large an example can be", key="task", fix=fix)
-        return [tuple(self._own.largest(round(self._stage.data.max_seconds * SAMPLE_RATE)))]
+        return [tuple(self._task.largest(round(self._stage.data.max_seconds * SAMPLE_RATE)))]
 
     def _limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
-        """Only where the first size is a clip's samples is it known which rows a limit would leave out."""
+        """Give limits only if the first size is a clip's samples. Otherwise their effect on the rows is unknown."""
         in_samples = self._indexes and all(
             (self.all_sizes(index)[:, 0] == index.column("samples")).all() for index in self._indexes
         )
@@ -97,35 +97,34 @@ class UserTask:
 
     def collate(self, examples: Sequence[Example], settings: Settings) -> UserBatch:
         given = [
-            as_given(example)
+            user_example(example)
             # Evaluation has no step, so it draws the same noise each time.
             | {"seed": seed_from(self._stage.seed, example.get("step", 0), example["position"])}
             | ({"audio": read_clip(clips[0])} if (clips := clips_of(example)) else {})
             for example in examples
         ]
-        return UserBatch(self._own.collate(given), sum(example["targets"] for example in examples))
+        return UserBatch(self._task.collate(given), sum(example["targets"] for example in examples))
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> UserBatch:
-        return UserBatch(self._own.dummy_batch(sizes, count), count)
+        return UserBatch(self._task.dummy_batch(sizes, count), count)
 
     def loss(self, model: nn.Module, batch: UserBatch) -> Tensor:
-        loss = model(self._own.loss, batch.data)
+        loss = model(self._task.loss, batch.data)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise LowresError(f"`loss` gave {found}", key="task", fix="return one tensor: the sum over the batch")
         return loss.reshape(()).float()
 
     def metrics(self, model: nn.Module, batch: UserBatch) -> dict[str, MetricSum]:
-        own = model(self._own.metrics, batch.data) if defines(self._own, "metrics") else {}
-        if not isinstance(own, Mapping) or not all(map(_is_pair, own.values())):
+        reported = model(self._task.metrics, batch.data) if defines(self._task, "metrics") else {}
+        if not isinstance(reported, Mapping) or not all(map(_is_pair, reported.values())):
             fix = 'return a dict like `{"accuracy": (right, len(labels))}`: a mean cannot be added up over batches'
             raise LowresError("`metrics` must give two numbers for each name, a total and a count", key="task", fix=fix)
-        tallies = {name: MetricSum(*pair) for name, pair in own.items()}
-        if (best := self._stage.eval.best) not in (names := ["loss", *tallies]):
-            raise LowresError(
-                f"the task has no metric `{best}`", key="eval.best", fix=suggest(best, dict.fromkeys(names))
-            )
-        return tallies if "loss" in own else {"loss": MetricSum(self.loss(model, batch), batch.targets)} | tallies
+        sums = {name: MetricSum(*pair) for name, pair in reported.items()}
+        if (best := self._stage.eval.best) not in (names := ["loss", *sums]):
+            fix = suggest(best, dict.fromkeys(names))
+            raise LowresError(f"the task has no metric `{best}`", key="eval.best", fix=fix)
+        return sums if "loss" in reported else {"loss": MetricSum(self.loss(model, batch), batch.targets)} | sums
 
 
 def _is_pair(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`lowres.Task`. Importing it imports no torch."""
+"""`lowres.Task`, the base class of the tasks that users write. Imports no torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,42 +22,42 @@ class Task(ABC):
 
     @abstractmethod
     def build(self) -> "nn.Module":
-        """The model in fp32, with `requires_grad` on what learns. For planning, the default device is `meta`."""
+        """Build the model in fp32, with `requires_grad` on what learns. For planning, the default device is `meta`."""
 
     @abstractmethod
     def sizes(self, example: Mapping[str, Any]) -> tuple[int, ...]:
-        """The lengths that decide its memory, the weightiest first. Raise BadRowError if it cannot be used."""
+        """Return the lengths that decide the example's memory, most important first. Raise BadRowError to reject it."""
 
     @abstractmethod
     def collate(self, examples: Sequence[Mapping[str, Any]]) -> Any:
-        """Tensors on the CPU, in any nest of dicts, lists, tuples and dataclasses. It runs in a thread."""
+        """Make a batch of CPU tensors, in any nesting of dicts, lists, tuples and dataclasses. It runs in a thread."""
 
     @abstractmethod
     def dummy_batch(self, sizes: tuple[int, ...], count: int) -> Any:
-        """As `collate` would make it for `count` examples of these sizes, with a finite loss. It reads no data."""
+        """Make a batch as `collate` would for `count` examples of these sizes, with a finite loss. Read no data."""
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> "Tensor":
-        """Summed over the batch's targets, not averaged."""
+        """Return the loss, summed over the batch's targets, not averaged."""
 
     def count_targets(self, example: Mapping[str, Any]) -> int:
-        """The terms that it adds to the loss. A step's loss is divided by the count for all its examples."""
+        """Count the terms that the example adds to the loss. A step's loss is divided by the sum of these counts."""
         return 1
 
     def metrics(self, model: Any, batch: Any) -> Mapping[str, tuple["Tensor | float", "Tensor | float"]]:
-        """For each name, a total and a count. Both are added up over `data.eval`, and then divided."""
+        """Return a total and a count for each metric. Both are summed over `data.eval`, and then divided."""
         return {}
 
     def examples(self, path: Path) -> Iterable[Mapping[str, Any]]:
-        """For data that is not a manifest: a small dict of numbers and text for each example of one file."""
+        """Yield a small dict of numbers and text for each example of one file. Only for data that is not a manifest."""
         raise NotImplementedError
 
     def largest(self, samples: int) -> tuple[int, ...]:
-        """For --no-data: the sizes of the largest example, if a clip has at most this many samples."""
+        """Return the sizes of the largest example, if a clip has at most this many samples. Only for --no-data."""
         raise NotImplementedError
 
     def layers(self, model: Any) -> "Sequence[nn.Module]":
-        """Those that gradient checkpointing may recompute, each in a ModuleList or Sequential."""
+        """Return the layers that gradient checkpointing may recompute. Each must be in a ModuleList or Sequential."""
         from torch import nn
         from transformers.modeling_layers import GradientCheckpointingLayer
 

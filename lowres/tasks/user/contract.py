@@ -1,4 +1,4 @@
-"""Whether a task keeps the rules that make it train the same model on any hardware. It is run on the CPU, in fp32."""
+"""Check that a user's task follows the rules that make it train the same on any hardware. Runs on the CPU, in fp32."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from lowres.tasks.user.adapter import UserBatch, UserTask
 _CPU, _SETTINGS = torch.device("cpu"), Settings(device="cpu")
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _TOLERANCE = 1e-3
-_LEAST_DUMMY_SHARE = 0.8
+_MIN_DUMMY_SHARE = 0.8
 
 
 class Violation(NamedTuple):
@@ -38,7 +38,7 @@ class Contract:
         data = self._task.read("train")
         if error := data.refusal():
             raise error
-        # Short ones, to be quick; of different lengths, so that there is padding.
+        # The examples are short, to be quick, and of different lengths, so that there is padding.
         by_size = np.argsort(self._task.all_sizes(data.index)[:, 0], kind="stable")
         self._examples = list(data.index.take(by_size[sorted({0, len(by_size) // 4, len(by_size) // 2})]))
         # With dropout off, the same examples must give the same loss.
@@ -46,7 +46,7 @@ class Contract:
         self._modules = dict(self._model.get_submodule("model").named_modules())
 
     def check(self) -> Iterator[tuple[str, Violation | None]]:
-        """Each rule, and how it is broken."""
+        """Yield each rule with its violation, or with None if the task follows it."""
         yield "`build` gives the same model each time", self._build_repeats()
         yield "the loss is finite", (violation := self._loss_is_finite())
         if violation:
@@ -55,8 +55,8 @@ class Contract:
         if not violation:
             yield "the loss and metrics add up over examples", self._adds_up()
         yield "no layer mixes a batch's examples", self._no_batch_norm()
-        yield "gradients reach all that learns", self._gradients_reach()
-        yield "`dummy_batch` stands for a real batch", self._dummy_is_like_real()
+        yield "gradients reach every trainable parameter", self._gradients_reach()
+        yield "`dummy_batch` is like a real batch", self._dummy_is_like_real()
         yield "every batch calls the same modules", self._calls_agree()
 
     def _batch(self, examples: list[Example]) -> UserBatch:
@@ -76,7 +76,7 @@ class Contract:
 
     def _loss_is_finite(self) -> Violation | None:
         bad = [self._task.describe(example) for example in self._examples if not math.isfinite(self._loss([example]))]
-        fix = "mend `loss`, or raise lowres.BadRowError in `sizes` for such examples"
+        fix = "fix `loss`, or raise lowres.BadRowError in `sizes` for such examples"
         return Violation(f"the loss is not finite on:{first_few(bad)}", fix) if bad else None
 
     def _loss_repeats(self) -> Violation | None:
@@ -90,27 +90,25 @@ class Contract:
         with torch.no_grad():
             together = self._task.metrics(self._model, self._batch(self._examples))
             alone = [self._task.metrics(self._model, self._batch([example])) for example in self._examples]
-        if any(own.keys() != together.keys() for own in alone):
-            return Violation("`metrics` gives different names for different batches", "give each, with a count of 0")
+        if any(single.keys() != together.keys() for single in alone):
+            fix = "return every name for every batch, with a count of 0 where it does not apply"
+            return Violation("`metrics` gives different names for different batches", fix)
         sums = {"`loss`": (self._loss(self._examples), sum(self._loss([example]) for example in self._examples))}
-        for name, tally in together.items():
-            for at, part in enumerate(tally._fields):
-                sums[f"the {part} of `{name}`"] = float(tally[at]), sum(float(own[name][at]) for own in alone)
+        for name, metric in together.items():
+            for at, part in enumerate(metric._fields):
+                sums[f"the {part} of `{name}`"] = float(metric[at]), sum(float(single[name][at]) for single in alone)
         for what, (whole, added) in sums.items():
             if not math.isclose(whole, added, rel_tol=_TOLERANCE, abs_tol=1e-6):
                 problem = f"{what} is {whole:.6g} for {len(alone)} examples together, and {added:.6g} one by one"
-                return Violation(
-                    problem, 'sum it (`reduction="sum"`), and mask the padding in every layer and in the sum'
-                )
+                fix = 'sum it (`reduction="sum"`), and mask the padding in every layer and in the sum'
+                return Violation(problem, fix)
         return None
 
     def _no_batch_norm(self) -> Violation | None:
         self._model.train()
         names = [name for name, it in self._modules.items() if isinstance(it, _BATCH_NORMS) and it.training]
         self._model.eval()
-        problem = (
-            f"with batch norm, what is learnt depends on the micro-batch, and so on the profile:{first_few(names)}"
-        )
+        problem = f"with batch norm, the result depends on the micro-batch, and so on the profile:{first_few(names)}"
         return Violation(problem, "use LayerNorm or GroupNorm, or keep these in eval mode") if names else None
 
     def _gradients_reach(self) -> Violation | None:
@@ -127,22 +125,22 @@ class Contract:
         example, meter = self._examples[-1], CpuMeter(None)
         sizes = self._task.sizes(example)
 
-        def tried(batch: UserBatch) -> tuple[Tensor, int]:
+        def measure(batch: UserBatch) -> tuple[Tensor, int]:
             with meter.watching() as reading:
                 loss = self._task.loss(self._model, batch.to(_CPU)).detach()
             return loss, reading.peak - reading.before
 
-        tried(self._batch([example]))  # the meter takes the weights for new when it first meets them
-        _, real = tried(self._batch([example] * 2))
-        loss, dummy = tried(self._task.dummy_batch(sizes, 2, _SETTINGS))
+        measure(self._batch([example]))  # a warm-up: the meter counts the weights as new when it first sees them
+        _, real = measure(self._batch([example] * 2))
+        loss, dummy = measure(self._task.dummy_batch(sizes, 2, _SETTINGS))
         if not loss.isfinite():
-            return Violation(
-                f"a dummy batch of sizes {sizes} has a loss of {loss.item()}", "give it valid inputs and targets"
-            )
-        if dummy >= _LEAST_DUMMY_SHARE * real:
+            problem = f"a dummy batch of sizes {sizes} has a loss of {loss.item()}"
+            return Violation(problem, "give it valid inputs and targets")
+        if dummy >= _MIN_DUMMY_SHARE * real:
             return None
         problem = f"2 examples of sizes {sizes} take {format_bytes(real)}, and their dummy batch {format_bytes(dummy)}"
-        return Violation(problem, "make its tensors as large as those of `collate`, or the plan will be too hopeful")
+        fix = "make its tensors as large as those of `collate`, or the plan will underestimate memory"
+        return Violation(problem, fix)
 
     def _calls_agree(self) -> Violation | None:
         whole = tuple(f"{name}." for name, it in self._modules.items() if getattr(it, GATHER_WHOLE, False))
@@ -161,5 +159,5 @@ class Contract:
         if one == several or "." in whole:
             return None
         uneven = [name for name in dict.fromkeys(one + several) if one.count(name) != several.count(name)]
-        problem = f"ZeRO-3 would hang, since ranks would not call these modules in step:{first_few(uneven or one)}"
+        problem = f"ZeRO-3 would hang, since ranks would call these modules differently:{first_few(uneven or one)}"
         return Violation(problem, "call them from a module that has `gather_whole = True`", only_under_zero3=True)

@@ -1,4 +1,4 @@
-"""Import the class that a stage names, and put its mistakes in the user's terms."""
+"""Import and create the task class that a stage names, and turn mistakes in it into errors for the user."""
 
 import importlib
 import importlib.util
@@ -25,22 +25,22 @@ from lowres.tasks.user.base import Task
 def make_task(stage: Stage) -> Task:
     assert stage.task
     name = TaskName.parse(stage.task)
-    module = _imported(name)
-    found = {key: kind for key, kind in vars(module).items() if inspect.isclass(kind) and issubclass(kind, Task)}
+    module = _import_module(name)
+    found = {key: cls for key, cls in vars(module).items() if inspect.isclass(cls) and issubclass(cls, Task)}
     found.pop("Task", None)
-    if (kind := found.get(name.kind)) is None:
+    if (cls := found.get(name.kind)) is None:
         fix = f"write `class {name.kind}(lowres.Task)`"
         if found and not hasattr(module, name.kind):
             fix = suggest(name.kind, found)
         raise LowresError(f"`{name.module}` has no Task called `{name.kind}`", key="task", fix=fix)
-    if missing := sorted(kind.__abstractmethods__):
+    if missing := sorted(cls.__abstractmethods__):
         raise LowresError(f"`{name.kind}` lacks {', '.join(missing)}", key="task", fix="see docs/tasks.md for each")
-    return kind(**_arguments(kind, stage.task_args))
+    return cls(**_arguments(cls, stage.task_args))
 
 
 @contextmanager
 def locating_task_errors(stage: Stage) -> Iterator[None]:
-    """An exception that came through the task's own code is reported at its line."""
+    """Report an exception that passed through the task's own code as an error at that file and line."""
     try:
         yield
     except LowresError:
@@ -51,24 +51,24 @@ def locating_task_errors(stage: Stage) -> Iterator[None]:
         name = TaskName.parse(stage.task)
         places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
         places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
-        own = [(Path(file), line) for file, line in places if _is_of(name, Path(file))]
-        if not own:
+        in_task = [(Path(file), line) for file, line in places if _is_task_file(name, Path(file))]
+        if not in_task:
             raise
-        where = f"{shown(own[-1][0])}:{own[-1][1]}"
-        raise LowresError(f"{type(error).__name__}: {error}", where=where, fix="mend the task's code") from error
+        where = f"{shown(in_task[-1][0])}:{in_task[-1][1]}"
+        raise LowresError(f"{type(error).__name__}: {error}", where=where, fix="fix the task's code") from error
 
 
-def _is_of(name: TaskName, file: Path) -> bool:
+def _is_task_file(name: TaskName, file: Path) -> bool:
     top = name.module.partition(".")[0]
     return file.parent == name.folder or top in (file.stem, *file.parent.parts[-name.module.count(".") - 1 :])
 
 
-def _imported(name: TaskName) -> ModuleType:
+def _import_module(name: TaskName) -> ModuleType:
     if name.folder and str(name.folder) not in sys.path:
-        sys.path.append(str(name.folder))  # last, so that a file beside it hides no library
+        sys.path.append(str(name.folder))  # last, so that a file in that folder cannot shadow a library
     file = name.folder and name.folder / f"{name.module}.py"
     if file and file.is_file():
-        # Under a name of its own: two stages may each have a `task.py`, and a library may have that name.
+        # The module gets a unique name: two stages may each have a `task.py`, and a library may have that name.
         alias = f"{name.module}_{digest([str(file)])[:8]}"
         if alias not in sys.modules:
             spec = importlib.util.spec_from_file_location(alias, file)
@@ -90,29 +90,32 @@ def _imported(name: TaskName) -> ModuleType:
         raise LowresError(f"there is no module `{name.module}`", key="task", fix=fix) from error
 
 
-def _arguments(kind: type[Task], given: dict[str, Any]) -> dict[str, Any]:
+def _arguments(cls: type[Task], given: dict[str, Any]) -> dict[str, Any]:
     try:
-        parameters = inspect.signature(kind, eval_str=True).parameters.values()
+        parameters = inspect.signature(cls, eval_str=True).parameters.values()
     except NameError:  # an annotation that is imported only for a type checker
-        parameters = inspect.signature(kind).parameters.values()
+        parameters = inspect.signature(cls).parameters.values()
     named = {it.name: it for it in parameters if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)}
     takes_any = any(it.kind == it.VAR_KEYWORD for it in parameters)
     for key in given:
         if key not in named and not takes_any:
-            fix = suggest(key, named) if named else "it takes none"
-            raise LowresError(f"`{kind.__name__}` has no argument `{key}`", key=f"task_args.{key}", fix=fix)
+            fix = suggest(key, named) if named else "remove it; the task takes no arguments"
+            raise LowresError(f"`{cls.__name__}` has no argument `{key}`", key=f"task_args.{key}", fix=fix)
     for key, parameter in named.items():
         if key not in given and parameter.default is parameter.empty:
             raise LowresError(f"`task_args.{key}` is missing", key="task", fix="add it; it has no default")
-    return {key: _typed(key, value, named[key].annotation) if key in named else value for key, value in given.items()}
+    return {
+        key: _validate_argument(key, value, named[key].annotation) if key in named else value
+        for key, value in given.items()
+    }
 
 
-def _typed(key: str, value: Any, annotation: Any) -> Any:
+def _validate_argument(key: str, value: Any, annotation: Any) -> Any:
     if annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return value
     try:
         with suppress(PydanticUserError):  # a type that pydantic does not know
-            # As JSON, text may stand for a Path and a list for a tuple, but `true` is still no number.
+            # Validating as JSON accepts text for a Path and a list for a tuple, but still rejects `true` for a number.
             return TypeAdapter(annotation).validate_json(json.dumps(value), strict=True)
     except ValidationError as error:
         rule = error.errors()[0]["msg"].replace("Input should", "it must")

@@ -1,4 +1,4 @@
-"""A user's model, made ready for any engine."""
+"""Build a user's model, and wrap it so that any engine can run it."""
 
 import copy
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from lowres.tasks.user.base import Task
 
 
 class Runner(nn.Module):
-    """An engine wraps this and sees one call, so the task gets its model bare, and may call any part of it."""
+    """The module that an engine wraps. The engine sees one call, and the task may call any part of its own model."""
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: Dtype) -> None:
         super().__init__()
@@ -30,12 +30,12 @@ class Runner(nn.Module):
         setattr(self, LOADED_WHOLE, True)
 
     def forward(self, function: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
-        # Under ZeRO too, where the weights are in half precision and the task's inputs are not.
+        # Autocast is needed under ZeRO too, where the weights are in half precision and the task's inputs are not.
         with autocast(*self._precision):
             return function(self.model, batch)
 
     def stored_tensors(self) -> dict[str, Tensor]:
-        """By their names in the model's own state dict."""
+        """Return the parameters and persistent buffers, by their names in the model's own state dict."""
         persistent = self.model.state_dict(keep_vars=True)
         buffers = [(name, buffer) for name, buffer in self.model.named_buffers() if name in persistent]
         return {unwrapped_name(name): tensor for name, tensor in [*self.model.named_parameters(), *buffers]}
@@ -46,45 +46,46 @@ class Builder:
         self._task = task
         self._seed = seed
         self.reads_weights_to_plan = False
-        # In evaluation it reads the weights of layers that it does not call, which neither ZeRO-3 nor a trace expects.
+        # The fast path reads the weights of layers without calling them, which breaks ZeRO-3 and tracing in evaluation.
         torch.backends.mha.set_fastpath_enabled(False)
 
     def build(self, settings: Settings, device: torch.device) -> Runner:
-        model = copy.deepcopy(self._empty) if device.type == "meta" else self._built()
+        model = copy.deepcopy(self._meta_model) if device.type == "meta" else self._build_model()
         checkpoint_any(model, self._task.layers(model), settings.gradient_checkpointing)
         if settings.dtype == "bf16":
-            exempt_recurrent_layers(model)
+            _disable_autocast_in_rnns(model)
         return Runner(model, device, settings.dtype)
 
     @cached_property
-    def _empty(self) -> nn.Module:
+    def _meta_model(self) -> nn.Module:
         try:
             with torch.device("meta"):
-                return self._built().to("meta")
-        except (RuntimeError, ValueError):  # as from_pretrained() and Tensor.item() raise there
+                return self._build_model().to("meta")
+        except (RuntimeError, ValueError):  # from_pretrained() and Tensor.item() raise these on the meta device
             self.reads_weights_to_plan = True
-            return self._built().to("meta")
+            return self._build_model().to("meta")
 
-    def _built(self) -> nn.Module:
+    def _build_model(self) -> nn.Module:
         seed_everything(self._seed)
-        # New weights that were drawn shard by shard would depend on the number of ranks.
+        # New weights that were initialized shard by shard would depend on the number of ranks.
         with loading_whole():
             model = self._task.build()
         if not isinstance(model, nn.Module):
             raise LowresError(f"`build` gave a {type(model).__name__}", key="task", fix="return a torch.nn.Module")
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         if not trained:
-            raise LowresError("nothing in the model learns", key="task", fix="leave `requires_grad` on a parameter")
-        if narrow := [name for name, parameter in trained.items() if parameter.dtype != torch.float32]:
+            raise LowresError("the model has nothing to train", key="task", fix="set `requires_grad` on a parameter")
+        if not_fp32 := [name for name, parameter in trained.items() if parameter.dtype != torch.float32]:
             fix = "build them in fp32; the profile's `dtype` decides how they are computed"
-            raise LowresError(f"these parameters learn, and are not fp32:{first_few(narrow)}", key="task", fix=fix)
+            raise LowresError(f"these trainable parameters are not fp32:{first_few(not_fp32)}", key="task", fix=fix)
         if lazy := [name for name, parameter in trained.items() if nn.parameter.is_lazy(parameter)]:
-            raise LowresError(f"these parameters have no shape yet:{first_few(lazy)}", key="task", fix="give them one")
+            fix = "use layers with explicit sizes instead of lazy ones"
+            raise LowresError(f"these parameters have no shape yet:{first_few(lazy)}", key="task", fix=fix)
         return model.train()
 
 
-def exempt_recurrent_layers(model: nn.Module) -> None:
-    """They then compute in the dtype of their weights."""
+def _disable_autocast_in_rnns(model: nn.Module) -> None:
+    """Run recurrent layers in their weights' dtype. Under any autocast cuDNN uses fp16, which needs loss scaling."""
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             hooks = _WithoutAutocast()
