@@ -1,11 +1,11 @@
-"""Folders that lowres finds by itself."""
+"""The folders of lowres's shipped files, user profiles and caches, and helpers for paths."""
 
 import os
 from pathlib import Path
 
 
 def shipped(name: str) -> Path:
-    """`profiles` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    """Return the `profiles` or `recipes` folder: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
 
@@ -31,7 +31,7 @@ def extracted_audio() -> Path:
 
 
 def matching(pattern: Path) -> list[Path]:
-    """The files that a name with `*` in it stands for."""
+    """Return the files that match a pattern with `*` in its last part."""
     return sorted(pattern.parent.glob(pattern.name)) if "*" in pattern.name and "**" not in pattern.name else []
 
 
@@ -47,7 +47,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def shown(path: Path) -> str:
-    """A path as messages give it: relative if it is under the current folder."""
+    """Format a path for a message: relative if it is under the current folder."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 

@@ -1,4 +1,4 @@
-"""Tell whether files have changed, without reading them."""
+"""Detect changes to files without reading them, and hash values for cache keys."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def stamps(paths: Iterable[Path]) -> Iterator[Any]:
-    """The change time is among them because tools that copy and unpack files can set the other times."""
+    """Yield each file's path, size, mtime and ctime. The ctime is needed because copying tools can set the mtime."""
     for path in paths:
         try:
             status = path.stat()

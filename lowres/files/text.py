@@ -1,4 +1,4 @@
-"""Users' text files, gzipped or not, in the encodings and line endings that editors save."""
+"""Read users' text files, gzipped or not, in the encodings and line endings that editors save."""
 
 import gzip
 import io
@@ -13,7 +13,7 @@ from pathlib import Path
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 
-# Of a line, and of a row of data.
+# The longest line, and the longest row of data.
 MAX_ROW_CHARACTERS = 1_000_000
 _GZIP = b"\x1f\x8b"
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
@@ -26,12 +26,12 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
             _require_decoded(line, path, number)
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_large(path, number)
-            # Files joined with `cat` carry a mark at the start of each part.
+            # Files joined with `cat` have a byte order mark at the start of each part.
             yield number, line.removeprefix("\ufeff")
 
 
 def blocks(path: Path, characters: int) -> Iterator[str]:
-    """For a file that may be one long line."""
+    """Yield a file's text in blocks of a fixed size, for files that may be one long line."""
     with _opened(path) as file:
         line = 1
         for block in iter(partial(file.read, characters), ""):
