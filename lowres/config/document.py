@@ -23,7 +23,7 @@ class Document:
     origins: dict[Key, Origin] = field(default_factory=dict)
 
     def origin(self, key: Key) -> Origin:
-        """Where the key was written or, if it was not, the nearest section that holds it."""
+        """Return where the key was written or, if it was not, where its nearest enclosing section was."""
         while key not in self.origins:
             key = key[:-1]
         return self.origins[key]
@@ -45,9 +45,9 @@ class Document:
             section = section[name]
         section[key[-1]] = value
 
-    def overlaid(self, top: "Document", outdates: Mapping[str, str]) -> "Document":
-        """Sections merge; lists and single values are replaced. Setting a key of `outdates` unsets its partner."""
-        stale = {outdates[name] for name in top.values if name in outdates}
+    def overlaid(self, top: "Document", unsets: Mapping[str, str]) -> "Document":
+        """Merge `top` over this. Lists and scalars are replaced. Setting a key unsets `unsets[key]`, if any."""
+        stale = {unsets[name] for name in top.values if name in unsets}
         kept = {name: value for name, value in self.values.items() if name not in stale}
         replaced = {key for key in top.origins if key and not isinstance(top.get(key), dict)}
         origins = {
@@ -59,7 +59,7 @@ class Document:
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Give errors that name a key the file and line of that key."""
+        """Add the file and line to any error that names a key."""
         try:
             yield
         except LowresError as error:
@@ -72,10 +72,10 @@ def with_parents(
     path: Path,
     read: Callable[[Path], Document],
     find: Callable[[str, Path], Path],
-    outdates: Mapping[str, str],
+    unsets: Mapping[str, str],
     children: tuple[Path, ...] = (),
 ) -> Document:
-    """The file laid over the chain of files that it extends. `find` gets the name and the file that gives it."""
+    """Read a file, merged over the files that it extends. `find(name, child)` returns the path of a parent."""
     document = read(path)
     name = document.values.pop("extends", None)
     if name is None:
@@ -88,7 +88,7 @@ def with_parents(
         if parent in chain:
             circle = " -> ".join(file.name for file in (*chain, parent))
             raise LowresError(f"`extends` goes in a circle: {circle}", key="extends", fix="remove one of these links")
-    return with_parents(parent, read, find, outdates, chain).overlaid(document, outdates)
+    return with_parents(parent, read, find, unsets, chain).overlaid(document, unsets)
 
 
 def _merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class Gpu:
     name: str
     memory_bytes: int
     compute_capability: float
-    # Only the catalogue knows these: dense half-precision FLOPs, and bytes of its own memory, a second.
+    # Set only in the catalogue: dense half-precision FLOPs per second, and memory bandwidth in bytes per second.
     flops: float = 0.0
     bandwidth: float = 0.0
     free_bytes: int | None = None  # only a real card has this
@@ -49,9 +49,9 @@ def catalogue() -> dict[str, Gpu]:
 
 
 def find_gpu(name: str) -> Gpu:
-    """By id or by name, whatever the case, spaces and dashes."""
+    """Look up a GPU by id or name, ignoring case, spaces and dashes."""
     for gpu_id, gpu in catalogue().items():
-        if _squeezed(name) in (_squeezed(gpu_id), _squeezed(gpu.name)):
+        if _normalized(name) in (_normalized(gpu_id), _normalized(gpu.name)):
             return gpu
     raise LowresError(
         f"the GPU catalogue has no `{name}`",
@@ -60,5 +60,5 @@ def find_gpu(name: str) -> Gpu:
     )
 
 
-def _squeezed(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())

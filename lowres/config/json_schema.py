@@ -8,14 +8,14 @@ from lowres.config.stage import Stage
 
 
 def stage_schema() -> dict[str, Any]:
-    schema = _of_file(Stage)
+    schema = _file_schema(Stage)
     source = schema["$defs"]["Source"]
     schema["$defs"]["Source"] = {"anyOf": [{"type": "string"}, source]}
     return schema
 
 
 def profile_schema() -> dict[str, Any]:
-    schema = _of_file(Profile)
+    schema = _file_schema(Profile)
     keys = schema["properties"]
     keys["memory"] = {"type": ["string", "null"], "examples": ["22GiB"]}
     keys["gpu"]["examples"] = list(catalogue())
@@ -28,8 +28,8 @@ def profile_schema() -> dict[str, Any]:
     return schema
 
 
-def _of_file(model: type[Stage | Profile]) -> dict[str, Any]:
-    schema = _loosened(model.model_json_schema())
+def _file_schema(model: type[Stage | Profile]) -> dict[str, Any]:
+    schema = _relaxed(model.model_json_schema())
     schema["properties"]["extends"] = {"type": "string"}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -38,14 +38,14 @@ def _of_file(model: type[Stage | Profile]) -> dict[str, Any]:
     }
 
 
-def _loosened(node: Any) -> Any:
-    """One value may stand for a list, and `extends` may supply any key."""
+def _relaxed(node: Any) -> Any:
+    """Relax a schema to match real files: one value may replace a list, and `extends` may supply any required key."""
     if isinstance(node, list):
-        return list(map(_loosened, node))
+        return list(map(_relaxed, node))
     if not isinstance(node, dict):
         return node
     kept = {
-        "anyOf" if key == "oneOf" else key: _loosened(value)
+        "anyOf" if key == "oneOf" else key: _relaxed(value)
         for key, value in node.items()
         if key not in ("required", "title")
     }

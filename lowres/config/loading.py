@@ -1,4 +1,4 @@
-"""From the names on the command line to checked stages and a checked profile."""
+"""Find, load and validate the stages and the profile that the command line names."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +10,7 @@ from lowres.config.document import Document, Key, with_parents
 from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
-from lowres.config.stage import SECONDS_HEARD, Stage
+from lowres.config.stage import WINDOW_SECONDS, Stage
 from lowres.config.task_names import TaskName
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
@@ -18,9 +18,9 @@ from lowres.files import locations
 from lowres.files.locations import absolute, matching, shown
 
 YAML_SUFFIXES = (".yaml", ".yml")
-# An inherited value must not defeat the one that the user has just set.
-_STAGE_OUTDATES = {"epochs": "max_steps", "max_steps": "epochs"}
-_PROFILE_OUTDATES = {"gpu": "memory"}
+# Setting a key unsets its inherited partner, which would otherwise override what the user has just set.
+_STAGE_UNSETS = {"epochs": "max_steps", "max_steps": "epochs"}
+_PROFILE_UNSETS = {"gpu": "memory"}
 _MODEL_KEYS = (("model", "encoder"), ("model", "llm"), ("model", "pretrained"))
 
 
@@ -39,9 +39,9 @@ class StageFile:
 
 def load_profile(name: str, assignments: Sequence[str] = ()) -> ProfileFile:
     path = _find_profile(name, None)
-    document = with_parents(path, read_yaml, _find_profile, _PROFILE_OUTDATES)
-    document = document.overlaid(overrides_for(Profile, assignments, profile=True), _PROFILE_OUTDATES)
-    misplaced = {key: f"`{key}` belongs in the stage, which says what is learnt" for key in Stage.model_fields}
+    document = with_parents(path, read_yaml, _find_profile, _PROFILE_UNSETS)
+    document = document.overlaid(overrides_for(Profile, assignments, profile=True), _PROFILE_UNSETS)
+    misplaced = {key: f"`{key}` belongs in the stage, which says what to train" for key in Stage.model_fields}
     profile = validate(Profile, document, misplaced)
     with document.locating_errors():
         profile.choices()
@@ -50,22 +50,21 @@ def load_profile(name: str, assignments: Sequence[str] = ()) -> ProfileFile:
 
 def load_stage(path: Path, assignments: Sequence[str] = (), *, need_data: bool = True) -> StageFile:
     path = _existing_file(absolute(path), "the stage file")
-    return stage_from(
-        path, with_parents(path, read_yaml, _find_parent_stage, _STAGE_OUTDATES), assignments, need_data=need_data
-    )
+    document = with_parents(path, read_yaml, _find_parent_stage, _STAGE_UNSETS)
+    return stage_from(path, document, assignments, need_data=need_data)
 
 
 def stage_from(path: Path, document: Document, assignments: Sequence[str], *, need_data: bool = True) -> StageFile:
-    document = document.overlaid(overrides_for(Stage, assignments, profile=False), _STAGE_OUTDATES)
+    document = document.overlaid(overrides_for(Stage, assignments, profile=False), _STAGE_UNSETS)
     misplaced = {
         key: f"`{key}` belongs in the profile; to try a value, pass `--set profile.{key}=VALUE`"
         for key in Profile.model_fields
     }
     stage = validate(Stage, document, misplaced)
     if stage.model.architecture and "max_seconds" not in stage.data.model_fields_set:
-        document.put(("data", "max_seconds"), SECONDS_HEARD[stage.model.architecture])
+        document.put(("data", "max_seconds"), WINDOW_SECONDS[stage.model.architecture])
     with document.locating_errors():
-        stage.require_one_kind()
+        stage.require_model_or_task()
         if stage.data.features and stage.model.architecture != "ltu-as":
             raise LowresError("`data.features` is for `architecture: ltu-as`", key="data.features", fix="remove it")
         _resolve_paths(document, need_data)
@@ -74,7 +73,7 @@ def stage_from(path: Path, document: Document, assignments: Sequence[str], *, ne
 
 
 def known_profiles() -> dict[str, Path]:
-    """By lower-case name. A user's profile hides a shipped one of the same name."""
+    """Return the profiles' paths by lower-case name. A user's profile hides a shipped one of the same name."""
     return {path.stem.lower(): path for path in _profile_files()}
 
 
@@ -122,24 +121,24 @@ def _resolve_paths(document: Document, need_data: bool) -> None:
 
 def _resolve_task(document: Document) -> None:
     if written := document.get(("task",)):
-        document.put(("task",), str(TaskName.parse(written).found_from(document.origin(("task",)).folder)))
+        document.put(("task",), str(TaskName.parse(written).resolve(document.origin(("task",)).folder)))
     for name, value in (document.get(("task_args",)) or {}).items():
         folder = document.origin(("task_args", name)).folder
-        document.put(("task_args", name), _with_paths(value, folder))
+        document.put(("task_args", name), _with_absolute_paths(value, folder))
 
 
-def _with_paths(value: Any, folder: Path) -> Any:
-    """Only the task knows which of its arguments are paths, so one is text with a slash that names something."""
+def _with_absolute_paths(value: Any, folder: Path) -> Any:
+    """Make paths in a task's argument absolute. Text counts as a path if it has a slash and that path exists."""
     if isinstance(value, list):
-        return [_with_paths(item, folder) for item in value]
+        return [_with_absolute_paths(item, folder) for item in value]
     if isinstance(value, str) and "/" in value.rstrip("/") and "\0" not in value:
-        with suppress(OSError):  # too long to be a name
+        with suppress(OSError):  # the text is too long to be a path
             return str(path) if (path := absolute(value, folder)).exists() else value
     return value
 
 
 def _data_keys(document: Document) -> tuple[list[Key], list[Key]]:
-    """Those that name manifests, and those that name folders of audio."""
+    """Return the keys that name manifests, and the keys that name folders of audio."""
     manifests: list[Key] = []
     folders: list[Key] = [("data", "audio_root"), ("data", "features")]
     for split in ("train", "eval"):
@@ -155,7 +154,7 @@ def _data_keys(document: Document) -> tuple[list[Key], list[Key]]:
 
 
 def model_name_or_folder(written: str, base: Path, key: str | None = None) -> str:
-    """An absolute path, or a name on the Hugging Face Hub."""
+    """Resolve a model's name to an absolute folder if it is one. Otherwise keep it, as a Hugging Face Hub name."""
     path = absolute(written, base)
     if path.is_dir():
         return str(path)
@@ -175,5 +174,5 @@ def _existing_file(path: Path, what: str, key: str | None = None) -> Path:
 def _advice_for_path(path: Path) -> str:
     neighbours = [other.name for other in path.parent.glob("*") if other != path]
     return did_you_mean(path.name, neighbours) or (
-        "check the path: in YAML it starts from the file that holds it, on the command line from the current folder"
+        "check the path: in YAML it is relative to that file, and on the command line to the current folder"
     )

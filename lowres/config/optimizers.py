@@ -13,7 +13,7 @@ class OptimizerSpec(NamedTuple):
 
     @property
     def state_bytes(self) -> float:
-        """Per trainable element. An 8-bit moment also has an fp32 scale for each block."""
+        """The bytes of state per trainable element. An 8-bit moment also has an fp32 scale for each block."""
         return len(self.moments) * (1 + 4 / BLOCK_SIZE if self.eight_bit else 4)
 
     @property

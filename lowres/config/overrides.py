@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`, as a Document to lay over a stage or a profile."""
+"""Parse `--set KEY=VALUE` into a Document, to merge over a stage or a profile."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +38,7 @@ def overrides_for(schema: type[Schema], assignments: Sequence[str], *, profile: 
         layer.origins = dict.fromkeys(
             [*(key[:end] for end in range(1, len(key))), *(key + k for k in inner_keys)], origin
         )
-        document = document.overlaid(layer, outdates={})
+        document = document.overlaid(layer, unsets={})
     return document
 
 

@@ -33,7 +33,7 @@ AUTO: dict[str, Any] = {
 
 
 def _not_a_boolean(value: Any) -> Any:
-    # To Python, True is 1.
+    # Python treats True as 1, so turn a boolean into text, which validation rejects.
     return str(value).lower() if isinstance(value, bool) else value
 
 
@@ -61,7 +61,7 @@ class Profile(Schema):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_out_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _expand_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {name: AUTO.get(name, value) if value == "auto" else value for name, value in values.items()}
 
     def changed(self, **values: Any) -> Self:
@@ -84,7 +84,7 @@ class Profile(Schema):
 
     @property
     def memory_bytes(self) -> int:
-        """Per device."""
+        """The memory of one device."""
         if self.memory:
             return self.memory
         if self.card:
@@ -93,20 +93,20 @@ class Profile(Schema):
 
     @property
     def allowed(self) -> dict[str, list[Any]]:
-        """The values that it allows for each setting. A key reaches the plan by having a field's name in `Settings`."""
+        """The allowed values of each setting. A key reaches the plan only if `Settings` has a field of that name."""
         return {key: as_list(value) for key, value in self if key in Settings.model_fields}
 
     def choices(self) -> list[Settings]:
-        """The listed combinations that can work; at least one. Checkpointing and micro-batch are left open."""
+        """Return the valid combinations, or raise if none is. The planner sets checkpointing and micro-batch later."""
         card = self.card
-        verdicts = [(settings, conflict(settings, card)) for settings in self._combinations()]
-        conflicts = [error for _, error in verdicts if error]
-        if len(conflicts) == len(verdicts):
+        checked = [(settings, conflict(settings, card)) for settings in self._combinations()]
+        conflicts = [error for _, error in checked if error]
+        if len(conflicts) == len(checked):
             raise conflicts[0]
-        return [settings for settings, error in verdicts if not error]
+        return [settings for settings, error in checked if not error]
 
     def _combinations(self) -> Iterator[Settings]:
-        # The first keys vary slowest, so the first choices are exact and have no offload.
+        # The first keys vary slowest, so the first choices are not quantized and have no offload.
         allowed = {key: self.allowed[key] for key in ("dtype", "quantization", "offload", *self.allowed)}
         allowed["dtype"] = self.dtype or (["fp32"] if self.device == "cpu" else ["bf16", "fp16"])
         allowed["selective_checkpointing"] = [min(self.selective_checkpointing)]

@@ -1,4 +1,4 @@
-"""What stage and profile schemas share, and how their mistakes are worded."""
+"""The base class of all schemas, and the messages for mistakes in stage and profile files."""
 
 from collections.abc import Iterator, Mapping
 from types import UnionType
@@ -29,7 +29,7 @@ def as_list(value: Any) -> Any:
 
 OneOrMore = Annotated[list[T], BeforeValidator(as_list), Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1)]
-# Begins the names of a union's members, which pydantic puts among the keys in an error.
+# pydantic puts the tags of a union's members among the keys in an error. This prefix lets us filter them out.
 UNION_TAG = "\0"
 
 # What other trainers call our keys.
@@ -57,7 +57,7 @@ _EXPECTED = {
 
 
 def validate(schema: type[S], document: Document, misplaced: Mapping[str, str]) -> S:
-    """`misplaced` has advice for keys that belong in the other kind of file."""
+    """Validate a document, with readable errors. `misplaced` has advice for keys of the other kind of file."""
     try:
         return schema.model_validate(document.values)
     except ValidationError as error:
@@ -78,13 +78,10 @@ def annotation_at(schema: type[Schema], key: Key) -> Any:
 
 
 def _fields(annotation: Any) -> dict[str, Any]:
-    """Of the section that a key may hold, alone or in a list."""
+    """Return the fields of the section that this type holds, either directly or in a list."""
     for member in alternatives(annotation):
-        if (
-            fields := _fields(get_args(member)[0])
-            if get_origin(member) is list
-            else getattr(member, "model_fields", {})
-        ):
+        is_list = get_origin(member) is list
+        if fields := _fields(get_args(member)[0]) if is_list else getattr(member, "model_fields", {}):
             return fields
     return {}
 
@@ -157,8 +154,8 @@ def _advice_for_type(schema: type[Schema], detail: ErrorDetails) -> str | None:
     if kind == "string_type":
         return "give one value, in quotes"
     if kind == "bool_type":
-        spelt_otherwise = {"yes": "true", "on": "true", "no": "false", "off": "false"}
-        return did_you_mean(spelt_otherwise.get(str(value).lower(), value), ["true", "false", "auto"])
+        synonyms = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+        return did_you_mean(synonyms.get(str(value).lower(), value), ["true", "false", "auto"])
     return "write it in digits, with no quotes, commas or unit"
 
 

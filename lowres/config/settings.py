@@ -1,4 +1,4 @@
-"""One definite way to run a stage, and the combinations that cannot work."""
+"""The settings of a run, with one value for each choice, and the combinations that cannot work."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
@@ -25,15 +25,15 @@ class Settings(Schema):
     quantization: Quantization = "none"
     zero_stage: ZeroStage = 0
     offload: Offload = "none"
-    gradient_checkpointing: float = 0.0  # share of the layers
+    gradient_checkpointing: float = 0.0  # the fraction of layers that are checkpointed
     micro_batch_size: int = 1  # at most
     optimizer: Optimizer = "adamw"
-    # Off unless stated, as in the plans that were stored before they existed.
-    selective_checkpointing: bool = False  # in the layers that are not checkpointed whole
+    # These default to off, so that plans which were saved before they existed keep their meaning.
+    selective_checkpointing: bool = False  # in the layers that are not fully checkpointed
     encoder_cache: bool = False
     packing: bool = False
     compile: bool = False
-    flash_attention: bool = False  # the cards have it for this dtype; see `on_cards`
+    flash_attention: bool = False  # the GPUs support it for this dtype; see `on_cards`
     # No profile turns these two off; the benchmark does, to measure them.
     shared_prefixes: bool = True
     background_loading: bool = True
@@ -43,12 +43,13 @@ class Settings(Schema):
         return self.changed(**{name: Settings.model_fields[name].default for name in names})
 
     def on_cards(self, gpus: Sequence[Gpu]) -> Self:
-        """With the attention kernel that all these cards have."""
+        """Return a copy in which `flash_attention` is on only if all these GPUs support it."""
         has_flash = self.dtype != "fp32" and bool(gpus) and all(gpu.has_flash_attention for gpu in gpus)
         return self.changed(flash_attention=has_flash)
 
     @property
     def why_not_compiled(self) -> str | None:
+        """The reason why `compile` cannot be used with these settings, or None if it can."""
         if not self.packing:
             return "it is for an audio-LLM with packed rows"
         if self.zero_stage == 3:
@@ -72,7 +73,7 @@ class Settings(Schema):
 
     @property
     def devices(self) -> int:
-        """On each node."""
+        """The number of devices on each node."""
         return self.world_size // self.nodes
 
     @property
@@ -99,7 +100,7 @@ class Settings(Schema):
 
 
 def conflict(settings: Settings, gpu: Gpu | None) -> LowresError | None:
-    """Why these settings cannot work, or None if they can."""
+    """Return an error that says why these settings cannot work, or None if they can."""
     if settings.dtype == "bf16" and gpu and not gpu.has_bf16:
         return LowresError(
             f"bf16 needs compute capability {BF16_CAPABILITY}, and the {gpu.name} has {gpu.compute_capability}",
@@ -121,7 +122,7 @@ def conflict(settings: Settings, gpu: Gpu | None) -> LowresError | None:
         )
     if settings.selective_checkpointing and settings.zero_stage == 3:
         return LowresError(
-            "selective checkpointing cannot go with ZeRO-3, which gathers weights otherwise when they are recomputed",
+            "selective checkpointing cannot go with ZeRO-3, which gathers weights differently in recomputation",
             key="selective_checkpointing",
             fix="use `selective_checkpointing: auto`, or `zero_stage: 2`",
         )

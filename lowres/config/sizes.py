@@ -1,4 +1,4 @@
-"""Amounts of memory as people write and read them."""
+"""Parse and format amounts of memory, such as `22GiB`."""
 
 import os
 import re
@@ -23,7 +23,7 @@ def format_bytes(count: float) -> str:
 
 
 def memory_cap(rank: int = 0) -> int | None:
-    """Several amounts, with commas between, go to the ranks in turn."""
+    """Return a rank's LOWRES_MEMORY_CAP in bytes. The ranks cycle through a comma-separated list of amounts."""
     text = os.environ.get("LOWRES_MEMORY_CAP")
     try:
         caps = [parse_bytes(amount) for amount in text.split(",")] if text else []

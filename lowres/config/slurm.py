@@ -1,4 +1,4 @@
-"""A profile's `slurm` block."""
+"""The schema of a profile's `slurm` section."""
 
 import re
 from typing import Annotated, Any, Self
@@ -21,7 +21,7 @@ def _one_line(text: str) -> str:
 
 
 def seconds_of(time: str) -> int:
-    """Slurm's minutes, minutes:seconds, hours:minutes:seconds, and days-hours[:minutes[:seconds]]."""
+    """Parse a Slurm time: minutes, minutes:seconds, hours:minutes:seconds, or days-hours[:minutes[:seconds]]."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time, re.ASCII)
     if not match:
         raise ValueError("write minutes, hours:minutes:seconds, or days-hours")

@@ -1,4 +1,4 @@
-"""A stage: what is learnt, from which data, on any hardware."""
+"""The schema of a stage: what to train, and on which data. A stage does not depend on the hardware."""
 
 from functools import reduce
 from typing import Annotated, Literal, get_args
@@ -41,7 +41,7 @@ class ModelSpec(Schema):
 
     @property
     def sources(self) -> dict[str, str]:
-        """The Hub names and folders that it is made from, by key."""
+        """The Hub names and folders that the model is made from, by key."""
         return {key: name for key in ("pretrained", "encoder", "llm") if (name := getattr(self, key))}
 
     @property
@@ -70,8 +70,8 @@ _FORMS = {
     "ltu-as": (("architecture", "encoder", "llm"), ()),
     "ltu": (("architecture", "llm"), ()),
 }
-# All that these architectures hear, and so their default for `data.max_seconds`.
-SECONDS_HEARD = {"ltu-as": 10.0, "ltu": 10.255}
+# The longest audio that each of these architectures takes, which is also its default for `data.max_seconds`.
+WINDOW_SECONDS = {"ltu-as": 10.0, "ltu": 10.255}
 
 
 class LoraSpec(Schema):
@@ -100,7 +100,7 @@ class Source(Schema):
     """One data file, and how to read it."""
 
     path: Name
-    weight: PositiveFloat = 1.0  # the times that each row comes in an epoch
+    weight: PositiveFloat = 1.0  # how many times each row is used in an epoch
     format: Format | None = None
     columns: Columns | None = None
     audio_root: Name | None = None
@@ -135,7 +135,7 @@ class DataSpec(Schema):
     group_by_audio: bool = False
 
     def sources(self, split: Literal["train", "eval"]) -> list[Source]:
-        """Each with what it does not state taken from this section."""
+        """Return a split's data files. Options that a file does not set are taken from this section."""
         given = getattr(self, split) or []
         shared = {key: getattr(self, key) for key in ("format", "columns", "audio_root", "prompt")}
         return [
@@ -188,12 +188,12 @@ class Stage(Schema):
     output_dir: Name
 
     def trained_parts(self, tuning: Tuning) -> str:
-        """Such as `projector, llm (LoRA)`."""
+        """Describe the parts that are trained, for example `projector, llm (LoRA)`."""
         by_lora = {"llm": tuning == "lora", "encoder": self.encoder_lora is not None}
         return ", ".join(f"{it} ({'LoRA' if by_lora[it] else 'full'})" if it in by_lora else it for it in self.train)
 
-    def require_one_kind(self) -> None:
-        """An audio-LLM or a task, with none of the other's keys."""
+    def require_model_or_task(self) -> None:
+        """Check that the stage is either an audio-LLM or a user's task, and has no keys of the other kind."""
         if self.task:
             for key in _ONLY_FOR_AUDIO_LLMS:
                 *sections, name = key.split(".")

@@ -20,7 +20,7 @@ class TaskName(NamedTuple):
             raise LowresError(f"`task` cannot be `{text}`", key="task", fix="write it like `task: my_module:MyTask`")
         return cls(Path(match[1]) if match[1] else None, match[2], match[3])
 
-    def found_from(self, base: Path) -> "TaskName":
+    def resolve(self, base: Path) -> "TaskName":
         folder = absolute(self.folder or ".", base)
         path = folder / self.module.replace(".", "/")
         if path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file():

@@ -44,17 +44,17 @@ def read_yaml(path: Path) -> Document:
 
 
 def parse_yaml(text: str) -> tuple[Any, dict[Key, int]]:
-    """The value, and the line of each key and list item in it."""
+    """Return the parsed value, and the line number of each key and list item in it."""
     try:
         lines: dict[Key, int] = {}
         for count, (key, line) in enumerate(_lines(YAML(typ="safe", pure=True).compose(text), (), 1)):
             if count > MAX_VALUES:
                 raise YAMLError(f"it holds over {MAX_VALUES:,} values once its aliases are expanded")
             lines[key] = line
-        return _unshared(YAML(typ="safe", pure=True).load(text)), lines
+        return _expand_aliases(YAML(typ="safe", pure=True).load(text)), lines
     except RecursionError as error:
         raise YAMLError(f"it nests more than {MAX_DEPTH} levels deep") from error
-    except (ValueError, TypeError, KeyError) as error:  # a value that looks like a date or number and is none
+    except (ValueError, TypeError, KeyError) as error:  # a value that looks like a date or number, but is invalid
         raise YAMLError(str(error)) from error
 
 
@@ -70,20 +70,20 @@ def _lines(node: Node | None, key: Key, line: int) -> Iterator[tuple[Key, int]]:
             yield from _lines(item, (*key, position), item.start_mark.line + 1)
 
 
-def _unshared(value: Any) -> Any:
-    """A copy in which aliases are separate values and keys are text."""
+def _expand_aliases(value: Any) -> Any:
+    """Return a copy in which aliases are separate values and keys are text."""
     if isinstance(value, dict):
-        return {str(name): _unshared(item) for name, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
+        return {str(name): _expand_aliases(item) for name, item in value.items()}
+    return [_expand_aliases(item) for item in value] if isinstance(value, list) else value
 
 
 def _syntax_error(error: YAMLError, name: str, text: str) -> LowresError:
     if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
-        return LowresError(f"not valid YAML: {str(error).splitlines()[0]}", where=name, fix="mend or simplify the file")
+        return LowresError(f"not valid YAML: {str(error).splitlines()[0]}", where=name, fix="fix or simplify the file")
     mark = error.problem_mark
     if isinstance(error, DuplicateKeyError):
         return LowresError(str(error.problem), where=f"{name}:{mark.line + 1}", fix="keep one of the two")
-    # An open quote or bracket is only noticed further down; the place to mend is where it opened.
+    # An open quote or bracket is only noticed further down; report the line where it was opened.
     if error.context_mark is not None and re.search("flow (seq|map)|quoted|simple key", error.context or ""):
         mark = error.context_mark
     line = (text.split("\n") + [""])[mark.line]  # noqa: RUF005
