@@ -1,4 +1,4 @@
-"""A run's `checkpoints/step-N/` folders: what they hold, and which can be trusted."""
+"""Find and verify a run's `checkpoints/step-N/` folders, and define the state that they hold."""
 
 import re
 import zlib
@@ -20,13 +20,13 @@ class Counters(Schema):
 
     optimizer_steps: int = 0  # 0 if the optimizer has no moments
     loss_scale: float | None = None  # in fp16
-    steps_at_scale: int = 0
+    steps_at_scale: int = 0  # steps since the loss scale last changed
 
 
 class Progress(Schema):
-    step: int = 0  # with the stage, this is the place in the data and in the schedule
+    step: int = 0  # with the stage, this gives the position in the data and in the schedule
     overflows: int = 0
-    overflows_running: int = 0
+    overflows_running: int = 0  # consecutive steps that overflowed
 
 
 class State(Schema):
@@ -62,10 +62,10 @@ class Checkpoint:
         except OSError as error:
             raise DamagedError(self.path, str(error)) from error
         if found != self.read_state().checksums:
-            raise DamagedError(self.path, "its tensors are not those that were written")
+            raise DamagedError(self.path, "its tensor files do not match their checksums")
 
     def set_aside(self) -> str:
-        """Out of the way of rotation, and of a new checkpoint of its step."""
+        """Rename a damaged checkpoint, so that it is not rotated out and does not block a new one of its step."""
         names = (self.path.with_name(f"{self.path.name}.damaged{number or ''}") for number in range(1000))
         return shown(self.path.rename(next(name for name in names if not name.exists())))
 
@@ -76,7 +76,7 @@ def newest_first(run: RunFolder) -> list[Checkpoint]:
 
 
 def latest_state(run: RunFolder) -> State | None:
-    """Quick, since no tensors are read: the workers may yet go further back."""
+    """Return the newest readable state. Tensors are not verified, so the workers may resume from an older step."""
     for checkpoint in newest_first(run):
         try:
             return checkpoint.read_state()

@@ -1,4 +1,4 @@
-"""Where a trained model's record and weights are: in a run folder, or in an export of lowres's own."""
+"""Find a trained model's record and weights, in a run folder or in an export in lowres's own format."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def find_trained(path: Path, *, trusted: bool) -> tuple[ModelRecord, Path]:
 
 
 def require_trust(record: ModelRecord, path: Path, *, trusted: bool) -> None:
-    """Such a folder may come from anyone, so its word is not enough to run the code that it names."""
+    """Refuse to run the code that a record names unless the user trusts it, since the folder may come from anyone."""
     if (record.model.trust_remote_code or record.task) and not trusted:
         raise LowresError(
             f"this run names the code of `{record.task}`" if record.task else "this model runs code that comes with it",

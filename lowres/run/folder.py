@@ -1,4 +1,4 @@
-"""The files of a stage's `output_dir`, and the record that lies beside its trained weights."""
+"""The files of a stage's `output_dir`, and the record that is saved beside its trained weights."""
 
 import hashlib
 import json
@@ -36,13 +36,13 @@ class DamagedError(LowresError):
 
 
 class TrainedEncoder(Schema):
-    """An encoder with tensors of a run's own, and so one whose results cannot be cached."""
+    """An encoder that a run has trained. Its outputs cannot be cached, because it has tensors of its own."""
 
     lora: LoraSpec | None = None
 
 
 class ModelRecord(Schema):
-    """What it takes to rebuild the model round the trained tensors."""
+    """Everything needed to rebuild the model that the trained tensors belong to."""
 
     format_version: Literal[1] = 1
     model: ModelSpec
@@ -52,7 +52,7 @@ class ModelRecord(Schema):
     quantization: Quantization
     prompt: str | None
     max_tokens: int
-    # All that decides what the stage learns, by dotted key. Tells a finished stage from a changed one.
+    # Everything that affects the training result, by dotted key. It shows whether a stage has changed since it ran.
     learnt: dict[str, Any]
 
     @property
@@ -70,7 +70,7 @@ class RunFolder:
 
     @classmethod
     def of_finished(cls, path: Path) -> "RunFolder":
-        """Also takes the run's `final` folder, which people naturally point at."""
+        """Return the run at `path`. The path may also be the run's `final` folder, which users often give."""
         return cls(path.parent if path.name == "final" and (path / WEIGHTS_FILE).exists() else path)
 
     @property
@@ -86,7 +86,7 @@ class RunFolder:
 
     @property
     def best(self) -> "RunFolder":
-        """Laid out as a finished run, so that whatever takes one takes this too."""
+        """The best weights. The folder is laid out like a finished run, so it can be used wherever a run can."""
         return RunFolder(self.path / "best")
 
     @property
@@ -126,7 +126,7 @@ class RunFolder:
         return target
 
     def forget_unsaved(self) -> None:
-        """Remove what a run that saved nothing has logged, and nothing of the user's."""
+        """Remove the logs and best weights of a run that saved no checkpoint. The user's own files are kept."""
         if (self.best.final / BEST_FILE).exists():
             shutil.rmtree(self.best.final)
         for path in (self.metrics, self.skipped, *self.predictions(0).parent.glob("step-[0-9]*.jsonl")):

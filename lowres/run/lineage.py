@@ -1,4 +1,4 @@
-"""What a stage inherits through `init_from`, and what tells it from any other stage."""
+"""What a stage inherits through `init_from`, and the record that shows whether a stage has changed."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,16 +11,16 @@ from lowres.config.task_names import TaskName
 from lowres.errors import LowresError, counted, first_few
 from lowres.run.folder import ModelRecord, RunFolder, Shapes, TrainedEncoder
 
-_BEFORE_THE_KEY_EXISTED = {"data.group_by_audio": False}
+_DEFAULTS_FOR_OLD_RECORDS = {"data.group_by_audio": False}
 # These are only recorded when they are set, so that a stage without them keeps its fingerprint.
-_WHEN_SET = (
+_ONLY_IF_SET = (
     "model.architecture", "model.pretrained", "model.trust_remote_code", "encoder_lora", "learning_rates", "task",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class StageOutput:
-    """What a stage leaves behind, or will."""
+    """The record and tensor shapes that a stage has saved, or will save when it finishes."""
 
     record: ModelRecord
     shapes: Shapes
@@ -31,9 +31,9 @@ class StageOutput:
 
 
 def lora_in_use(stage: Stage, tuning: Tuning, parent: StageOutput | None) -> LoraSpec | None:
-    """Adapters stay in the model once trained. The `lora` section changes only the keys that it states."""
+    """Return the LLM's LoRA settings. Inherited adapters stay, and `lora` overrides only the keys that it sets."""
     inherited = parent.record.lora if parent else None
-    return inherited if "llm" not in stage.train or tuning == "full" else _over(inherited, stage.lora, "lora")
+    return inherited if "llm" not in stage.train or tuning == "full" else _merge_lora(inherited, stage.lora, "lora")
 
 
 def encoder_in_use(stage: Stage, parent: StageOutput | None) -> TrainedEncoder | None:
@@ -41,10 +41,11 @@ def encoder_in_use(stage: Stage, parent: StageOutput | None) -> TrainedEncoder |
     if "encoder" not in stage.train:
         return inherited
     lora = inherited.lora if inherited else None
-    return TrainedEncoder(lora=_over(lora, stage.encoder_lora, "encoder_lora") if stage.encoder_lora else lora)
+    return TrainedEncoder(lora=_merge_lora(lora, stage.encoder_lora, "encoder_lora") if stage.encoder_lora else lora)
 
 
-def _over(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpec:
+def _merge_lora(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpec:
+    """Override inherited LoRA settings with the keys that the stage sets. The rank and alpha may not change."""
     if inherited is None:
         return stated
     lora = inherited.changed(**stated.model_dump(exclude_unset=True, exclude_none=True))
@@ -59,35 +60,34 @@ def _over(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpe
 
 
 def changes_from_parent(stage: Stage, settings: Settings, parent: StageOutput) -> Iterator[str]:
-    """Notes on what changes the inherited tensors' meaning though not their shapes."""
+    """Yield notes on changes that keep the inherited tensors' shapes, but alter their meaning."""
     before = _flattened(parent.record.model.model_dump(), "model.") | {"quantization": parent.record.quantization}
     now = _flattened(stage.model.model_dump(), "model.") | {"quantization": settings.quantization}
     for change in differences(before, now):
-        yield f"unlike in `init_from`, {change}; the carried tensors will have to adapt"
+        yield f"unlike in `init_from`, {change}; the inherited tensors will have to adapt"
 
 
 def make_record(
-    stage: Stage, settings: Settings, data_fingerprint: str | None, parent: StageOutput | None, own: Mapping[str, Any]
+    stage: Stage, settings: Settings, data_fingerprint: str | None, parent: StageOutput | None, extra: Mapping[str, Any]
 ) -> ModelRecord:
-    """`own` has the fields that the task records."""
+    """Make a run's record. `extra` has the fields that the task adds."""
     return ModelRecord(
         model=stage.model,
         dtype=settings.dtype,
         quantization=settings.quantization,
         prompt=stage.data.prompt,
         max_tokens=stage.data.max_tokens,
-        learnt=_what_is_learnt(stage, settings.tuning, own.get("lora"), data_fingerprint, parent),
-        **own,
+        learnt=_training_config(stage, settings.tuning, extra.get("lora"), data_fingerprint, parent),
+        **extra,
     )
 
 
-def _what_is_learnt(
+def _training_config(
     stage: Stage, tuning: Tuning, lora: LoraSpec | None, data_fingerprint: str | None, parent: StageOutput | None
 ) -> dict[str, Any]:
-    """Paths give way to fingerprints, so that data and runs can be moved."""
-    values = stage.model_dump(
-        exclude={"format_version", "output_dir", "save_steps", "save_minutes", "eval", "trackers"}
-    )
+    """Collect all that affects the result. Fingerprints replace paths, so that data and runs can be moved."""
+    ignored = {"format_version", "output_dir", "save_steps", "save_minutes", "eval", "trackers"}
+    values = stage.model_dump(exclude=ignored)
     values["data"] = {"train": data_fingerprint, **stage.data.model_dump(include={"max_seconds", "group_by_audio"})}
     values |= {
         "task": stage.task and TaskName.parse(stage.task).short,
@@ -100,13 +100,13 @@ def _what_is_learnt(
     }
     if "encoder" not in stage.train:
         values["encoder_lora"] = None
-    return {key: value for key, value in _flattened(values, "").items() if value or not key.startswith(_WHEN_SET)}
+    return {key: value for key, value in _flattened(values, "").items() if value or not key.startswith(_ONLY_IF_SET)}
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Keys that only one side has are passed over, since a later release may add some."""
-    unset = {key: None for key in (*before, *now) if key.startswith(_WHEN_SET)}
-    before, now = unset | _BEFORE_THE_KEY_EXISTED | before, unset | now
+    """Describe each changed value. Keys that only one side has are ignored, since a later release may add keys."""
+    unset = {key: None for key in (*before, *now) if key.startswith(_ONLY_IF_SET)}
+    before, now = unset | _DEFAULTS_FOR_OLD_RECORDS | before, unset | now
     fingerprints = {"data.train": "the training data has changed", "init_from": "`init_from` is another model"}
     return [
         fingerprints.get(key) or f"`{key}` is {now[key]} (it was {old})"
@@ -123,16 +123,16 @@ def _flattened(values: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def require_match(stored: Shapes, tensors: Mapping[str, Any], source: str) -> None:
-    """Every stored tensor must have its place in the model."""
+    """Check that the model has every stored tensor, with the same shape."""
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    misfits = [
+    mismatches = [
         f"{name}: stored as {shape}, " + (f"but here {shapes[name]}" if name in shapes else "but not in this model")
         for name, shape in sorted(stored.items())
         if shapes.get(name) != shape
     ]
-    if misfits:
+    if mismatches:
         raise LowresError(
-            f"this model does not match {counted(len(misfits), 'tensor')} of {source}:{first_few(misfits)}",
+            f"this model does not match {counted(len(mismatches), 'tensor')} of {source}:{first_few(mismatches)}",
             key="init_from",
             fix="give this stage the `model` and `lora`, or the `task`, that the earlier one was trained with",
         )

@@ -1,4 +1,4 @@
-"""One launch at a time in a run folder. The kernel drops a lock when its holder dies, so none goes stale."""
+"""Allow one launch at a time in a run folder. The kernel drops a lock when its holder dies, so none goes stale."""
 
 import fcntl
 import sys
@@ -14,14 +14,14 @@ from lowres.run.folder import RunFolder
 
 
 @contextmanager
-def locked(run: RunFolder, holder: Literal["launcher", "workers"], patience: float = 0) -> Iterator[None]:
-    """The workers have their own, since a pasted command starts them with no launcher."""
+def locked(run: RunFolder, holder: Literal["launcher", "workers"], timeout: float = 0) -> Iterator[None]:
+    """Lock the run folder. Workers have a separate lock, since a pasted command can start them with no launcher."""
     with write_errors(run.path, "choose a writable folder"):
         run.path.mkdir(parents=True, exist_ok=True)
         file = (run.path / f".{holder}.lock").open("a")
     with file:
-        deadline = time.monotonic() + patience
-        while not _take(file, run):
+        deadline = time.monotonic() + timeout
+        while not _try_lock(file, run):
             if time.monotonic() >= deadline:
                 raise LowresError(
                     "another launch is using this folder",
@@ -32,11 +32,11 @@ def locked(run: RunFolder, holder: Literal["launcher", "workers"], patience: flo
         yield
 
 
-def _take(file: IO[str], run: RunFolder) -> bool:
+def _try_lock(file: IO[str], run: RunFolder) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:  # some cluster file systems are mounted without locks
-        print(f"note: {shown(run.path)} cannot be locked, so a second launch there would go unseen", file=sys.stderr)
+        print(f"note: {shown(run.path)} cannot be locked, so a second launch there is not detected", file=sys.stderr)
     return True

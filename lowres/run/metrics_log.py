@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl."""
+"""Write and read a run's metrics.jsonl."""
 
 import errno
 import json
@@ -16,7 +16,7 @@ def as_line(values: dict[str, Any]) -> str:
 
 
 def append(path: Path, text: str) -> None:
-    """All of it or none, and on a line of its own even after one that a kill cut short."""
+    """Append all of the text or none of it. It starts on a new line, even if a kill left the last line incomplete."""
     with path.open("a+b", buffering=0) as file:
         size = file.tell()
         cut_short = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
@@ -30,10 +30,10 @@ def rewind(path: Path, step: int) -> None:
     """Drop the steps that will be trained again, and any line that a kill cut short. Events stay."""
     lines = path.read_bytes().splitlines() if path.exists() else []
     with atomic_write(path, path.with_suffix(".partial")) as partial:
-        partial.write_bytes(b"".join(line + b"\n" for line in lines if _holds(line, step)))
+        partial.write_bytes(b"".join(line + b"\n" for line in lines if _should_keep(line, step)))
 
 
-def _holds(line: bytes, step: float) -> bool:
+def _should_keep(line: bytes, step: float) -> bool:
     try:
         values = json.loads(line)
         return "event" in values or values["step"] <= step
@@ -42,16 +42,16 @@ def _holds(line: bytes, step: float) -> bool:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, so it is written as null."""
+    """Replace NaN and infinity with None, because JSON cannot represent them."""
     if isinstance(value, dict):
         return {name: _finite(item) for name, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """Without any line that a kill cut short."""
+    """Return the records in the log, without any line that a kill cut short."""
     lines = path.read_bytes().splitlines() if path.exists() else []
-    return [json.loads(line) for line in lines if _holds(line, math.inf)]
+    return [json.loads(line) for line in lines if _should_keep(line, math.inf)]
 
 
 def events(path: Path, name: str) -> list[dict[str, Any]]:

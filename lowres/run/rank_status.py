@@ -1,4 +1,4 @@
-"""What each worker tells its launcher, through a file of its own in a temporary folder."""
+"""The status that each worker reports to its launcher, through its own file in a temporary folder."""
 
 from pathlib import Path
 from typing import Literal
@@ -13,14 +13,14 @@ PAUSE_VARIABLE = "LOWRES_PAUSE_AFTER"
 
 
 class OomReport(Schema):
-    """A micro-batch ran out of memory, and its worker could do nothing about it."""
+    """A micro-batch ran out of memory, and its worker could not recover by itself."""
 
     step: int  # 0 in the probe
     training: bool
-    answering: bool = False
+    answering: bool = False  # it was generating answers for evaluation
     examples: int
     rows: list[str]
-    # Limits under which it would be split.
+    # Lower limits, under which this micro-batch would be split.
     micro_batch_size: int
     room_bytes: int | None
     cause: str = ""  # the error, if it came from cuBLAS, cuDNN or the driver, and not from torch's allocator
@@ -34,9 +34,9 @@ class RankStatus(Schema):
     rank: int
     pid: int
     time: float
-    # Only "working" has a pace that the launcher can judge.
+    # Progress is regular only in "working", so only then can the launcher detect a hang.
     state: Literal["starting", "working", "finishing", "done", "stopped", "failed"] = "starting"
-    beats: int = 0  # the points that it has passed, which all ranks share
+    beats: int = 0  # heartbeats, counted only at points that every rank passes
     step: int = 0
     message: str = ""
     exit_code: int = 0
