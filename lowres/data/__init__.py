@@ -1,1 +1,1 @@
-"""Manifests, audio, the index and the batches."""
+"""Read manifests and audio, index the examples, and split them into steps and micro-batches."""

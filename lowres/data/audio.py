@@ -1,4 +1,4 @@
-"""Audio as 16 kHz mono."""
+"""Read clips from audio files, as 16 kHz mono."""
 
 from math import gcd
 from pathlib import Path
@@ -10,22 +10,22 @@ import soxr
 from lowres.data.decoders import AudioError, AudioHeader, opened
 
 SAMPLE_RATE = 16_000
-# Read on either side of a segment, so that it is resampled as it would be in the whole recording.
+# Extra samples to read on each side of a segment, so that it is resampled as it would be in the whole recording.
 _MARGIN = SAMPLE_RATE // 10
 
 
 class Clip(NamedTuple):
-    """Counted in samples at 16 kHz, once the recording has been played at `speed`."""
+    """A part of an audio file. `samples` and `start` count samples at 16 kHz, after `speed` is applied."""
 
     path: str
     samples: int
     start: int = 0
-    channel: int | None = None  # with None, they are mixed down
+    channel: int | None = None  # None mixes all channels down to mono
     speed: float = 1.0
 
     @property
     def within_file(self) -> list[float | None]:
-        """What tells it from another clip of that file and length. Empty for the file's plain beginning."""
+        """The start, channel and speed, which identify the clip within its file. Empty if all are the defaults."""
         return list(self[2:]) if self[2:] != (0, None, 1.0) else []
 
 
@@ -42,6 +42,7 @@ def count_samples(header: AudioHeader, speed: float = 1.0) -> int:
 
 
 def whole(path: Path) -> Clip:
+    """Return the clip that covers a whole file."""
     return Clip(str(path), count_samples(read_header(path)))
 
 
@@ -49,7 +50,7 @@ def read_clip(clip: Clip) -> np.ndarray:
     path = Path(clip.path)
     with opened(path) as file:
         rate = _rate(file.rate, clip.speed)
-        # Reading begins where a sample of the file and one at 16 kHz fall together.
+        # Start reading at a point where the file's samples and the 16 kHz samples are aligned.
         period = SAMPLE_RATE // gcd(rate, SAMPLE_RATE)
         first = max(0, clip.start - _MARGIN) // period * period
         stop = clip.start + clip.samples + _MARGIN

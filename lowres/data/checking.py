@@ -1,4 +1,4 @@
-"""A stage's data, checked: what `lowres data check` shows, and what every launch begins with."""
+"""Check a stage's data. `lowres data check` shows the result, and every launch starts with this check."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.stamps import digest
 
-# Of a file that a task reads by itself.
+# The format name for a file that a user's task reads by itself.
 TASK_FORMAT = "task"
 
 
@@ -32,25 +32,26 @@ class CheckedData:
 
     @property
     def fingerprint(self) -> str:
-        own = [manifest.fingerprint for manifest in self.manifests]
-        return own[0] if self.weights == [1] else digest([own, self.weights])[:16]
+        parts = [manifest.fingerprint for manifest in self.manifests]
+        return parts[0] if self.weights == [1] else digest([parts, self.weights])[:16]
 
     @property
     def notes(self) -> list[str]:
         found = [manifest.problems for manifest in self.manifests]
-        on_files = [f"{shown(Path(manifest.file))}: {note}" for manifest in self.manifests for note in manifest.notes]
+        file_notes = [f"{shown(Path(manifest.file))}: {note}" for manifest in self.manifests for note in manifest.notes]
         read_here = all(manifest.format != TASK_FORMAT for manifest in self.manifests)
         if read_here and len(self.index) and not self.index.column("samples").any():
-            on_files.append("warning: no row has any audio; if they should, name its key in `data.columns`")
-        return on_files + problems.notes_on(found, self.spec)
+            file_notes.append("warning: no row has any audio; if they should, name its key in `data.columns`")
+        return file_notes + problems.problem_notes(found, self.spec)
 
     def refusal(self) -> LowresError | None:
+        """Return the error that prevents using this data, or None if it is usable."""
         if error := problems.refusal([manifest.problems for manifest in self.manifests], self.spec):
             return error
         for manifest in self.manifests:
             if not manifest.rows:
-                text = "\n".join(["no rows are left to use", *problems.notes_on([manifest.problems], self.spec)])
-                return LowresError(text, where=shown(Path(manifest.file)), fix="add or mend rows")
+                text = "\n".join(["no rows are left to use", *problems.problem_notes([manifest.problems], self.spec)])
+                return LowresError(text, where=shown(Path(manifest.file)), fix="add rows, or fix the unusable ones")
         return None
 
 
@@ -62,7 +63,7 @@ def check(
     *,
     keeps_text: bool = False,
 ) -> CheckedData:
-    """Evaluation's text is always kept."""
+    """Check and index one split's manifests. The text of the `eval` split is kept even without `keeps_text`."""
     require_unweighted(spec, split)
     sources = [manifest for source in spec.sources(split) for manifest in manifests_in(source)]
     keeps_text |= split == "eval"

@@ -1,4 +1,4 @@
-"""Audio files' own samples: through libsndfile, which is quick to seek, and through FFmpeg for all else."""
+"""Decode audio files at their own sample rate: with libsndfile, which seeks quickly, or else with FFmpeg."""
 
 import re
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ import soundfile
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 
-# Containers that hold their own audio. FFmpeg also opens playlists, which would have it read other files and URLs.
+# Containers that hold their own audio. FFmpeg also opens playlists, which could make it read other files and URLs.
 _CONTAINERS = "aac,ac3,aiff,amr,ape,asf,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,wav,wv"
-# libsndfile reads what there is of a WAV, and only logs that its header promised more.
-_WAV_CLAIM = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
-_LENGTH_UNKNOWN = 2**30  # a program that writes to a pipe claims about 2 GiB or 4
+# libsndfile reads a truncated WAV without an error, and only logs that the header states a larger size.
+_WAV_SIZE_MISMATCH = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_LENGTH_UNKNOWN = 2**30  # a program that writes to a pipe states a size of about 2 or 4 GiB
 _ID3_HEADER = 10
 # The frame that states an MP3's length comes first after its tags.
 _MP3_HEADER = 256
@@ -44,8 +44,8 @@ class _Sndfile:
     def header(self) -> AudioHeader:
         file = self._file
         # A download that was cut short still has its whole header.
-        claim = _WAV_CLAIM.search(file.extra_info)
-        cut_short = claim and 1.01 * int(claim[2]) < int(claim[1]) < _LENGTH_UNKNOWN
+        mismatch = _WAV_SIZE_MISMATCH.search(file.extra_info)
+        cut_short = mismatch and 1.01 * int(mismatch[2]) < int(mismatch[1]) < _LENGTH_UNKNOWN
         if cut_short or (file.frames > 0 and not len(self.read(file.frames - 1, 1))):
             raise ValueError("it ends before its header says")
         return AudioHeader(file.frames, self.rate, file.channels)
@@ -56,7 +56,7 @@ class _Sndfile:
 
 
 class _Ffmpeg:
-    """It decodes from the start, since these containers state lengths and seek only roughly."""
+    """A reader that always decodes from the start, since these containers have inexact lengths and seeking."""
 
     def __init__(self, blocks: Iterator[tuple[np.ndarray, int]]) -> None:
         first, self.rate = next(blocks, (np.zeros((0, 1), "float32"), 1))
@@ -78,7 +78,7 @@ class _Ffmpeg:
 
 @contextmanager
 def opened(path: Path) -> Iterator[_Sndfile | _Ffmpeg]:
-    """For one call of `header` or of `read`, which gives (frames, channels)."""
+    """Open an audio file for one call of `header` or `read`. `read` returns an array of (frames, channels)."""
     try:
         if not path.is_file():
             raise AudioError(path)
@@ -94,7 +94,7 @@ def _sndfile(path: Path) -> soundfile.SoundFile | None:
         file = soundfile.SoundFile(path)
     except (soundfile.SoundFileError, TypeError):  # TypeError: a headerless .raw file
         return None
-    # Streamed files may not state their length, which libsndfile then guesses, and reads no further.
+    # A streamed file may not state its length. libsndfile would then guess it, and stop reading there.
     if not 0 <= file.frames < 2**62 or (file.format == "MP3" and not _states_its_length(path)):
         file.close()
         return None

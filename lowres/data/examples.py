@@ -1,4 +1,4 @@
-"""Rows as examples: their clips found, their text tokenized, and both held to the stage's limits."""
+"""Turn rows into examples: find their clips, tokenize their text, and apply the stage's length limits to both."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ COLUMNS = pa.schema(
         "targets": pa.int32(),
         "clip_count": pa.int32(),
         "asked": pa.int32(),  # the tokens before the last response
-        # As written, and only in evaluation's data:
+        # The original text, which is only stored with `keeps_text`, as for evaluation:
         "prompt": pa.string(),
         "reference": pa.string(),
     }
@@ -40,16 +40,16 @@ COLUMNS = pa.schema(
 
 
 class Tokens(NamedTuple):
-    pieces: list[list[int]]  # by turns what is given, and what is to be predicted
+    pieces: list[list[int]]  # token ids, alternating between context and targets
     context: int
     targets: int
-    clips: int  # that are left after truncation
+    clips: int  # the number left after truncation
     asked: int = 0
     too_long: str | None = None
 
 
 class RowTokenizer(Protocol):
-    """It is sent to other processes."""
+    """Tokenizes a row. It must be picklable, because it is sent to other processes."""
 
     @property
     def features_shape(self) -> list[int] | None: ...
@@ -61,44 +61,44 @@ def clips_of(example: Example) -> list[Clip]:
     return [Clip(**clip) for clip in example["clips"]]
 
 
-class Parsed(NamedTuple):
-    rows: bytes  # pickled here, so that the process in between need not look at them
+class ParsedChunk(NamedTuple):
+    rows: bytes  # already pickled, so that the main process can pass them on without unpickling each row
     origins: list[AudioSource]
     problems: list[Problem]
 
 
-class Piece(NamedTuple):
+class ExampleChunk(NamedTuple):
     examples: pa.RecordBatch
-    said: bytes  # what the examples say, for the fingerprint
+    content: bytes  # the examples' content, which is hashed for the fingerprint
     problems: list[Problem]
 
 
-class _Heard(NamedTuple):
-    """What follows from a row's audio alone, and so serves all the rows that have that audio."""
+class _RowAudio(NamedTuple):
+    """The results that depend only on a row's audio. All rows with the same audio share them."""
 
     clips: list[Clip]
     group: int
-    lengths: tuple[int, int]  # of all the clips, and of the longest
-    named: list[Any]  # for the fingerprint
+    lengths: tuple[int, int]  # the samples in all the clips, and in the longest
+    identity: list[Any]  # the clips' file names and positions, for the fingerprint
     problem: tuple[str, Kind] | None
 
     @classmethod
-    def of(cls, clips: list[Clip], problem: tuple[str, Kind] | None) -> "_Heard":
+    def of(cls, clips: list[Clip], problem: tuple[str, Kind] | None) -> "_RowAudio":
         lengths = [clip.samples for clip in clips]
-        named = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
-        return cls(clips, _group(clips), (sum(lengths), max(lengths, default=0)), named, problem)
+        identity = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
+        return cls(clips, _group_id(clips), (sum(lengths), max(lengths, default=0)), identity, problem)
 
 
 @dataclass(frozen=True)
 class ExampleMaker:
     file: str
     layout: Layout | None
-    tokenizer: RowTokenizer | None  # with None, only the audio is checked
+    tokenizer: RowTokenizer | None  # if None, only the audio is checked
     max_seconds: float
     truncate: bool
     keeps_text: bool
 
-    def parse(self, records: list[tuple[int, Record] | Problem]) -> Parsed:
+    def parse(self, records: list[tuple[int, Record] | Problem]) -> ParsedChunk:
         rows, problems = [], []
         audio: dict[tuple[Segment, ...], int] = {}
         for item in records:
@@ -111,63 +111,64 @@ class ExampleMaker:
             except BadRowError as error:
                 problems.append(Problem(self.file, item[0], str(error)))
         origins = dict.fromkeys(segment.origin for segments in audio for segment in segments)
-        return Parsed(pickle.dumps((list(audio), rows)), list(origins), problems)
+        return ParsedChunk(pickle.dumps((list(audio), rows)), list(origins), problems)
 
-    def make(self, parsed: Parsed, found: list[Recording | str]) -> Piece:
-        """`found` has an answer for each of the origins."""
+    def make(self, parsed: ParsedChunk, found: list[Recording | str]) -> ExampleChunk:
+        """Make a chunk's examples. `found` has a recording, or an error message, for each of `parsed.origins`."""
         recordings = dict(zip(parsed.origins, found, strict=True))
-        audio, rows = pickle.loads(parsed.rows)
-        all_heard = [self._hear(segments, recordings) for segments in audio]
-        examples, said, problems = [], [], list(parsed.problems)
+        segment_lists, rows = pickle.loads(parsed.rows)
+        all_audio = [self._resolve_audio(segments, recordings) for segments in segment_lists]
+        examples, content, problems = [], [], list(parsed.problems)
         for number, at, text in rows:
-            row = Row(audio[at], *text)
-            heard, tokens = self._tokenize(row, all_heard[at])
-            if heard.problem:
-                problems.append(Problem(self.file, number, *heard.problem))
+            row = Row(segment_lists[at], *text)
+            audio, tokens = self._tokenize(row, all_audio[at])
+            if audio.problem:
+                problems.append(Problem(self.file, number, *audio.problem))
             if tokens:
-                group = heard.group if heard.clips else _group([self.file, number])
-                sizes = *heard.lengths, tokens.context, tokens.targets, tokens.clips or 1
-                written = _last_exchange(row, tokens) if self.keeps_text else (None, None)
-                examples.append((number, heard.clips, tokens.pieces, group, *sizes, tokens.asked, *written))
-                said.append(json.dumps([*heard.named, *_text(row), tokens.targets]))
+                group = audio.group if audio.clips else _group_id([self.file, number])
+                sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1
+                original = _last_exchange(row, tokens) if self.keeps_text else (None, None)
+                examples.append((number, audio.clips, tokens.pieces, group, *sizes, tokens.asked, *original))
+                content.append(json.dumps([*audio.identity, *_fingerprint_text(row), tokens.targets]))
         columns = [pa.array([example[at] for example in examples], kind) for at, kind in enumerate(COLUMNS.types)]
         problems.sort(key=lambda problem: (problem.file != self.file, problem.row))
-        return Piece(pa.record_batch(columns, schema=COLUMNS), "".join(said).encode(), problems)
+        return ExampleChunk(pa.record_batch(columns, schema=COLUMNS), "".join(content).encode(), problems)
 
-    def _hear(self, segments: tuple[Segment, ...], recordings: dict[AudioSource, Recording | str]) -> _Heard:
+    def _resolve_audio(
+        self, segments: tuple[Segment, ...], recordings: dict[AudioSource, Recording | str]
+    ) -> _RowAudio:
         clips, limit = [], round(self.max_seconds * SAMPLE_RATE)
         problem: tuple[str, Kind] | None = None
         for segment in segments:
             try:
-                clip, remark = clip_of(segment, recordings[segment.origin])
+                clip, warning = clip_of(segment, recordings[segment.origin])
             except BadRowError as error:
-                return _Heard.of([], (str(error), "bad_rows"))
+                return _RowAudio.of([], (str(error), "bad_rows"))
             if clip.samples > limit:
                 lasts = f"the clip lasts {clip.samples / SAMPLE_RATE:.2f} s"
                 problem = f"{lasts}, and `data.max_seconds` is {self.max_seconds:g}", "too_long"
                 clip = clip._replace(samples=limit)
-            elif remark:
-                problem = problem or (remark, "misstated")
+            elif warning:
+                problem = problem or (warning, "misstated")
             clips.append(clip)
-        return _Heard.of(clips, problem)
+        return _RowAudio.of(clips, problem)
 
-    def _tokenize(self, row: Row, heard: _Heard) -> tuple[_Heard, Tokens | None]:
-        """With no tokens, the row is left out."""
-        kind = heard.problem and heard.problem[1]
+    def _tokenize(self, row: Row, audio: _RowAudio) -> tuple[_RowAudio, Tokens | None]:
+        """Tokenize a row. The tokens are None if the row must be left out."""
+        kind = audio.problem and audio.problem[1]
         if kind == "bad_rows" or (kind == "too_long" and not self.truncate):
-            return heard, None
+            return audio, None
         try:
-            tokens = self.tokenizer(row, heard.clips) if self.tokenizer else Tokens([], 0, 0, len(heard.clips))
+            tokens = self.tokenizer(row, audio.clips) if self.tokenizer else Tokens([], 0, 0, len(audio.clips))
         except BadRowError as error:
-            return _Heard.of([], (str(error), "bad_rows")), None
+            return _RowAudio.of([], (str(error), "bad_rows")), None
         if tokens.too_long:
-            return _Heard.of(
-                heard.clips[: tokens.clips], (tokens.too_long, "too_long")
-            ), tokens if self.truncate else None
-        return heard, tokens
+            truncated = _RowAudio.of(audio.clips[: tokens.clips], (tokens.too_long, "too_long"))
+            return truncated, tokens if self.truncate else None
+        return audio, tokens
 
 
-def _group(identity: list[Any]) -> int:
+def _group_id(identity: list[Any]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest(), signed=True)
 
 
@@ -176,8 +177,11 @@ def _last_exchange(row: Row, tokens: Tokens) -> tuple[str, str]:
     return "".join(asked), response
 
 
-def _text(row: Row) -> tuple[Any, ...]:
-    """Finished runs hold a digest of this, so it must never change for a row that could be read before."""
+def _fingerprint_text(row: Row) -> tuple[Any, ...]:
+    """Return a row's text as it goes into the data's fingerprint.
+
+    Finished runs store that fingerprint, so the result must never change for a row that could already be read.
+    """
     asked, response = row.exchanges[0]
     if len(row.exchanges) > 1 or row.system is not None or row.input or len(asked) != 2 or asked[0]:
         return row.exchanges, row.system, row.input

@@ -1,4 +1,4 @@
-"""The Whisper features that LTU-AS's users have extracted already: an `.npz` file for each clip."""
+"""Read the Whisper features that LTU-AS users have already extracted: one `.npz` file for each clip."""
 
 import zipfile
 import zlib
@@ -14,21 +14,21 @@ _KEY = "arr_0"
 
 
 def features_name(audio: str) -> str:
-    """The clip's last three folders and its stem."""
+    """Return the name of a clip's features file, which joins the last three folders and the stem of its path."""
     path = PurePosixPath(audio.strip().replace("\\", "/"))
     return "_".join([*[folder for folder in path.parts[:-1] if folder != "/"][-3:], path.stem]) + ".npz"
 
 
 def require_shape(path: Path, shape: list[int] | None) -> None:
-    """Reads only the header."""
-    with _explaining(path), zipfile.ZipFile(path) as archive, archive.open(f"{_KEY}.npy") as file:
-        first = np.lib.format.read_magic(file) == (1, 0)
-        found, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+    """Check the shape and dtype of a features file, reading only its header."""
+    with _as_audio_error(path), zipfile.ZipFile(path) as archive, archive.open(f"{_KEY}.npy") as file:
+        is_v1 = np.lib.format.read_magic(file) == (1, 0)
+        found, _, dtype = (np.lib.format.read_array_header_1_0 if is_v1 else np.lib.format.read_array_header_2_0)(file)
         _require(list(found), dtype, shape)
 
 
 def read_features(path: Path, shape: list[int]) -> np.ndarray:
-    with _explaining(path), np.load(path, allow_pickle=False) as file:
+    with _as_audio_error(path), np.load(path, allow_pickle=False) as file:
         values = file[_KEY]
         _require(list(values.shape), values.dtype, shape)
         if not np.isfinite(values).all():
@@ -42,7 +42,7 @@ def _require(found: list[int], dtype: np.dtype, shape: list[int] | None) -> None
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _as_audio_error(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

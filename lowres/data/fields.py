@@ -1,4 +1,4 @@
-"""The values in one record of a manifest."""
+"""Read and validate the values in one record of a manifest."""
 
 import math
 import re
@@ -13,15 +13,15 @@ Fields = dict[str, Any]
 
 
 @lru_cache(1024)
-def plain_name(written: str) -> str:
-    return re.sub(r"[\s-]+", "_", written.strip().lower())
+def normalize_name(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
-def by_plain_name(pairs: Sequence[tuple[str, Any]]) -> Fields:
-    """A name that comes twice gets Ellipsis, and only matters if it is read."""
-    fields = {plain_name(written): value for written, value in pairs}
+def normalize_keys(pairs: Sequence[tuple[str, Any]]) -> Fields:
+    """Return the fields by normalized name. A duplicate name gets Ellipsis, which is an error only if it is read."""
+    fields = {normalize_name(key): value for key, value in pairs}
     if len(fields) < len(pairs):
-        fields |= {name: ... for name, count in Counter(plain_name(name) for name, _ in pairs).items() if count > 1}
+        fields |= {name: ... for name, count in Counter(normalize_name(name) for name, _ in pairs).items() if count > 1}
     return fields
 
 

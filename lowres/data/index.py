@@ -23,12 +23,12 @@ Example = Mapping[str, Any]
 
 class IndexPart(NamedTuple):
     table: str  # an Arrow file, whose columns the task chooses
-    file: str  # the user's, for messages
+    file: str  # the user's data file, for messages
     weight: float = 1.0
 
 
 def store(parts: Sequence[IndexPart]) -> Path:
-    """The file that an Index opens."""
+    """Write the file that lists these parts, and return its path for `Index` to open."""
     path = locations.indexes() / f"{digest(parts)}.index.json"
     with cache_file(path) as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, "parts": parts}).encode())
@@ -59,10 +59,12 @@ class Index:
         return self._table.num_rows
 
     def take(self, positions: Sequence[int] | np.ndarray) -> list[Example]:
-        """Each with the `file` that it came from."""
+        """Return the examples at these positions, each with the `file` that it came from."""
         wanted = np.asarray(positions, dtype=np.int64)
         order = wanted.argsort(kind="stable")
-        found = [row | {"file": file} for batch, file in self._pieces(wanted[order]) for row in batch.to_pylist()]
+        found = [
+            row | {"file": file} for batch, file in self._take_by_batch(wanted[order]) for row in batch.to_pylist()
+        ]
         return [found[at] for at in order.argsort()]
 
     def in_chunks(self, done: int = 0) -> Iterator[list[Example]]:
@@ -77,8 +79,8 @@ class Index:
         return self._table[name].to_numpy()
 
     def cells(self, name: str, ascending: np.ndarray) -> Iterator[pa.Array]:
-        """One column at these positions, piece by piece."""
-        return (batch[name] for batch, _ in self._pieces(ascending, [name]))
+        """Yield one column's values at these sorted positions, one record batch at a time."""
+        return (batch[name] for batch, _ in self._take_by_batch(ascending, [name]))
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -93,10 +95,12 @@ class Index:
         """The position of each group's first example."""
         return np.flatnonzero(np.diff(np.maximum.accumulate(self.groups), prepend=np.int32(-1)))
 
-    def _pieces(self, ascending: np.ndarray, columns: list[str] | None = None) -> Iterator[tuple[pa.RecordBatch, str]]:
-        """Table.take() would first copy all the batches into one."""
+    def _take_by_batch(
+        self, ascending: np.ndarray, columns: list[str] | None = None
+    ) -> Iterator[tuple[pa.RecordBatch, str]]:
+        """Yield the rows at these positions, batch by batch. Table.take() would first copy all batches into one."""
         borders = np.searchsorted(ascending, self._starts)
         for number in np.flatnonzero(np.diff(borders)):
             batch, file = self._batches[number]
-            own = ascending[borders[number] : borders[number + 1]] - self._starts[number]
-            yield (batch.select(columns) if columns else batch).take(own), file
+            offsets = ascending[borders[number] : borders[number + 1]] - self._starts[number]
+            yield (batch.select(columns) if columns else batch).take(offsets), file

@@ -16,12 +16,12 @@ import pyarrow as pa
 
 from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec, Source
-from lowres.data.examples import COLUMNS, ExampleMaker, Parsed, Piece, RowTokenizer
+from lowres.data.examples import COLUMNS, ExampleChunk, ExampleMaker, ParsedChunk, RowTokenizer
 from lowres.data.index import FORMAT_VERSION, Index
 from lowres.data.manifest import Manifest, Record, files_of, open_manifest
 from lowres.data.pool import Pool
 from lowres.data.problems import Problem, Problems
-from lowres.data.recordings import Finder, Probe, Recording
+from lowres.data.recordings import AudioFinder, Probe, Recording
 from lowres.data.rows import AudioSource
 from lowres.errors import LowresError, counted
 from lowres.files import locations
@@ -35,25 +35,25 @@ _CHUNK_CHARACTERS = 4_000_000
 _PROBES_AT_A_TIME = 32
 _SECONDS_BETWEEN_REPORTS = 10
 _AUDIO_STAMPS = ".audio.jsonl"
-# Keys of `data` that do not change an index, or that reach its cache key in another form. Any other is part of it.
+# The cache key has every key of `data` but these, which do not affect an index or enter the key in another form.
 _NOT_IN_THE_KEY = {"train", "eval", "bad_rows", "group_by_audio", "too_long", "max_tokens", *Source.model_fields}
 
 
 class Indexed(Schema):
-    """One manifest, checked."""
+    """The result of checking and indexing one manifest."""
 
     file: str
     format: str
     table: str  # an Arrow file of its examples
     table_bytes: int
     rows: int
-    fingerprint: str  # of what the examples say, wherever their files lie
+    fingerprint: str  # of the examples' content; it does not depend on where their files are
     problems: Problems
     notes: list[str]
 
 
 def is_current(index: Path) -> bool:
-    """Whether the audio is as it was when that index was built. Its manifests are not looked at."""
+    """Return whether the audio files are unchanged since the index was built. The manifests are not checked."""
     with suppress(LowresError):
         return all(_audio_is_unchanged(part.table) for part in Index(index).parts)
     return False
@@ -62,14 +62,15 @@ def is_current(index: Path) -> bool:
 def indexed(
     source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, tokenizer_digest: str, *, keeps_text: bool
 ) -> Indexed:
-    read_by = source.model_dump(exclude={"weight"}), spec.model_dump(exclude=_NOT_IN_THE_KEY)
+    """Return a manifest's index from the cache, or build it if it is missing or out of date."""
+    options = source.model_dump(exclude={"weight"}), spec.model_dump(exclude=_NOT_IN_THE_KEY)
     versions = FORMAT_VERSION, __version__, tokenizer_digest
-    key = digest([versions, read_by, keeps_text, spec.too_long == "truncate", *stamps(files_of(source))])
+    key = digest([versions, options, keeps_text, spec.too_long == "truncate", *stamps(files_of(source))])
     record = locations.indexes() / f"{key}.json"
     with suppress(OSError, ValueError):
         known = Indexed.model_validate_json(record.read_bytes())
-        whole = Path(known.table).stat().st_size == known.table_bytes and Path(known.problems.listing).exists()
-        if whole and _audio_is_unchanged(known.table):
+        intact = Path(known.table).stat().st_size == known.table_bytes and Path(known.problems.listing).exists()
+        if intact and _audio_is_unchanged(known.table):
             return known
     built = _build(source, spec, tokenizer, keeps_text)
     with cache_file(record) as file:
@@ -84,41 +85,36 @@ def _audio_is_unchanged(table: str) -> bool:
 
 
 def _unchanged(stamp: str | list) -> bool:
-    """A path that was missing has no more than its name."""
+    """Return whether a file still matches its stamp. The stamp of a missing file is just its path."""
     was = stamp if isinstance(stamp, str) else tuple(stamp)
     return next(stamps([Path(was if isinstance(was, str) else was[0])])) == was
 
 
 class _Tools(NamedTuple):
-    maker: ExampleMaker
-    finder: Finder
+    """The three steps of indexing, which `Pool` runs in its workers."""
 
-    def parse(self, records: list[tuple[int, Record] | Problem]) -> Parsed:
+    maker: ExampleMaker
+    finder: AudioFinder
+
+    def parse(self, records: list[tuple[int, Record] | Problem]) -> ParsedChunk:
         return self.maker.parse(records)
 
     def probe(self, origins: list[AudioSource]) -> list[Probe]:
         return [self.finder.probe(origin) for origin in origins]
 
-    def make(self, parsed: Parsed, found: list[Recording | str]) -> Piece:
+    def make(self, parsed: ParsedChunk, found: list[Recording | str]) -> ExampleChunk:
         return self.maker.make(parsed, found)
 
 
 def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps_text: bool) -> Indexed:
     manifest = open_manifest(source)
     folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
+    truncate, features_shape = spec.too_long == "truncate", tokenizer.features_shape if tokenizer else None
     tools = _Tools(
-        ExampleMaker(
-            str(manifest.file), manifest.layout, tokenizer, spec.max_seconds, spec.too_long == "truncate", keeps_text
-        ),
-        Finder(
-            folders,
-            spec.audio_remap,
-            spec.allow_commands,
-            spec.features,
-            tokenizer.features_shape if tokenizer else None,
-        ),
+        ExampleMaker(str(manifest.file), manifest.layout, tokenizer, spec.max_seconds, truncate, keeps_text),
+        AudioFinder(folders, spec.audio_remap, spec.allow_commands, spec.features, features_shape),
     )
-    # A name of its own, so that a run which is reading an older index is not disturbed.
+    # Use a unique name, so that a run which is reading an older index is not disturbed.
     stem = locations.indexes() / uuid.uuid4().hex
     table, listing, audio_stamps = (stem.with_suffix(end) for end in (".arrow", ".problems.jsonl", _AUDIO_STAMPS))
     problems, fingerprint, rows = Problems(listing=str(listing)), hashlib.sha256(), 0
@@ -133,11 +129,10 @@ def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps
     ):
         prober = _Prober(pool, stamps_file)
         parsed = pool.map(_Tools.parse, ((chunk,) for chunk in chain(first, chunks)))
-        for piece in _reporting(
-            pool.map(_Tools.make, ((part, prober.find(part.origins)) for part in parsed)), manifest
-        ):
+        pieces = pool.map(_Tools.make, ((part, prober.find(part.origins)) for part in parsed))
+        for piece in _report_progress(pieces, manifest):
             writer.write_batch(piece.examples)
-            fingerprint.update(piece.said)
+            fingerprint.update(piece.content)
             rows += piece.examples.num_rows
             for problem in piece.problems:
                 problems.add(problem)
@@ -172,7 +167,7 @@ def _chunks(manifest: Manifest) -> Iterator[list[tuple[int, Record] | Problem]]:
 
 
 class _Prober:
-    """Each recording is probed once, however many rows name it."""
+    """Finds audio files and reads their headers. Each file is probed once, however many rows name it."""
 
     def __init__(self, pool: Pool, stamps_file: BinaryIO) -> None:
         self._pool = pool
@@ -190,11 +185,11 @@ class _Prober:
         return [self._known[origin] for origin in origins]
 
 
-def _reporting(pieces: Iterable[Piece], manifest: Manifest) -> Iterator[Piece]:
-    rows, told_at = 0, time.monotonic()
+def _report_progress(pieces: Iterable[ExampleChunk], manifest: Manifest) -> Iterator[ExampleChunk]:
+    rows, reported_at = 0, time.monotonic()
     for piece in pieces:
         rows += piece.examples.num_rows
-        if time.monotonic() - told_at > _SECONDS_BETWEEN_REPORTS:
-            told_at = time.monotonic()
+        if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
+            reported_at = time.monotonic()
             print(f"checking {shown(manifest.file)}: {rows:,} usable rows so far", file=sys.stderr, flush=True)
         yield piece

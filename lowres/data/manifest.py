@@ -1,4 +1,4 @@
-"""Tell a manifest's format from its content, and open it."""
+"""Detect a manifest's format from its content, and open it."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lowres.config.stage import Source
 from lowres.data.containers import json_records, kaldi, parquet, tables
-from lowres.data.fields import Fields, plain_name
+from lowres.data.fields import Fields, normalize_name
 from lowres.data.layouts.base import Layout
 from lowres.data.layouts.columns import AUDIO_NAMES, RESPONSE_NAMES, ColumnLayout, column_layout
 from lowres.data.layouts.lhotse import CutLayout
@@ -20,18 +20,18 @@ from lowres.errors import LowresError, counted
 from lowres.files.locations import matching, shown
 from lowres.files.text import blocks
 
-# JSON text, a record's fields, or what its container has made of it already.
+# A record is JSON text, or fields, or the row or error that its container has already made of it.
 Record = str | Fields | Row | BadRowError
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _RECORDS_LOOKED_AT = 100
 _LIKE_JSON = re.compile(r"^\s*(\{|\[\s*([\[\]{\"]|$))", re.MULTILINE)
-# Their tools run in a recipe's folder, somewhere above the manifest.
-_PATHS_FROM_ABOVE = ("kaldi", "lhotse", "nemo")
+# In these formats, audio paths may be relative to a recipe's folder, somewhere above the manifest.
+_SEARCH_PARENT_FOLDERS = ("kaldi", "lhotse", "nemo")
 
 
 @dataclass(frozen=True)
 class Manifest:
-    file: Path  # in which rows are numbered
+    file: Path  # the file that row numbers refer to
     records: Iterator[tuple[int, Record] | Problem]
     layout: Layout | None  # None for Kaldi, whose records are rows
     notes: list[str] = field(default_factory=list)
@@ -42,11 +42,11 @@ class Manifest:
 
     @property
     def audio_folders(self) -> list[Path]:
-        """Where a relative path may start, in order."""
+        """The folders in which to look for a relative audio path, in order."""
         folder = self.file.parent
         if self.format == "commonvoice":
             return [folder / "clips", folder]
-        return [folder, *(folder.parents if self.format in _PATHS_FROM_ABOVE else ())]
+        return [folder, *(folder.parents if self.format in _SEARCH_PARENT_FOLDERS else ())]
 
 
 def as_row(record: Record, layout: Layout | None) -> Row:
@@ -59,12 +59,12 @@ def as_row(record: Record, layout: Layout | None) -> Row:
 
 
 def manifests_in(source: Source) -> list[Source]:
-    """A source for each manifest that a folder or a pattern stands for. Kaldi's is its `wav.scp`."""
+    """Expand a folder or a glob pattern into one source for each manifest. A Kaldi folder gives its `wav.scp`."""
     path = Path(source.path)
     if path.name in kaldi.FILES and path.with_name("wav.scp").is_file():
         path = path.parent
     paths = [path] if path.exists() else matching(path) or [path]
-    files = [file for path in paths for file in (_inside(path) if path.is_dir() else [path])]
+    files = [file for path in paths for file in (_manifests_in_folder(path) if path.is_dir() else [path])]
     return [source.changed(path=str(file)) for file in files]
 
 
@@ -74,13 +74,13 @@ def files_of(source: Source) -> list[Path]:
 
 
 def open_manifest(source: Source) -> Manifest:
-    """For one of `manifests_in`."""
+    """Open one of the sources that `manifests_in` returned."""
     path = Path(source.path)
     try:
         if path.name == "wav.scp":
             return Manifest(kaldi.listing(path.parent), kaldi.rows(path.parent, source.prompt or ""), None)
         if source.format == "kaldi":
-            raise LowresError("`data.format` is kaldi, and this is no folder with a `wav.scp`", fix="name that folder")
+            raise LowresError("`data.format` is kaldi, but this is not a folder with `wav.scp`", fix="name that folder")
         if source.format == "parquet" or _begins_with(path, parquet.MAGIC):
             names = parquet.column_names(path)
             layout = _layout(names, source)
@@ -97,7 +97,7 @@ def open_manifest(source: Source) -> Manifest:
         raise
 
 
-def _inside(folder: Path) -> list[Path]:
+def _manifests_in_folder(folder: Path) -> list[Path]:
     for name in ("wav.scp", *_METADATA):
         if (folder / name).is_file():
             return [folder / name]
@@ -113,20 +113,19 @@ def _inside(folder: Path) -> list[Path]:
 
 
 def _begins_with(path: Path, magic: bytes) -> bool:
-    with suppress(OSError), path.open("rb") as file:  # reading it as text will say why not
+    with suppress(OSError), path.open("rb") as file:  # an error is reported later, when it is read as text
         return file.read(len(magic)) == magic
     return False
 
 
 def _open_table(path: Path, source: Source) -> Manifest:
-    audio = {plain_name(source.columns.audio)} if source.columns and source.columns.audio else AUDIO_NAMES
+    audio = {normalize_name(source.columns.audio)} if source.columns and source.columns.audio else AUDIO_NAMES
     header = tables.find_header(path, [audio, RESPONSE_NAMES], "\t" if source.format == "tsv" else tables.DELIMITERS)
     layout = column_layout(header.names, source)
     literal = header.delimiter == "\t" and (source.format == "commonvoice" or "client_id" in header.names)
-    above = [f"passing over {counted(header.line - 1, 'line')} above the header"] if header.line > 1 else []
-    return Manifest(
-        path, tables.records(path, header, literal_quotes=literal), layout, above + _notes(layout, header.names)
-    )
+    above = [f"skipping {counted(header.line - 1, 'line')} above the header"] if header.line > 1 else []
+    records = tables.records(path, header, literal_quotes=literal)
+    return Manifest(path, records, layout, above + _notes(layout, header.names))
 
 
 def _open_json(path: Path, source: Source, start: str) -> Manifest:
@@ -140,9 +139,8 @@ def _open_json(path: Path, source: Source, start: str) -> Manifest:
         try:
             objects.append(json_records.parse(text))
         except BadRowError as error:
-            problems.append(
-                LowresError(str(error), where=f"{shown(path)}:{number}", fix="write a JSON object for each row")
-            )
+            where = f"{shown(path)}:{number}"
+            problems.append(LowresError(str(error), where=where, fix="write a JSON object for each row"))
     if not objects:
         raise problems[0]
     names = list(dict.fromkeys(name for fields in objects for name in fields))
@@ -156,21 +154,18 @@ def _open_json(path: Path, source: Source, start: str) -> Manifest:
 
 
 def _layout(names: list[str], source: Source) -> Layout:
-    told = (
+    explicit = (
         (source.columns and source.columns.response)
         or source.format not in (None, "parquet")
         or {"audio", "response"} <= set(names)
     )
-    if source.format == "lhotse" or (not told and ("supervisions" in names or "tracks" in names)):
+    if source.format == "lhotse" or (not explicit and ("supervisions" in names or "tracks" in names)):
         return CutLayout(source.prompt or "")
-    if source.format == "messages" or (not told and any(name in names for name in LISTS)):
+    if source.format == "messages" or (not explicit and any(name in names for name in LISTS)):
         audio = source.columns.audio if source.columns else None
-        return MessageLayout(audio and plain_name(audio), source.prompt or "")
-    if (
-        not told
-        and ("recording_id" in names or {"sources", "sampling_rate"} <= set(names))
-        and AUDIO_NAMES.isdisjoint(names)
-    ):
+        return MessageLayout(audio and normalize_name(audio), source.prompt or "")
+    lhotse_keys = "recording_id" in names or {"sources", "sampling_rate"} <= set(names)
+    if not explicit and lhotse_keys and AUDIO_NAMES.isdisjoint(names):
         raise LowresError(
             f"these are Lhotse's {'supervisions' if 'recording_id' in names else 'recordings'}, not its cuts",
             fix="join the two with `lhotse cut simple -r RECORDINGS -s SUPERVISIONS cuts.jsonl.gz`",
@@ -179,6 +174,7 @@ def _layout(names: list[str], source: Source) -> Layout:
 
 
 def _refuse_wrapper(fields: Fields) -> None:
+    """Raise a clear error if the file's only JSON object contains the rows, or points to them."""
     for name, value in fields.items():
         if isinstance(value, dict) and "file_name" in value:
             raise LowresError(

@@ -1,4 +1,4 @@
-"""Which examples make each step. The stage decides, and the hardware has no say."""
+"""Choose the examples of each step. The order depends only on the stage, never on the hardware."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,12 @@ import numpy as np
 from lowres.config.stage import Stage
 from lowres.data.index import Index
 
-# For each data file: its examples, and how many are drawn from it in an epoch.
+# For each data file: its number of examples, and how many are drawn from it in an epoch.
 Shares = Sequence[tuple[int, int]]
 
 
 def shares_of(index: Index) -> Shares:
+    """Return each data file's number of examples, and how many its weight draws in an epoch."""
     return [
         (rows, rows and max(1, round(rows * part.weight)))
         for rows, part in zip(index.lengths, index.parts, strict=True)
@@ -29,7 +30,7 @@ def count_steps(stage: Stage, examples: int) -> int:
 
 
 def steps_of(stage: Stage, index: Index, done: int = 0) -> Iterator[list[int]]:
-    """Each step's positions in the index, from after the first `done` to the end of the stage."""
+    """Yield each step's positions in the index, to the end of the stage, skipping the first `done` steps."""
     groups = index.groups if stage.data.group_by_audio else None
     steps = shuffled_steps(shares_of(index), stage.batch_size, stage.seed, groups, done)
     return islice(steps, max(0, count_steps(stage, epoch_length(index)) - done))
@@ -38,34 +39,36 @@ def steps_of(stage: Stage, index: Index, done: int = 0) -> Iterator[list[int]]:
 def shuffled_steps(
     shares: Shares, batch_size: int, seed: int, groups: np.ndarray | None = None, done: int = 0
 ) -> Iterator[list[int]]:
-    """Epoch after epoch; an epoch's last step may be smaller. With `groups`, it is they that are shuffled."""
+    """Yield shuffled steps forever; an epoch's last may be smaller. With `groups`, whole groups are shuffled."""
     length = sum(drawn for _, drawn in shares)
     first_epoch, done = divmod(done, math.ceil(length / batch_size))
     for epoch in count(first_epoch):
         # Unlike Generator, RandomState promises the same numbers in every NumPy release.
         random = np.random.RandomState([seed, epoch])
-        order = _drawn(shares, seed, epoch)
+        order = _epoch_positions(shares, seed, epoch)
         random.shuffle(order)
         if groups is not None:
-            # Sorting each turn together with its place is several times faster than a stable argsort.
-            places = (random.permutation(groups.max() + 1) * length)[groups[order]]
-            places += np.arange(length, dtype=np.uint32)
-            places.sort()
+            # Sorting (group's rank, position) packed in one integer is several times faster than a stable argsort.
+            keys = (random.permutation(groups.max() + 1) * length)[groups[order]]
+            keys += np.arange(length, dtype=np.uint32)
+            keys.sort()
         for start in range(done * batch_size, length, batch_size):
             step = slice(start, start + batch_size)
-            yield order[step if groups is None else places[step] % length].tolist()
+            yield order[step if groups is None else keys[step] % length].tolist()
         done = 0
 
 
-def _drawn(shares: Shares, seed: int, epoch: int) -> np.ndarray:
-    """A weighted file is dealt like a pack of cards, epoch after epoch, so no row comes again before all have come."""
+def _epoch_positions(shares: Shares, seed: int, epoch: int) -> np.ndarray:
+    """Return the positions of an epoch's examples, before they are shuffled.
+
+    A weighted file cycles through one permutation across epochs, so no row repeats before all have been used.
+    """
     pieces: list[np.ndarray] = []
-    for number, (start, (rows, drawn)) in enumerate(
-        zip(accumulate((rows for rows, _ in shares), initial=0), shares, strict=False)
-    ):
+    starts = accumulate((rows for rows, _ in shares), initial=0)
+    for number, (start, (rows, drawn)) in enumerate(zip(starts, shares, strict=False)):
         if drawn == rows:
             pieces.append(np.arange(start, start + rows, dtype=np.uint32))
         else:
-            pack = np.random.RandomState([seed, number, 1]).permutation(rows)
-            pieces.append(start + pack[np.arange(epoch * drawn, (epoch + 1) * drawn) % rows])
+            shuffled = np.random.RandomState([seed, number, 1]).permutation(rows)
+            pieces.append(start + shuffled[np.arange(epoch * drawn, (epoch + 1) * drawn) % rows])
     return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]

@@ -14,24 +14,25 @@ from typing import Any, Self
 
 from lowres.errors import ExitCode, LowresError
 
-# One process feeds them all, and can keep no more busy.
-_MOST_PROCESSES = 16
+# One process feeds all the workers, and cannot keep more than this many busy.
+_MAX_PROCESSES = 16
 # Probing mostly waits for the disk.
 _THREADS = 8
-_own: Any = None
+_worker_shared: Any = None
 
 
 class Pool:
     def __init__(self, shared: Any, *, processes: bool) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size = min(cores, _MOST_PROCESSES) if processes else _THREADS
+        self._size = min(cores, _MAX_PROCESSES) if processes else _THREADS
         self._executor: Executor
         if processes:
-            # Not forked: the parent may hold torch, and threads.
-            self._executor = ProcessPoolExecutor(self._size, multiprocessing.get_context("spawn"), _adopt, (shared,))
+            # Spawn, because forking is unsafe if the parent has loaded torch or started threads.
+            context = multiprocessing.get_context("spawn")
+            self._executor = ProcessPoolExecutor(self._size, context, _init_worker, (shared,))
         else:
             self._executor = ThreadPoolExecutor(self._size)
-        self._call: Callable[..., Any] = _on_own if processes else partial(_on, shared)
+        self._call: Callable[..., Any] = _call_in_process if processes else partial(_call_in_thread, shared)
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +47,7 @@ class Pool:
             ) from error
 
     def map(self, function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-        """`function(shared, *each)`, in order, and only a little ahead of what has been asked for."""
+        """Yield `function(shared, *each)` for each tuple, in order. Only a few calls run ahead of the consumer."""
         started: deque[Future[Any]] = deque()
         for each in arguments:
             started.append(self._executor.submit(self._call, function, each))
@@ -56,25 +57,25 @@ class Pool:
             yield started.popleft().result()
 
 
-def _adopt(shared: Any) -> None:
-    global _own
-    _own = shared
+def _init_worker(shared: Any) -> None:
+    global _worker_shared
+    _worker_shared = shared
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     gc.set_threshold(100_000)  # rows are many small tuples, and hold no cycles
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent sees to Ctrl-C
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
     os._exit(1)
 
 
-def _on(shared: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _call_in_thread(shared: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return function(shared, *arguments)
 
 
-def _on_own(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    return function(_own, *arguments)
+def _call_in_process(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return function(_worker_shared, *arguments)

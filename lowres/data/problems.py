@@ -1,4 +1,4 @@
-"""Rows that cannot be used as they are, and what the stage says to do about them."""
+"""Collect and report rows that cannot be used as they are, following the stage's policy for each kind."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,15 +11,15 @@ from lowres.config.stage import DataSpec
 from lowres.errors import LowresError, counted, first_few
 from lowres.files.locations import shown
 
-# The first two are the stage keys that decide what follows. A row of the third kind is used all the same.
+# The first two are also the `data` keys that set the policy. A "misstated" row has a wrong duration, but is still used.
 Kind = Literal["bad_rows", "too_long", "misstated"]
 _SHOWN = 20
-_WORDS: dict[Kind, str] = {"bad_rows": "unusable", "too_long": "too long"}
+_LABELS: dict[Kind, str] = {"bad_rows": "unusable", "too_long": "too long"}
 _FIXES: dict[Kind, str] = {
-    "bad_rows": "mend these rows, or set `data.bad_rows: skip`",
+    "bad_rows": "fix these rows, or set `data.bad_rows: skip`",
     "too_long": "raise `data.max_seconds` or `data.max_tokens`, or set `data.too_long` to skip or truncate",
 }
-_DONE = {"skip": "skipped", "truncate": "truncated"}
+_ACTIONS = {"skip": "skipped", "truncate": "truncated"}
 
 
 class Problem(NamedTuple):
@@ -33,7 +33,7 @@ class Problem(NamedTuple):
 
 
 class Problems(Schema):
-    """Those of one manifest."""
+    """The problems of one manifest: how many there are of each kind, and the first few."""
 
     listing: str  # the file that has them all, as JSON lines
     counts: dict[Kind, int] = Field(default={})
@@ -46,8 +46,8 @@ class Problems(Schema):
 
 
 def refusal(found: Sequence[Problems], spec: DataSpec) -> LowresError | None:
-    """For the kinds that the stage does not allow."""
-    kinds = [kind for kind in _WORDS if getattr(spec, kind) == "error" and _count(found, kind)]
+    """Return an error for the kinds of problem that the stage does not allow, or None if there are none."""
+    kinds = [kind for kind in _LABELS if getattr(spec, kind) == "error" and _count(found, kind)]
     if not kinds:
         return None
     text = "\n".join(f"{_summary(found, kind)}:{_listed(found, kind, _SHOWN)}" for kind in kinds)
@@ -56,15 +56,15 @@ def refusal(found: Sequence[Problems], spec: DataSpec) -> LowresError | None:
     return LowresError(text, fix="; ".join(_FIXES[kind] for kind in kinds) + moved)
 
 
-def notes_on(found: Sequence[Problems], spec: DataSpec) -> list[str]:
+def problem_notes(found: Sequence[Problems], spec: DataSpec) -> list[str]:
     notes = [
-        f"{_summary(found, kind)} and will be {_DONE[policy]} (`data.{kind}: {policy}`):{_listed(found, kind, 5)}"
-        for kind in _WORDS
+        f"{_summary(found, kind)} and will be {_ACTIONS[policy]} (`data.{kind}: {policy}`):{_listed(found, kind, 5)}"
+        for kind in _LABELS
         if (policy := getattr(spec, kind)) != "error" and _count(found, kind)
     ]
     if count := _count(found, "misstated"):
         rows = _listed(found, "misstated", 3)
-        notes.append(f"the audio is not as long as stated in {counted(count, 'row')}; the files decide:{rows}")
+        notes.append(f"the audio is not as long as stated in {counted(count, 'row')}; its real length is used:{rows}")
     return notes
 
 
@@ -74,7 +74,7 @@ def _count(found: Sequence[Problems], kind: Kind) -> int:
 
 def _summary(found: Sequence[Problems], kind: Kind) -> str:
     count = _count(found, kind)
-    return f"{counted(count, 'row')} {'is' if count == 1 else 'are'} {_WORDS[kind]}"
+    return f"{counted(count, 'row')} {'is' if count == 1 else 'are'} {_LABELS[kind]}"
 
 
 def _listed(found: Sequence[Problems], kind: Kind, most: int) -> str:

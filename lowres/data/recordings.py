@@ -1,4 +1,4 @@
-"""From what a row says about its audio to a file, and to a clip of it."""
+"""Find the audio file that a row names, and the clip within that file."""
 
 import os
 import re
@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_header
 from lowres.data.decoders import AudioError, AudioHeader
-from lowres.data.embedded_audio import output_of
+from lowres.data.embedded_audio import run_audio_command
 from lowres.data.features import features_name, require_shape
 from lowres.data.rows import AudioSource, BadRowError, Segment
 from lowres.files.locations import shown
 from lowres.files.stamps import stamps
 
-# Manifests round their times, and codecs pad.
-_SLACK_SAMPLES = SAMPLE_RATE // 10
-# Features do not say how long their clip was, and the model does not need to know.
-_OF_FEATURES = AudioHeader(frames=SAMPLE_RATE // 10, rate=SAMPLE_RATE, channels=1)
-# Whatever made a command fail may have been mended since.
-_NEVER_CURRENT = ("", -1)
+# Stated lengths may be off by this much, because manifests round their times and codecs add padding.
+_TOLERANCE_SAMPLES = SAMPLE_RATE // 10
+# A placeholder: a features file does not record its clip's length, and the model does not need it.
+_FEATURES_HEADER = AudioHeader(frames=SAMPLE_RATE // 10, rate=SAMPLE_RATE, channels=1)
+# A stamp that never matches. A failed command is always run again, since the cause may have been fixed.
+_ALWAYS_STALE = ("", -1)
 
 
 class Recording(NamedTuple):
@@ -29,13 +29,13 @@ class Recording(NamedTuple):
 
 
 class Probe(NamedTuple):
-    found: Recording | str  # or why not
-    stamps: list  # of the paths whose change would change the answer
-    folder: Path | None = None  # from which a relative path was found
+    found: Recording | str  # or the reason why the audio is unusable
+    stamps: list  # of the paths that the result depends on
+    folder: Path | None = None  # the folder in which a relative path was found
 
 
 @dataclass(frozen=True)
-class Finder:
+class AudioFinder:
     folders: list[Path]
     remap: dict[str, str]
     allow_commands: bool
@@ -43,51 +43,52 @@ class Finder:
     features_shape: list[int] | None = None
 
     def probe(self, origin: AudioSource) -> Probe:
+        """Find a source's audio file and read its header. A failure is returned as a message, not raised."""
         watched, folder = [], None
         try:
             if self.features:
                 path = Path(self.features, features_name(origin.text))
                 watched = list(stamps([path]))
                 require_shape(path, self.features_shape)
-                return Probe(Recording(str(path), _OF_FEATURES), watched)
+                return Probe(Recording(str(path), _FEATURES_HEADER), watched)
             if origin.is_command:
                 path = self._run(origin.text)
             else:
                 tried = self._candidates(origin.text)
-                there = next((candidate for candidate in tried if os.path.exists(candidate)), None)  # noqa: PTH110
-                path = (there or next(iter(tried))).resolve()
-                # A nearer file may yet appear, and a link may come to lead elsewhere.
-                watched = list(stamps(dict.fromkeys([*takewhile(lambda it: it != there, tried), there or path, path])))
-                folder = tried[there] if there else None
+                hit = next((candidate for candidate in tried if os.path.exists(candidate)), None)  # noqa: PTH110
+                path = (hit or next(iter(tried))).resolve()
+                # Also watch the earlier candidates, which may appear later, and a link, whose target may change.
+                watched = list(stamps(dict.fromkeys([*takewhile(lambda it: it != hit, tried), hit or path, path])))
+                folder = tried[hit] if hit else None
             return Probe(Recording(str(path), read_header(path)), watched or list(stamps([path])), folder)
         except AudioError as error:
             return Probe(f"{error.problem}: {error.path}", watched)
         except BadRowError as error:
-            return Probe(str(error), [_NEVER_CURRENT] if origin.is_command and self.allow_commands else [])
+            return Probe(str(error), [_ALWAYS_STALE] if origin.is_command and self.allow_commands else [])
         except (OSError, ValueError, RuntimeError) as error:
             return Probe(f"the audio is not a usable path ({error})", [])
 
     def _run(self, command: str) -> Path:
         if not self.allow_commands:
             raise BadRowError("its audio is a shell command, which only runs with `data.allow_commands: true`")
-        # As in Kaldi's recipes, which keep their manifests in data/SET.
+        # Kaldi's recipes keep their manifests in data/SET, and run commands from the folder above `data`.
         above = [folder.parent for folder in self.folders[1:2] if folder.name == "data"]
-        return output_of(command, (above or self.folders)[0])
+        return run_audio_command(command, (above or self.folders)[0])
 
     def _candidates(self, written: str) -> dict[Path, Path | None]:
-        tidy = written.strip().removeprefix("file://").replace("\\", "/")
+        cleaned = written.strip().removeprefix("file://").replace("\\", "/")
         for prefix in sorted(self.remap, key=len, reverse=True):
             stem = prefix.replace("\\", "/").rstrip("/") + "/"
-            if tidy.startswith(stem):
-                return {Path(self.remap[prefix], tidy[len(stem) :].lstrip("/")): None}
-        if re.match(r"\w\w+://", tidy):
+            if cleaned.startswith(stem):
+                return {Path(self.remap[prefix], cleaned[len(stem) :].lstrip("/")): None}
+        if re.match(r"\w\w+://", cleaned):
             raise BadRowError("audio at a URL is not supported; download it, and point to it with `data.audio_remap`")
-        names = [Path(os.path.expanduser(name)) for name in (written, tidy)]  # noqa: PTH111
+        names = [Path(os.path.expanduser(name)) for name in (written, cleaned)]  # noqa: PTH111
         return {folder / name: None if name.is_absolute() else folder for folder in self.folders for name in names}
 
 
 def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | None]:
-    """With a remark if the row has the length wrong."""
+    """Return a segment's clip, and a warning if the row states the wrong length."""
     if isinstance(recording, str):
         raise BadRowError(recording)
     path, header = recording
@@ -100,23 +101,20 @@ def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | N
         raise BadRowError(f"there is no channel {channel} in {shown(Path(path))}")
     channel = channel if header.channels > 1 else None
     if segment.offset is None:
-        wrong = stated is not None and abs(stated - total) > _SLACK_SAMPLES
-        remark = (
+        wrong = stated is not None and abs(stated - total) > _TOLERANCE_SAMPLES
+        warning = (
             f"the duration is given as {segment.duration:g} s, and the file lasts {_seconds(total)}" if wrong else None
         )
-        return Clip(path, total, 0, channel, segment.speed), remark
+        return Clip(path, total, 0, channel, segment.speed), warning
     start = round(segment.offset * SAMPLE_RATE)
     if not 0 <= start < total:
         raise BadRowError(f"the segment starts at {segment.offset:g} s, and the file lasts {_seconds(total)}")
     if stated is not None and stated <= 0:
         raise BadRowError("the segment is empty, or ends before it starts")
     end = total if stated is None else start + stated
-    remark = (
-        f"the segment ends at {_seconds(end)}, and the file at {_seconds(total)}"
-        if end > total + _SLACK_SAMPLES
-        else None
-    )
-    return Clip(path, min(end, total) - start, start, channel, segment.speed), remark
+    wrong = end > total + _TOLERANCE_SAMPLES
+    warning = f"the segment ends at {_seconds(end)}, and the file at {_seconds(total)}" if wrong else None
+    return Clip(path, min(end, total) - start, start, channel, segment.speed), warning
 
 
 def _seconds(samples: int) -> str:

@@ -1,14 +1,14 @@
-"""A row as its manifest gives it, whatever the format."""
+"""The types that represent a manifest's row, in any format."""
 
 from typing import NamedTuple
 
 
 class BadRowError(ValueError):
-    """Its text is the reason."""
+    """A row is unusable. The message gives the reason."""
 
 
 class AudioSource(NamedTuple):
-    """Where a recording comes from, as written."""
+    """A recording's path or shell command, as written in the manifest."""
 
     text: str
     is_command: bool = False
@@ -16,13 +16,15 @@ class AudioSource(NamedTuple):
 
 class Segment(NamedTuple):
     origin: AudioSource
-    offset: float | None = None  # in seconds; with None it is the whole recording, whatever `duration` says
+    offset: float | None = None  # in seconds; None means the whole recording, regardless of `duration`
     duration: float | None = None
-    channel: int | None = None  # with None, they are mixed down
+    channel: int | None = None  # None mixes all channels down to mono
     speed: float = 1.0
 
 
 class Exchange(NamedTuple):
+    """One user's turn, and the assistant's response to it."""
+
     asked: tuple[str, ...]  # the user's text before, between and after this turn's clips
     response: str
 
@@ -31,4 +33,4 @@ class Row(NamedTuple):
     segments: tuple[Segment, ...]
     exchanges: tuple[Exchange, ...]
     system: str | None = None
-    input: str = ""  # LTU's: the words that are spoken in the clip
+    input: str = ""  # in LTU's format: the words that are spoken in the clip

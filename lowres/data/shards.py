@@ -1,7 +1,7 @@
-"""Byte strings by key, in a folder of memory-mapped safetensors files that any number of processes may add to.
+"""A key-value store of byte strings, in memory-mapped safetensors files that many processes can add to at once.
 
-A shard is written under a name of its own and renamed when whole, so writers need no lock and a kill loses only what
-was not yet written. Each entry's name carries its checksum.
+A shard is written under a unique name and renamed when complete. So writers need no lock, and a killed writer loses
+only what it had not yet written. Each entry's name includes its checksum.
 """
 
 import os
@@ -25,7 +25,7 @@ from lowres.files.locations import nearest_existing
 FORMAT_VERSION = "1"
 SHARD_BYTES = 256 * 2**20
 SHARD_SECONDS = 60
-# No live writer takes this long over one file.
+# A partial file this old is abandoned: no running writer takes so long.
 ABANDONED_SECONDS = 3600
 # The rest is left for checkpoints, and for other programs.
 SHARE_OF_FREE_DISK = 0.8
@@ -38,10 +38,10 @@ class _Shard(NamedTuple):
 
 class Shards:
     def __init__(self, folder: Path, about: Mapping[str, str] | None = None) -> None:
-        """`about` is written into each new shard, for people."""
+        """Use the store in `folder`. `about` is readable metadata, which is written into each new shard."""
         self.folder = folder
         self.about = dict(about or {})
-        self.damaged = 0  # the shards that were found to be, and removed
+        self.damaged = 0  # the number of damaged shards that were found and removed
         self._opened: set[Path] = set()
         self._entries: dict[str, tuple[_Shard, str]] = {}
         self._pending: dict[str, np.ndarray] = {}
@@ -55,12 +55,12 @@ class Shards:
         return len(self._entries)
 
     def refresh(self) -> None:
-        """Open the shards that have appeared. An open one stays readable even if it is deleted."""
+        """Open any new shards in the folder. An open shard stays readable even if its file is deleted."""
         for path in sorted(set(self.folder.glob("*.safetensors")) - self._opened):
             try:
                 shard = _Shard(path, safe_open(path, framework="numpy"))
             except OSError:
-                continue  # just cleared, or another user's
+                continue  # it was just deleted, or belongs to another user
             except SafetensorError:
                 self._remove_damaged(path)
                 continue
@@ -71,7 +71,7 @@ class Shards:
                 self._entries |= {name.partition(":")[0]: (shard, name) for name in shard.file.keys()}  # noqa: SIM118
 
     def get(self, key: str) -> np.ndarray | None:
-        """None if it is absent or damaged."""
+        """Return a key's value, or None if it is absent or damaged."""
         if (entry := self._entries.get(key)) is None:
             return None
         shard, name = entry
@@ -83,7 +83,7 @@ class Shards:
         return None
 
     def put(self, key: str, value: np.ndarray) -> None:
-        """It can be read after `flush` and `refresh`."""
+        """Add an entry. It can be read after `flush` and `refresh`."""
         if not self._pending:
             self._pending_since = time.monotonic()
         self._pending[_name(key, value)] = value
@@ -121,7 +121,7 @@ class Shards:
 
 
 def room_under(folder: Path) -> int:
-    """The bytes that a cache may add there."""
+    """Return the number of bytes that a cache may add under `folder`."""
     nearest = nearest_existing(folder)
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     return int(shutil.disk_usage(nearest).free * SHARE_OF_FREE_DISK) if writable else 0

@@ -1,4 +1,4 @@
-"""What a user should know of checked data: its lengths, and clips that are in both of its splits."""
+"""Statistics of checked data: its lengths, and the clips that are in both the training and the evaluation split."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from lowres.files.locations import shown
 _BINS = 10
 _OUTLIERS_NAMED = 5
 # Tukey's fence for values that are far out, in interquartile ranges.
-_FAR = 3
+_OUTLIER_IQRS = 3
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Statistics:
 
 def statistics(index: Index) -> Statistics:
     samples = index.column("samples")
-    heard = samples[samples > 0]
+    nonzero = samples[samples > 0]
     lengths = _distinct_clips(index)["samples"].to_numpy()
     clips = len(lengths)
-    counts, edges = np.histogram(heard, _BINS, (0, heard.max(initial=1)))
-    low, middle, high = np.quantile(heard, [0.25, 0.5, 0.75]) if len(heard) else (0, 0, 0)
+    counts, edges = np.histogram(nonzero, _BINS, (0, nonzero.max(initial=1)))
+    low, middle, high = np.quantile(nonzero, [0.25, 0.5, 0.75]) if len(nonzero) else (0, 0, 0)
     # Where most clips are of one length, one that is a little longer is no outlier.
-    far = np.flatnonzero(samples > max(high + _FAR * (high - low), 1.5 * middle))
+    far = np.flatnonzero(samples > max(high + _OUTLIER_IQRS * (high - low), 1.5 * middle))
     longest = index.take(far[np.argsort(-samples[far], kind="stable")[:_OUTLIERS_NAMED]])
     return Statistics(
         rows=len(index),
@@ -53,7 +53,7 @@ def statistics(index: Index) -> Statistics:
         histogram=[
             {"from_seconds": start / SAMPLE_RATE, "to_seconds": end / SAMPLE_RATE, "rows": int(count)}
             for count, start, end in zip(counts, edges, edges[1:], strict=False)
-            if len(heard)
+            if len(nonzero)
         ],
         outliers=len(far),
         longest_outliers=[
@@ -64,7 +64,7 @@ def statistics(index: Index) -> Statistics:
 
 
 def in_both(train: Index, evaluation: Index) -> list[Example]:
-    """For each group of evaluation's rows that hears some of the training audio, its first row."""
+    """Return the first row of each evaluation group whose audio overlaps the training audio."""
     firsts = list(evaluation.one_of_each_group())
     paths = pa.array({clip.path for example in firsts for clip in clips_of(example)}, pa.string())
     trained = defaultdict(list)
@@ -88,7 +88,7 @@ def _clips(index: Index) -> Iterator[pa.StructArray]:
 
 
 def _distinct_clips(index: Index) -> pa.Table:
-    """Rows with several clips may have some of them in common."""
+    """Return a table of the distinct clips. Rows with several clips may share some of them."""
     batches = [pa.RecordBatch.from_struct_array(clips) for clips in _clips(index)]
     if not batches:
         return pa.table({"samples": pa.array([], pa.int64())})
@@ -96,7 +96,7 @@ def _distinct_clips(index: Index) -> pa.Table:
 
 
 def _overlap(one: Clip, other: Clip) -> bool:
-    """Neighbouring segments of a recording may touch, through rounding."""
+    """Return whether two clips of a file overlap by over 5%. Rounding can make neighbours overlap by less."""
     start = max(clip.start * clip.speed for clip in (one, other))
     end = min((clip.start + clip.samples) * clip.speed for clip in (one, other))
     return end - start > min(one.samples, other.samples) / 20

@@ -1,1 +1,1 @@
-"""The kinds of file that hold rows. Each gives numbered records, which a layout then reads."""
+"""Readers for the file types that hold rows. Each yields numbered records, which a layout then interprets."""

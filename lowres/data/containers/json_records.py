@@ -1,4 +1,4 @@
-"""JSON lines, and one JSON array of any size. Records stay text, so that they can be parsed in parallel."""
+"""Read JSON lines, or one JSON array of any size. Records stay as text, so that they can be parsed in parallel."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lowres.data.fields import Fields, by_plain_name
+from lowres.data.fields import Fields, normalize_keys
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
 from lowres.files.locations import shown
@@ -16,7 +16,7 @@ MAX_DEPTH = 32
 _TOO_DEEP = f"its JSON nests more than {MAX_DEPTH} levels deep"
 _SPACE = re.compile(r"\s*")
 # Numbers are kept as written: the answer 1.50 is not the answer 1.5.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=by_plain_name)
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=normalize_keys)
 _SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
 
@@ -25,18 +25,18 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def items(path: Path) -> Iterator[tuple[int, str]]:
-    """Of an array, counted from 1; or of objects that follow each other, however they are indented."""
+    """Yield the items of a JSON array, or consecutive JSON objects with any indentation, numbered from 1."""
     text, number = _Window(path), 0
-    in_array = text.takes("[")
-    while not (text.takes("]") if in_array else text.ended):
+    in_array = text.consume("[")
+    while not (text.consume("]") if in_array else text.ended):
         number += 1
         if text.ended:
-            raise _broken(path, number, "the file ends inside the array")
+            raise _syntax_error(path, number, "the file ends inside the array")
         yield number, text.value(number)
-        if not text.takes(",") and in_array and not (text.ended or text.sees("]")):
-            raise _broken(path, number, "no comma follows this row")
+        if not text.consume(",") and in_array and not (text.ended or text.next_is("]")):
+            raise _syntax_error(path, number, "no comma follows this row")
     if not text.ended:
-        raise _broken(path, number, "more follows the end of the array")
+        raise _syntax_error(path, number, "more follows the end of the array")
 
 
 def parse(text: str) -> Fields:
@@ -56,13 +56,12 @@ def parse(text: str) -> Fields:
 def _is_deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
-    return not levels or any(
-        _is_deeper(item, levels - 1) for item in (value.values() if isinstance(value, dict) else value)
-    )
+    children = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(item, levels - 1) for item in children)
 
 
 class _Window:
-    """At least one row's worth of the text ahead."""
+    """A sliding buffer over a file's text. It always holds enough for the next row."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -74,10 +73,10 @@ class _Window:
     def ended(self) -> bool:
         return self._at == len(self._text)
 
-    def sees(self, mark: str) -> bool:
+    def next_is(self, mark: str) -> bool:
         return self._text.startswith(mark, self._at)
 
-    def takes(self, mark: str) -> bool:
+    def consume(self, mark: str) -> bool:
         if found := self._text.startswith(mark, self._at):
             self._move_to(self._at + 1)
         return found
@@ -90,9 +89,9 @@ class _Window:
             if reach - self._at >= MAX_ROW_CHARACTERS:
                 raise too_large(self._path, number) from None
             near = self._text[error.pos : error.pos + 40]
-            raise _broken(self._path, number, f"{error.msg.removesuffix(' at')}, at {near!r}") from None
+            raise _syntax_error(self._path, number, f"{error.msg.removesuffix(' at')}, at {near!r}") from None
         except RecursionError:
-            raise _broken(self._path, number, _TOO_DEEP) from None
+            raise _syntax_error(self._path, number, _TOO_DEEP) from None
         if end - self._at > MAX_ROW_CHARACTERS:
             raise too_large(self._path, number)
         value = self._text[self._at : end]
@@ -107,9 +106,9 @@ class _Window:
             self._text, at = self._text[self._at :] + block, 0
 
 
-def _broken(path: Path, number: int, reason: str) -> LowresError:
+def _syntax_error(path: Path, number: int, reason: str) -> LowresError:
     return LowresError(
         f"not JSON, in item {number:,}: {reason}",
         where=shown(path),
-        fix="mend it there, or copy the file again if it was cut short; what follows cannot be read",
+        fix="fix that item, or copy the file again if it was cut short; the rest of the file cannot be read",
     )

@@ -1,4 +1,4 @@
-"""A Kaldi data folder: `wav.scp`, `text`, and perhaps `segments`."""
+"""Read a Kaldi data folder: `wav.scp`, `text`, and optionally `segments`."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ FILES = ("wav.scp", "text", "segments")
 
 
 def listing(folder: Path) -> Path:
-    """The file that has a line for each utterance."""
+    """Return the file that has one line for each utterance."""
     return folder / ("segments" if (folder / "segments").is_file() else "wav.scp")
 
 
@@ -29,7 +29,7 @@ def rows(folder: Path, prompt: str) -> Iterator[tuple[int, Row | BadRowError] | 
         try:
             if not text:
                 raise BadRowError(f"`text` has no transcript for {utterance}")
-            segment = _segment(rest.split(), recordings) if segmented else Segment(_origin(rest))
+            segment = _segment(rest.split(), recordings) if segmented else Segment(_audio_source(rest))
             yield number, Row((segment,), (Exchange(("", prompt), text),))
         except BadRowError as error:
             yield number, error
@@ -57,10 +57,10 @@ def _segment(words: list[str], recordings: dict[str, tuple[int, str]]) -> Segmen
     times: Fields = dict(zip(("start", "end"), words[1:], strict=False))
     start, end = seconds_of(times, "start"), seconds_of(times, "end")
     duration = None if start is None or end is None or end == -1 else end - start  # -1 is the recording's end
-    return Segment(_origin(recordings[words[0]][1]), start, duration, int(words[3]) if words[3:] else None)
+    return Segment(_audio_source(recordings[words[0]][1]), start, duration, int(words[3]) if words[3:] else None)
 
 
-def _origin(entry: str) -> AudioSource:
+def _audio_source(entry: str) -> AudioSource:
     if entry.endswith("|"):
         return AudioSource(entry[:-1].strip(), is_command=True)
     if re.search(r"\.ark:\d+$", entry):

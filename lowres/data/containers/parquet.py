@@ -1,4 +1,4 @@
-"""Parquet, as Hugging Face datasets saves it."""
+"""Read Parquet files, as Hugging Face datasets saves them."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import compute, parquet
 
-from lowres.data.embedded_audio import keep
-from lowres.data.fields import Fields, by_plain_name, plain_name
+from lowres.data.embedded_audio import cache_audio
+from lowres.data.fields import Fields, normalize_keys, normalize_name
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 
@@ -20,24 +20,24 @@ _ROWS_AT_A_TIME = 256
 
 def column_names(path: Path) -> list[str]:
     with _opened(path) as file:
-        return [plain_name(name) for name in file.schema_arrow.names]
+        return [normalize_name(name) for name in file.schema_arrow.names]
 
 
 def records(path: Path, wanted: Collection[str], texts: Collection[str]) -> Iterator[tuple[int, Fields]]:
-    """The columns among `texts` are given as text, whatever their type."""
+    """Yield the `wanted` columns of each row, numbered. Columns in `texts` are converted to text from any type."""
     with _opened(path) as file:
-        columns = [name for name in file.schema_arrow.names if plain_name(name) in wanted]
-        about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-        features, number = about.get("info", {}).get("features", {}), 0
+        columns = [name for name in file.schema_arrow.names if normalize_name(name) in wanted]
+        metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        features, number = metadata.get("info", {}).get("features", {}), 0
         for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns):
             cells = [
                 _as_text(batch[name], features.get(name))
-                if plain_name(name) in texts
-                else map(_with_files, batch[name].to_pylist())
+                if normalize_name(name) in texts
+                else map(_extract_audio, batch[name].to_pylist())
                 for name in columns
             ]
             for row in zip(*cells, strict=True):
-                yield (number := number + 1), by_plain_name([*zip(columns, row, strict=True)])
+                yield (number := number + 1), normalize_keys([*zip(columns, row, strict=True)])
 
 
 def _as_text(column: pa.Array, feature: Any) -> list[Any]:
@@ -49,12 +49,15 @@ def _as_text(column: pa.Array, feature: Any) -> list[Any]:
     return (column if pa.types.is_nested(column.type) else column.cast(pa.large_string())).to_pylist()
 
 
-def _with_files(value: Any) -> Any:
-    """Training reads clips in random order, for which Parquet would unpack a whole row group each time."""
+def _extract_audio(value: Any) -> Any:
+    """Save audio bytes to the cache, and replace them with the file's path.
+
+    Training reads clips in random order, and Parquet would decompress a whole row group for each one.
+    """
     if isinstance(value, list):
-        return [_with_files(item) for item in value]
+        return [_extract_audio(item) for item in value]
     content = value.get("bytes") if isinstance(value, dict) else value
-    return str(keep(content)) if isinstance(content, bytes) else value
+    return str(cache_audio(content)) if isinstance(content, bytes) else value
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""What the keys of a record mean. Each layout turns a record into a `Row`."""
+"""Layouts, which know what the keys of a record mean. Each one turns a record into a `Row`."""

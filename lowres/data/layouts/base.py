@@ -1,4 +1,4 @@
-"""What a layout is."""
+"""The protocol that every layout implements."""
 
 from collections.abc import Collection
 from typing import Protocol
@@ -13,7 +13,7 @@ class Layout(Protocol):
 
     @property
     def keys(self) -> Collection[str]:
-        """Those that it reads."""
+        """The keys of a record that this layout reads."""
 
     def row(self, fields: Fields) -> Row:
-        """Raises BadRowError."""
+        """Convert a record to a `Row`. Raises BadRowError if the record is unusable."""

@@ -1,4 +1,4 @@
-"""Flat records of one clip and one answer, in which tools differ only by their names for the columns."""
+"""The layout of flat records with one clip and one answer. Tools differ only in their names for the columns."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowres.config.stage import Columns, Source
-from lowres.data.fields import Fields, plain_name, required_text, seconds_of, text_of, value_of
+from lowres.data.fields import Fields, normalize_name, required_text, seconds_of, text_of, value_of
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 from lowres.errors import LowresError, did_you_mean, suggest
 
@@ -20,7 +20,7 @@ class _Names(NamedTuple):
 _RESPONSES = ("response", "text", "transcription", "transcript", "sentence", "caption", "answer", "output", "target")
 _PROMPTS = ("prompt", "instruction", "question")
 _AUDIO = ("audio", "audio_path", "audio_file", "wav", "wav_path", "wav_filename", "file", "file_path", "filepath")
-# The first that a file has both columns of is taken.
+# Each tool's column names. A file uses the first tool whose audio and response columns it has.
 _TOOLS = {
     "native": _Names(("audio",), ("response",), ("prompt",)),
     "ltu": _Names(("audio_id",), ("output",), ("instruction",)),
@@ -33,9 +33,9 @@ _TOOLS = {
 }
 AUDIO_NAMES = {name for names in _TOOLS.values() for name in names.audio}
 RESPONSE_NAMES = set(_RESPONSES)
-# Left unread, these would change what a row means.
+# These columns affect what a row means, so they must not be ignored silently.
 _TIMES = {f"{edge}{unit}" for edge in ("start", "begin", "end", "stop") for unit in ("", "_time", "_s", "_sec", "_ms")}
-_TELLING = {*_PROMPTS, *_TIMES, "input"}
+_SIGNIFICANT_KEYS = {*_PROMPTS, *_TIMES, "input"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ColumnLayout:
     duration: str
     end: str | None
     default_prompt: str
-    unforeseen: frozenset[str]  # telling keys that the first rows did not have, and so that no note names
+    unexpected: frozenset[str]  # significant keys that the first rows lack, so that no note warns of them
 
     @property
     def keys(self) -> Collection[str]:
@@ -70,23 +70,20 @@ class ColumnLayout:
         response, prompt = required_text(fields, self.response), text_of(fields, self.prompt)
         if self.prompt not in fields:
             self._refuse_misspelt_prompt(fields)
-        if not self.unforeseen.isdisjoint(fields) and (
-            late := sorted(self.unforeseen.intersection(fields) - set(self.keys))
+        if not self.unexpected.isdisjoint(fields) and (
+            late := sorted(self.unexpected.intersection(fields) - set(self.keys))
         ):
-            raise BadRowError(
-                f"it has `{late[0]}`, which the first rows have not; list such rows as a file of their own"
-            )
-        if self.name == "commonvoice" and not all(
-            (text_of(fields, name) or "0").isdigit() for name in ("up_votes", "down_votes")
-        ):
+            raise BadRowError(f"it has `{late[0]}`, but the first rows do not; put such rows in a separate file")
+        votes = (text_of(fields, name) or "0" for name in ("up_votes", "down_votes"))
+        if self.name == "commonvoice" and not all(count.isdigit() for count in votes):
             raise BadRowError("its votes are not numbers, so its cells have shifted; look for a missing tab")
         exchange = Exchange(("", self.default_prompt if prompt is None else prompt), response)
         spoken = text_of(fields, "input") if self.name == "ltu" else None
         return Row((self._segment(AudioSource(audio), fields),), (exchange,), None, spoken or "")
 
     def notes(self, names: Collection[str]) -> Iterator[str]:
-        if unread := [f"`{name}`" for name in names if name in _TELLING and name not in self.keys]:
-            yield f"{' and '.join(unread)} will not be read, unless `data.columns` says so"
+        if unread := [f"`{name}`" for name in names if name in _SIGNIFICANT_KEYS and name not in self.keys]:
+            yield f"{' and '.join(unread)} will not be read, unless named in `data.columns`"
 
     def _segment(self, origin: AudioSource, fields: Fields) -> Segment:
         offset = seconds_of(fields, self.offset) if self.offset in fields else None
@@ -100,19 +97,19 @@ class ColumnLayout:
         return Segment(origin)
 
     def _refuse_misspelt_prompt(self, fields: Fields) -> None:
-        """Other keys are the user's own, but this one would silently train on the default prompt."""
+        """Reject a key that looks like a typo of the prompt's key.
+
+        Other unknown keys are allowed, but ignoring this one would silently train on the default prompt.
+        """
         for name in fields:
-            if (
-                name[:1] == self.prompt[0]
-                and abs(len(name) - len(self.prompt)) <= 1
-                and did_you_mean(name, [self.prompt])
-            ):
+            similar = name[:1] == self.prompt[0] and abs(len(name) - len(self.prompt)) <= 1
+            if similar and did_you_mean(name, [self.prompt]):
                 raise BadRowError(f"no `{self.prompt}`, but `{name}`; did you mean `{self.prompt}`?")
 
 
 def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
-    """`names` are the columns that the file has."""
-    stated = {role: plain_name(name) for role, name in (source.columns or Columns()).model_dump().items() if name}
+    """Choose the layout for a file that has the columns `names`."""
+    stated = {role: normalize_name(name) for role, name in (source.columns or Columns()).model_dump().items() if name}
     for role, name in stated.items():
         if name not in names:
             raise LowresError(
@@ -123,7 +120,7 @@ def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
         return [stated[role]] if role in stated else [name for name in getattr(_TOOLS[tool], role) if name in names]
 
     tools = [source.format] if source.format in _TOOLS else list(_TOOLS)
-    if len(tools) > 1 and stated.keys() & {"audio", "response"}:  # which say nothing of the tool
+    if len(tools) > 1 and stated.keys() & {"audio", "response"}:  # the user's own names do not identify the tool
         tools = [
             tool for tool in _TOOLS if tool != "native" and set(found(tool, "audio")) & set(_TOOLS[tool].audio)
         ] + ["table"]
@@ -137,10 +134,10 @@ def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
             fix=f"give the file a header line if it has none, and name the columns with `data.columns: {{{example}}}`",
         )
     for role in ("response", "prompt"):
-        if len(rivals := found(tool, role)) > 1:
+        if len(matches := found(tool, role)) > 1:
             raise LowresError(
-                f"{' or '.join(f'`{name}`' for name in rivals)} could each be the {role}",
-                fix=f"choose one, as in `data.columns: {{{role}: {rivals[0]}}}`",
+                f"{' or '.join(f'`{name}`' for name in matches)} could each be the {role}",
+                fix=f"choose one, as in `data.columns: {{{role}: {matches[0]}}}`",
             )
     return ColumnLayout(
         name=tool,
@@ -151,5 +148,5 @@ def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
         duration=stated.get("duration", "duration"),
         end=stated.get("end"),
         default_prompt=source.prompt or "",
-        unforeseen=frozenset(() if tool == "native" else _TELLING - set(names)),
+        unexpected=frozenset(() if tool == "native" else _SIGNIFICANT_KEYS - set(names)),
     )

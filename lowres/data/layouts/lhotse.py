@@ -1,4 +1,4 @@
-"""Lhotse's cuts."""
+"""The layout of Lhotse's cuts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from lowres.data.fields import Fields, objects_of, required_text, seconds_of, text_of, value_of
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 
-# By how much a supervision may stick out of its cut, through rounding.
-_SLACK_SECONDS = 0.05
+# How far a supervision may extend beyond its cut, because of rounding.
+_TOLERANCE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class CutLayout:
             raise BadRowError(f"a {kind} is not supported; write its audio out with Lhotse's `save_audios`")
         recording = value_of(fields, "recording")
         if not isinstance(recording, dict):
-            raise BadRowError("a cut with no `recording` is not supported: features alone will not do")
+            raise BadRowError("a cut with no `recording` is not supported: the audio is needed, not only features")
         duration = seconds_of(fields, "duration")
         origin, channel = _source(recording, _channels(fields) or ["0"])
         segment = Segment(origin, seconds_of(fields, "start") or 0.0, duration, channel, _speed(recording))
@@ -31,17 +31,17 @@ class CutLayout:
 
 def _source(recording: Fields, wanted: list[Any]) -> tuple[AudioSource, int | None]:
     for source in objects_of(recording, "sources"):
-        held = source.get("channels")
-        if not isinstance(held, list) or not all(one in held for one in wanted):
+        available = source.get("channels")
+        if not isinstance(available, list) or not all(one in available for one in wanted):
             continue
         kind = required_text(source, "type")
         if kind not in ("file", "command"):
             raise BadRowError(
                 f"audio from a `{kind}` source is not supported; write it out with Lhotse's `save_audios`"
             )
-        if len(wanted) in (1, len(held)):
+        if len(wanted) in (1, len(available)):
             origin = AudioSource(required_text(source, "source"), is_command=kind == "command")
-            return origin, held.index(wanted[0]) if len(wanted) == 1 else None
+            return origin, available.index(wanted[0]) if len(wanted) == 1 else None
     raise BadRowError("only one channel, or all those of one file, are supported")
 
 
@@ -66,13 +66,13 @@ def _channels(fields: Fields) -> list[Any]:
 def _transcript(fields: Fields, duration: float | None) -> str:
     spoken = []
     for supervision in objects_of(fields, "supervisions"):
-        own = _channels(supervision)
-        if own and _channels(fields) and not any(channel in _channels(fields) for channel in own):
-            continue  # it is not heard
+        channels = _channels(supervision)
+        if channels and _channels(fields) and not any(channel in _channels(fields) for channel in channels):
+            continue  # it is on a channel that the cut does not use
         start = seconds_of(supervision, "start") or 0.0
         end = start + (seconds_of(supervision, "duration") or 0.0)
-        if start < -_SLACK_SECONDS or (duration and end > duration + _SLACK_SECONDS):
-            raise BadRowError("a supervision reaches outside the cut, so not all of its text is heard")
+        if start < -_TOLERANCE_SECONDS or (duration and end > duration + _TOLERANCE_SECONDS):
+            raise BadRowError("a supervision reaches outside the cut, so some of its text is not in the audio")
         spoken.append((start, required_text(supervision, "text")))
     if not spoken:
         raise BadRowError("the cut has no supervision, and so no text")

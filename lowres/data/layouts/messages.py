@@ -1,4 +1,4 @@
-"""Conversations, as LLaMA-Factory, ms-swift and transformers' chat templates have them."""
+"""The layout of conversations, as used by LLaMA-Factory, ms-swift and transformers' chat templates."""
 
 import re
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from lowres.data.fields import Fields, objects_of, required_text, text_of, value
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 
 LISTS = ("messages", "conversations")
-_MARK = "<audio>"
+_AUDIO_MARKER = "<audio>"
 _AUDIO_KEYS = ("audios", "audio", "audio_path", "audio_paths", "audio_file", "audio_filepath", "wav", "speech")
 _OTHER_MEDIA = ("images", "image", "videos", "video", "tools")
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -33,36 +33,36 @@ class MessageLayout:
         listed = value_of(fields, key) or []
         paths = [_path(item) for item in (listed if isinstance(listed, list) else [listed])]
         turns = [_turn(message, paths) for message in objects_of(fields, LISTS[LISTS[0] not in fields])]
-        system = _alone(turns.pop(0)) if turns and turns[0][0] == "system" else text_of(fields, "system") or None
+        system = _text_only(turns.pop(0)) if turns and turns[0][0] == "system" else text_of(fields, "system") or None
         roles = [role for role, _ in turns]
         if unknown := set(roles) - {"user", "assistant"}:
             raise BadRowError(f"a `{min(unknown)}` turn there is not supported")
         if roles[-1:] != ["assistant"] or roles != ["user", "assistant"] * (len(roles) // 2):
             raise BadRowError(
-                f"turns must go user, assistant, and end with an answer; these go {', '.join(roles) or 'nowhere'}"
+                f"turns must go user, assistant, and end with an answer; this row has {', '.join(roles) or 'none'}"
             )
         exchanges = [
-            Exchange(asked, _alone(answer)) for (_, asked), answer in zip(turns[::2], turns[1::2], strict=True)
+            Exchange(asked, _text_only(answer)) for (_, asked), answer in zip(turns[::2], turns[1::2], strict=True)
         ]
         if not all(exchange.response.strip() for exchange in exchanges):
             raise BadRowError("an assistant's turn is empty")
         marks = sum(len(exchange.asked) - 1 for exchange in exchanges)
-        if not marks:  # the clips then open the conversation
+        if not marks:  # without markers, the clips go at the start of the conversation
             exchanges[0] = Exchange(("",) * len(paths) + exchanges[0].asked, exchanges[0].response)
         elif marks != len(paths):
-            raise BadRowError(f"it has {marks} of {_MARK}, and {len(paths)} in `audios`")
+            raise BadRowError(f"it has {marks} of {_AUDIO_MARKER}, and {len(paths)} in `audios`")
         exchanges = [it._replace(asked=("", self.prompt)) if it.asked == ("", "") else it for it in exchanges]
         return Row(tuple(Segment(AudioSource(path)) for path in paths), tuple(exchanges), system)
 
 
 def _turn(message: Fields, paths: list[str]) -> tuple[str, tuple[str, ...]]:
-    """The role, and the text around the clips. Clips that the message names itself are added to `paths`."""
+    """Return a message's role, and its text split at the clips. Clips named in the message are added to `paths`."""
     role = required_text(message, "from" if "from" in message else "role").strip().lower()
     if message.get("tool_calls") or message.get("function_call"):
         raise BadRowError("tool calls are not supported")
     name = "value" if "value" in message else "content"
     if not isinstance(message.get(name), list):
-        return _ROLES.get(role, role), tuple(re.split(f"{_MARK}|<speech>", text_of(message, name) or ""))
+        return _ROLES.get(role, role), tuple(re.split(f"{_AUDIO_MARKER}|<speech>", text_of(message, name) or ""))
     texts = [""]
     for part in objects_of(message, name):
         kind = required_text(part, "type")
@@ -76,7 +76,7 @@ def _turn(message: Fields, paths: list[str]) -> tuple[str, tuple[str, ...]]:
     return _ROLES.get(role, role), tuple(texts)
 
 
-def _alone(turn: tuple[str, tuple[str, ...]]) -> str:
+def _text_only(turn: tuple[str, tuple[str, ...]]) -> str:
     role, texts = turn
     if len(texts) > 1:
         raise BadRowError(f"audio in the {role}'s turn is not supported")
