@@ -1,1 +1,1 @@
-"""Decide how a stage runs under a profile, and say so."""
+"""Decide how a stage runs under a profile, and explain the decision."""

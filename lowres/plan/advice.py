@@ -1,4 +1,4 @@
-"""When nothing fits: the smallest changes with which something would."""
+"""Advice for a stage that does not fit: the smallest changes that would make it fit."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from lowres.plan.search import SettingsSearch
 from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
 
-# Exact changes come first.
+# Changes that do not affect the training result come first.
 _CHANGES: list[dict[str, Any]] = [
     {"micro_batch_size": "auto"},
     {"encoder_cache": "auto"},
@@ -29,15 +29,15 @@ _CHANGES: list[dict[str, Any]] = [
     {"tuning": "lora"},
     {"zero_stage": 3, "offload": "parameters"},
 ]
-_MOST_SETTINGS = 3
+_MAX_SETTING_CHANGES = 3
 
 
 def advise(traces: TraceCache, profile: Profile, workload: Workload) -> list[str]:
-    """Each line has been planned, and fits."""
+    """Return suggestions for the user. Each one has been planned, and is known to fit."""
     return [
-        *_settings(traces, profile, workload),
+        *_setting_changes(traces, profile, workload),
         *_length_caps(traces, profile, workload),
-        *_profiles(traces, profile, workload),
+        *_smallest_other_profile(traces, profile, workload),
     ]
 
 
@@ -48,17 +48,16 @@ def _fits(traces: TraceCache, profile: Profile, workload: Workload) -> bool:
         return False
 
 
-def _settings(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
+def _setting_changes(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
     found: list[dict[str, Any]] = []
     for change in _CHANGES:
         changed = profile.changed(**change)
-        needless = changed == profile or any(smaller.items() <= change.items() for smaller in found)
-        if not needless and len(found) < _MOST_SETTINGS and _fits(traces, changed, workload):
+        redundant = changed == profile or any(smaller.items() <= change.items() for smaller in found)
+        if not redundant and len(found) < _MAX_SETTING_CHANGES and _fits(traces, changed, workload):
             found.append(change)
             flags = " ".join(f"--set profile.{key}={value}" for key, value in change.items())
-            yield flags + (
-                " (slow, and the weights must fit in host memory)" if "parameters" in change.values() else ""
-            )
+            caveat = " (slow, and the weights must fit in host memory)" if "parameters" in change.values() else ""
+            yield flags + caveat
 
 
 def _length_caps(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
@@ -68,6 +67,7 @@ def _length_caps(traces: TraceCache, profile: Profile, workload: Workload) -> It
 
 
 def _length_cap(traces: TraceCache, profile: Profile, workload: Workload, key: str) -> str | None:
+    """Suggest the highest value of the length limit `key` at which the stage fits, if there is one."""
     evaluation = workload.train[:0] if workload.evaluation is None else workload.evaluation
     trained, evaluated = (traces.task.options.limits(rows)[key] for rows in (workload.train, evaluation))
 
@@ -86,20 +86,16 @@ def _length_cap(traces: TraceCache, profile: Profile, workload: Workload, key: s
     return f"--set {key}={cap:g} --set data.too_long=skip (leaves out {lost} of {len(trained) + len(evaluated):,})"
 
 
-def _profiles(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
+def _smallest_other_profile(traces: TraceCache, profile: Profile, workload: Workload) -> Iterator[str]:
     others = {}
     for name in known_profiles():
         try:
             others[name] = load_profile(name).profile
         except LowresError:
-            continue  # `lowres profile check` is the place for that
+            continue  # `lowres profile check` reports invalid profiles
     for name, other in sorted(others.items(), key=lambda item: item[1].world_size * item[1].memory_bytes):
-        if (
-            other.device == "cuda"
-            and other != profile
-            and _fits(traces, other.changed(tuning=profile.tuning), workload)
-        ):
-            yield f"--profile {name}" + (
-                f" --set profile.tuning={profile.tuning}" if other.tuning != profile.tuning else ""
-            )
+        is_other_gpu_profile = other.device == "cuda" and other != profile
+        if is_other_gpu_profile and _fits(traces, other.changed(tuning=profile.tuning), workload):
+            tuning_flag = f" --set profile.tuning={profile.tuning}" if other.tuning != profile.tuning else ""
+            yield f"--profile {name}" + tuning_flag
             return

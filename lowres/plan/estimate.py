@@ -1,4 +1,4 @@
-"""`lowres estimate`: the peak of a plain transformers + peft step with AdamW, the yardstick for the tracer."""
+"""`lowres estimate`: the peak memory of a plain transformers + peft step with AdamW, used to validate the tracer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ class Estimate:
 def estimate_step(
     model: nn.Module, make_batch: Callable[[], Any], settings: Settings, autocast: Dtype, gpu: Gpu
 ) -> Estimate:
-    """`model` is on the meta device. The plain loop keeps the model's output until the backward pass ends."""
+    """Estimate a step's peak for a model on `meta`. The plain loop keeps the model's output until backward ends."""
     engine = engine_spec(settings)
     trainable_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
 
-    # Gradients pile up layer by layer here, which a folded model would not show.
+    # Gradients are allocated layer by layer here, which a folded model would not show.
     meta_model = MetaModel(model, fold=False, stock=True)
     gradients: Gradients = "buffered" if engine.library else "kept"
     try:
@@ -39,10 +39,10 @@ def estimate_step(
 
     size, activations = meta_model.sizes[settings.quantization], trace.peak_bytes
     parts: dict[str, float]
-    if engine.library:  # which holds the same under a plain loop as under lowres's
-        share = engine.memory(size)
-        parts = {"weights": share.weights, "optimizer": share.optimizer, "gradients": share.gradients}
-        in_pass, in_step = {"buffers": share.buffers, "activations": float(activations)}, {"buffers": share.stepping}
+    if engine.library:  # DeepSpeed holds the same memory under a plain loop as under lowres's loop
+        held = engine.memory(size)
+        parts = {"weights": held.weights, "optimizer": held.optimizer, "gradients": held.gradients}
+        in_pass, in_step = {"buffers": held.buffers, "activations": float(activations)}, {"buffers": held.stepping}
     else:
         parts = {
             "weights": size.frozen_bytes + size.unshardable_bytes + trainable_bytes,

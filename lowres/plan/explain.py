@@ -1,4 +1,4 @@
-"""A plan, for people."""
+"""Describe a plan in text, for the user."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def describe(plan: Plan) -> str:
 
 
 def micro_batches(plan: Plan) -> str:
-    """The number of examples in one, from the largest sizes to the smallest."""
+    """Format the number of examples in a micro-batch, as a range from the longest examples to the shortest."""
     if not plan.budget:
         return str(plan.micro_batch_size)
     corners = [tuple(points[end] for points in plan.budget.grid) for end in (-1, 0)]
@@ -39,13 +39,14 @@ def micro_batches(plan: Plan) -> str:
 
 
 def refusal(plan: Plan, name: str) -> LowresError:
+    """Return the error for a plan that does not fit, with the advice as its fix."""
     required, available = plan.memory.required_bytes or 0, plan.memory.available_bytes
-    ways = "".join(f"\n    {line}" for line in plan.advice)
+    advice = "".join(f"\n    {line}" for line in plan.advice)
     return LowresError(
-        f"it does not fit `{plan.profile}`: at its leanest it needs {format_bytes(required)} a device, "
-        f"which is {format_bytes(required - available)} more than the {format_bytes(available)} there is",
+        f"it does not fit `{plan.profile}`: it needs at least {format_bytes(required)} per device, "
+        f"which is {format_bytes(required - available)} more than the {format_bytes(available)} available",
         where=name,
-        fix=f"each of these would fit:{ways}" if ways else "use a smaller model, shorter examples, or more memory",
+        fix=f"each of these would fit:{advice}" if advice else "use a smaller model, shorter examples, or more memory",
         exit_code=ExitCode.WRONG_MACHINE,
     )
 
@@ -68,14 +69,14 @@ def _memory(plan: Plan) -> list[str]:
     memory = plan.memory
     available = format_bytes(memory.available_bytes)
     if memory.required_bytes is None:
-        return [f"{available} a device; the need is not predicted"]
+        return [f"{available} per device; memory use is not predicted"]
     verdict = "fits" if plan.fits else "DOES NOT FIT"
     host = f"; about {format_bytes(memory.host_bytes or 0)} on the host" if plan.device == "cuda" else ""
-    return [f"{verdict}: {format_bytes(memory.required_bytes)} of {available} a device{host}", *_bars(memory)]
+    return [f"{verdict}: {format_bytes(memory.required_bytes)} of {available} per device{host}", *_bars(memory)]
 
 
 def _bars(memory: Memory) -> list[str]:
-    """One bar for each part, each starting where the last one ended."""
+    """Draw a bar for each part of the memory. Each bar starts where the previous one ends."""
     scale = _BAR_WIDTH / max(memory.available_bytes, sum(memory.parts.values()))
     lines, used = [], 0
     for name, size in memory.parts.items():

@@ -1,4 +1,4 @@
-"""Fit a task to a profile: the settings, their memory, and the reasons."""
+"""Fit a task to a profile: choose the settings, predict their memory, and say why others were rejected."""
 
 from dataclasses import dataclass, field
 
@@ -19,21 +19,22 @@ from lowres.plan.workload import Workload
 class Fit:
     settings: Settings
     fits: bool | None
-    account: MemoryPlan
+    memory_plan: MemoryPlan
     rejected: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def fit(traces: TraceCache, profile: Profile, workload: Workload, *, with_advice: bool) -> Fit:
+    """Choose the settings for a profile, and return them with their memory plan and notes for the user."""
     hardware = Hardware.of(profile)
     try:
         choice = SettingsSearch(traces, profile, workload).choose()
         chosen, by_memory = choice.option, profile.micro_batch_size is None
         settings = chosen.settings.changed(micro_batch_size=1) if by_memory and not chosen.fits else chosen.settings
-        account = MemoryPlanner(traces, settings, hardware, workload).account(by_memory=by_memory, fits=chosen.fits)
+        memory_plan = MemoryPlanner(traces, settings, hardware, workload).plan(by_memory=by_memory, fits=chosen.fits)
     except UntraceableError as error:
-        return _cautious(traces, profile, hardware, error)
+        return _fit_without_trace(traces, profile, hardware, error)
     notes = []
     if not traces.layers(settings) and False not in profile.gradient_checkpointing:
         notes.append("this model has no layers that can be checkpointed, so `gradient_checkpointing` is off")
@@ -45,36 +46,36 @@ def fit(traces: TraceCache, profile: Profile, workload: Workload, *, with_advice
             f"this step cannot be traced ({traces.why_measured}), "
             "so its memory was measured on real batches of one and two examples, on the CPU in fp32"
         )
-    alone = Hardware(hardware.gpu, 1, hardware.memory_bytes)
-    if chosen.fits and alone.tensor_bytes < account.memory.phases.get("generation", 0):
-        notes.append("the trained model will not fit on one of these devices; `lowres generate --cpu` does without")
-    if not account.answers_at_a_time:
+    one_device = Hardware(hardware.gpu, 1, hardware.memory_bytes)
+    if chosen.fits and one_device.tensor_bytes < memory_plan.memory.phases.get("generation", 0):
+        notes.append("the trained model will not fit on one of these devices; use `lowres generate --cpu` to run it")
+    if not memory_plan.answers_at_a_time:
         notes.append(
             "warning: one long answer may not fit in evaluation; lower `data.max_tokens`, or set `eval.metrics: loss`"
         )
-    rejected = [_reason(option, chosen, hardware) for option in choice.passed_over]
+    rejected = [_rejection_reason(option, chosen, hardware) for option in choice.rejected]
     advice = advise(traces, profile, workload) if with_advice and not chosen.fits else []
-    return Fit(settings, chosen.fits, account, rejected, advice, notes)
+    return Fit(settings, chosen.fits, memory_plan, rejected, advice, notes)
 
 
 def _asks_for(profile: Profile, setting: str) -> bool:
     return Settings.model_fields[setting].default not in profile.allowed[setting]
 
 
-def _cautious(traces: TraceCache, profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
+def _fit_without_trace(traces: TraceCache, profile: Profile, hardware: Hardware, error: UntraceableError) -> Fit:
+    """Choose settings without a trace: the profile's first choice, most checkpointing and smallest micro-batch."""
     settings = traces.choices(profile)[0].changed(
         gradient_checkpointing=float(max(profile.gradient_checkpointing)),
         micro_batch_size=min(profile.micro_batch_size or [1]),
     )
-    note = f"this step cannot be traced ({error}), so memory is not predicted, and lists give their first value"
+    note = f"this step cannot be traced ({error}), so memory is not predicted, and lists use their first value"
     return Fit(settings, None, MemoryPlan(Memory(available_bytes=hardware.memory_bytes), None, []), notes=[note])
 
 
-def _reason(option: Option, chosen: Option, hardware: Hardware) -> str:
-    way, size = option.settings.summary, option.micro_batch
+def _rejection_reason(option: Option, chosen: Option, hardware: Hardware) -> str:
+    summary, size = option.settings.summary, option.micro_batch
     if not option.fits:
-        return f"{way}, micro-batches of {size}: needs {format_bytes(hardware.required(option.peak_bytes))}"
+        return f"{summary}, micro-batches of {size}: needs {format_bytes(hardware.required(option.peak_bytes))}"
     slower = option.seconds / chosen.seconds - 1
-    return (
-        f"{way}: fits only at micro-batch {size}, which is {f'{slower:.0%}' if slower >= 0.01 else 'slightly'} slower"
-    )
+    how_much = f"{slower:.0%}" if slower >= 0.01 else "slightly"
+    return f"{summary}: fits only at micro-batch {size}, which is {how_much} slower"

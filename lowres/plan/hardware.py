@@ -1,4 +1,4 @@
-"""A profile's devices as the planner sees them: how much room they leave for tensors."""
+"""The planner's view of a profile's devices: how much of their memory is left for tensors."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from lowres.config.gpus import Gpu
 from lowres.config.profile import Profile
 from lowres.config.sizes import GIB
 
-# The allocator's reserved over allocated bytes: the median of published runs, which range from 1.04 to 1.24.
+# The ratio of reserved to allocated bytes: the median of published runs, which range from 1.04 to 1.24.
 FRAGMENTATION = 1.10
 # The CUDA context and libraries. Published medians are 0.25 GiB alone and 1.0 GiB with NCCL, with wide ranges.
 CONTEXT_BYTES = GIB // 2
@@ -33,6 +33,7 @@ class Hardware:
 
     @property
     def tensor_bytes(self) -> float:
+        """The memory of one device that tensors can use, after the CUDA context and fragmentation."""
         return (self.memory_bytes - self.context_bytes) / FRAGMENTATION
 
     def required(self, peak_bytes: float) -> int:

@@ -1,4 +1,4 @@
-"""plan.json: all that a worker needs."""
+"""The schema of plan.json, which holds everything that a worker needs."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -19,18 +19,18 @@ from lowres.run.folder import ModelRecord, RunFolder
 class ParameterCounts(Schema):
     trainable: int
     total: int
-    cached: int = 0  # of the total: the encoder's, if it is off the device in training
+    cached: int = 0  # the encoder's share of `total`, if the encoder cache replaces it in training
 
 
 class Memory(Schema):
-    """Per device, but for `host_bytes`. None or empty where the step could not be traced."""
+    """Predicted memory, per device except for `host_bytes`. Fields are None or empty if the step cannot be traced."""
 
-    peak_bytes: int | None = None  # tensors
+    peak_bytes: int | None = None  # tensors only
     required_bytes: int | None = None  # with fragmentation, and the CUDA context and NCCL
     available_bytes: int
     host_bytes: int | None = None  # for all the workers of a node
-    parts: dict[str, int] = Field(default={})  # of `required_bytes`, in a training pass
-    phases: dict[str, int] = Field(default={})  # the peak of tensors in each
+    parts: dict[str, int] = Field(default={})  # a breakdown of `required_bytes`, in a training pass
+    phases: dict[str, int] = Field(default={})  # the peak bytes of tensors in each phase
 
 
 class ProbeBatch(Schema):
@@ -52,26 +52,26 @@ class Plan(Settings):
     fits: bool | None = None
     parameters: ParameterCounts
     memory: Memory
-    # With None, micro-batches hold `micro_batch_size` examples whatever their sizes.
+    # If this is None, micro-batches hold `micro_batch_size` examples, regardless of their sizes.
     budget: MemoryBudget | None = None
     probes: list[ProbeBatch] = Field(default=[])
     answers_at_a_time: int = 1  # on each rank, in evaluation
-    clips_at_a_time: int = 1  # on each rank, as the encoder cache is filled
-    only_evaluates: bool = False  # `init_from`, for `lowres eval`
-    may_checkpoint: bool = False  # the profile and the model allow every layer to be, if memory runs out
-    rejected: list[str] = Field(default=[])  # faster ways, and why they were not taken
-    advice: list[str] = Field(default=[])  # if it does not fit, changes with which it would
+    clips_at_a_time: int = 1  # on each rank, while the encoder cache is filled
+    only_evaluates: bool = False  # for `lowres eval`: evaluate the model of `init_from`, and train nothing
+    may_checkpoint: bool = False  # the profile and the model allow checkpointing every layer after an OOM
+    rejected: list[str] = Field(default=[])  # faster settings, and why they were not chosen
+    advice: list[str] = Field(default=[])  # if it does not fit, changes that would make it fit
     steps: int | None  # None if planned with no data
     train_data: PlannedData | None
     eval_data: PlannedData | None
     cache_bytes: int | None = None  # on disk, for all of the data
     notes: list[str]
-    data_notes: list[str] = Field(default=[])  # those of them that are about the rows
+    data_notes: list[str] = Field(default=[])  # the subset of `notes` that is about the data
     stage: Stage
     record: ModelRecord
 
     def examples_used(self) -> Iterator[Example]:
-        """At least one of each group that the stage meets. One that ends inside its first epoch does not meet all."""
+        """Yield at least one example of each group that the stage uses. Less than one epoch may not use them all."""
         assert self.train_data
         assert self.steps
         index = Index(Path(self.train_data.index))

@@ -1,4 +1,4 @@
-"""Notes on what a plan will do that its user may not expect."""
+"""Warnings about effects of a plan that the user may not expect."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""From a stage and a profile to a plan, with no GPU and no weights."""
+"""Make a plan from a stage and a profile, without a GPU and without loading weights."""
 
 from functools import cached_property
 from typing import Any
@@ -45,8 +45,8 @@ class Planner:
         if parent:
             require_match(parent.shapes, tensors, "`init_from`")
             self._shapes |= parent.shapes
-        self._train_data = None if no_data else _accepted(self._task.read("train"))
-        self._eval_data = _accepted(self._task.read("eval")) if stage.data.eval and not no_data else None
+        self._train_data = None if no_data else _require_usable(self._task.read("train"))
+        self._eval_data = _require_usable(self._task.read("eval")) if stage.data.eval and not no_data else None
         self._traces = TraceCache(task, [data.index for data in (self._train_data, self._eval_data) if data])
         quantizable = quantized_weights(model, "nf4")
         self._can_quantize = not (parent and any(tensors[name] in quantizable for name in parent.shapes))
@@ -61,7 +61,7 @@ class Planner:
         if rehearse and profile.device != "cpu" and fitted.fits is not False:
             dtype = fitted.settings.dtype
             notes.append(f"this is a rehearsal of `{source.name}` on the CPU, in fp32 where the profile has {dtype}")
-            fitted = fit(self._traces, _rehearsal(profile, fitted.settings), self._workload, with_advice=False)
+            fitted = fit(self._traces, _rehearsal_profile(profile, fitted.settings), self._workload, with_advice=False)
         settings = fitted.settings
 
         steps = count_steps(stage, epoch_length(train_data.index)) if train_data else None
@@ -74,7 +74,7 @@ class Planner:
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
             notes.append(
                 f"a clip has {self._rows_per_clip:.1f} rows on average; "
-                "with `data.group_by_audio: true` they would share a step, and the work on their audio"
+                "with `data.group_by_audio: true` they would be in the same step, and share the work on their audio"
             )
         fingerprint = train_data.fingerprint if train_data else None
         record = make_record(stage, settings, fingerprint, parent, self._task.options.recorded)
@@ -83,17 +83,17 @@ class Planner:
             profile=source.name,
             fits=fitted.fits,
             parameters=self._counts.changed(cached=self._cached_parameters(settings)),
-            memory=fitted.account.memory,
-            budget=fitted.account.budget,
-            probes=fitted.account.probes,
-            answers_at_a_time=max(1, fitted.account.answers_at_a_time),
-            clips_at_a_time=fitted.account.clips_at_a_time,
+            memory=fitted.memory_plan.memory,
+            budget=fitted.memory_plan.budget,
+            probes=fitted.memory_plan.probes,
+            answers_at_a_time=max(1, fitted.memory_plan.answers_at_a_time),
+            clips_at_a_time=fitted.memory_plan.clips_at_a_time,
             may_checkpoint=True in profile.gradient_checkpointing and self._traces.layers(settings) > 0,
             rejected=fitted.rejected,
             advice=fitted.advice,
             steps=steps,
-            train_data=_stored(train_data),
-            eval_data=_stored(self._eval_data),
+            train_data=_planned_data(train_data),
+            eval_data=_planned_data(self._eval_data),
             cache_bytes=self._cache_bytes(settings),
             notes=notes,
             data_notes=data_notes,
@@ -110,9 +110,8 @@ class Planner:
         cache = self._task.options.cache(settings)
         if cache is None or self._train_data is None:
             return None
-        examples = (
-            row for data in (self._train_data, self._eval_data) if data for row in data.index.one_of_each_group()
-        )
+        splits = self._train_data, self._eval_data
+        examples = (row for data in splits if data for row in data.index.one_of_each_group())
         return sum(map(cache.count_bytes, cache.entries(examples)))
 
     @cached_property
@@ -138,7 +137,7 @@ class Planner:
         )
 
 
-def _accepted(data: CheckedData) -> CheckedData:
+def _require_usable(data: CheckedData) -> CheckedData:
     if error := data.refusal():
         raise error
     return data
@@ -151,8 +150,8 @@ def _without_quantization(profile: Profile) -> Profile:
     return profile.changed(quantization="none")
 
 
-def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
-    """What was chosen for the GPUs, with micro-batches that this host has room for."""
+def _rehearsal_profile(profile: Profile, chosen: Settings) -> Profile:
+    """Return a CPU profile with the settings that were chosen for the GPUs, and micro-batches that fit this host."""
     kept = {key: getattr(chosen, key) for key, values in profile.allowed.items() if len(values) > 1}
     kept["micro_batch_size"] = profile.micro_batch_size
     for key in ("gradient_checkpointing", "selective_checkpointing"):  # the host may need it where the GPUs do not
@@ -160,9 +159,7 @@ def _rehearsal(profile: Profile, chosen: Settings) -> Profile:
     return profile.changed(**kept | {"device": "cpu", "dtype": "fp32", "memory": "auto"})
 
 
-def _stored(data: CheckedData | None) -> PlannedData | None:
-    return (
-        PlannedData(index=str(data.index.path), examples=epoch_length(data.index), fingerprint=data.fingerprint)
-        if data
-        else None
-    )
+def _planned_data(data: CheckedData | None) -> PlannedData | None:
+    if not data:
+        return None
+    return PlannedData(index=str(data.index.path), examples=epoch_length(data.index), fingerprint=data.fingerprint)

@@ -24,7 +24,7 @@ from lowres.plan.trace.meta_model import MetaModel, Trace
 from lowres.tasks.protocol import Cache, TaskProtocol
 
 Pass = Literal["training", "evaluation", "generation"]
-# Settings that change nothing in a traced pass, and further ones that change nothing in a model on the meta device.
+# The settings that do not affect a traced pass, and those that do not affect the model on the meta device.
 _NOT_IN_A_PASS = ("world_size", "nodes", "offload", "optimizer", "micro_batch_size", "background_loading")
 _NOT_IN_THE_MODEL = (*_NOT_IN_A_PASS, "quantization", "flash_attention", "shared_prefixes")
 
@@ -38,7 +38,7 @@ class Encoding(NamedTuple):
 
 class TraceCache:
     def __init__(self, task: TaskProtocol[Any], indexes: Sequence[Index] = ()) -> None:
-        """If the task cannot be traced, it is measured on examples from `indexes`."""
+        """Trace `task` on demand. If it cannot be traced, it is measured on examples from `indexes`."""
         self.task, self._indexes = task, indexes
         self.why_measured: str | None = None
         self._meta_models, self._traces = cache(self._new_meta_model), cache(self._new_trace)
@@ -116,10 +116,10 @@ class TraceCache:
 
 
 def _key(settings: Settings, ignored: Sequence[str]) -> Settings:
-    # With every layer checkpointed whole, no layer is left for selective checkpointing.
+    # If every layer is fully checkpointed, no layer is left for selective checkpointing.
     return settings.reset(*ignored, *["selective_checkpointing"] * (settings.gradient_checkpointing == 1))
 
 
 def _gpu_key(gpu: Gpu | None) -> Gpu | None:
-    """A stand-in for all the cards that have the same kernels."""
+    """Return one placeholder for all the GPUs that have the same kernels, so that they share traces."""
     return gpu and Gpu("", 0, FLASH_CAPABILITY * gpu.has_flash_attention)

@@ -1,4 +1,4 @@
-"""The sizes of the examples that a stage must get through."""
+"""The sizes of the examples that a stage trains and evaluates on."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +15,11 @@ class Workload:
     batch_size: int
     real: bool  # False if these are only the sizes that the stage's limits allow
     shares_prefixes: bool = False  # some examples have a part in common
-    epoch: int | None = None  # the examples in one, where weights make that another number
+    epoch: int | None = None  # the examples in an epoch, which data weights can make differ from `len(train)`
 
     @cached_property
     def largest(self) -> Sizes:
-        """The largest of each size, which a padded batch can reach though no one example does."""
+        """The maximum of each size. A padded batch can reach them all at once, even if no single example does."""
         return as_sizes(self.train.max(axis=0))
 
     @cached_property
@@ -35,13 +35,13 @@ class Workload:
         return tuple(map(max, self.largest, self.largest_evaluated or self.largest))
 
     def rank_share(self, world_size: int) -> int:
-        """The examples of one rank in a full step."""
+        """Return the number of examples that one rank gets in a full step."""
         step = min(self.batch_size, self.epoch or len(self.train)) if self.real else self.batch_size
         return -(-step // world_size)
 
 
 def representative_sizes(rows: np.ndarray) -> list[Sizes]:
-    """The examples that are largest in each size, largest overall, and in the middle."""
+    """Return the sizes of the largest example in each dimension, of the largest overall, and of the median one."""
     overall = sum((column / max(column.max(), 1) for column in rows.T), np.zeros(1))
     picked = [np.where(column == column.max(), overall, -1).argmax() for column in rows.T]
     picked += [overall.argmax(), overall.argpartition(len(rows) // 2)[len(rows) // 2]]

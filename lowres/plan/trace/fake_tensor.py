@@ -1,7 +1,7 @@
 """Fake tensors, and the mode that runs operations on them.
 
 torch's own FakeTensorMode takes seconds for a step, and planning takes dozens. This one asks torch's meta kernels
-once for each operation and set of shapes, and remembers the answer. What does not depend on a weight (positions,
+once for each operation and set of shapes, and caches the result. What does not depend on a weight (positions,
 masks, indices) is really computed, so that a model takes the same branches as in training.
 """
 
@@ -17,13 +17,13 @@ from torch.utils.flop_counter import flop_registry
 from lowres.device.allocations import Allocation, AllocationCounter, tensors_in
 from lowres.device.torch_internals import NO_TORCH_FUNCTION, TorchDispatchMode, restride, tensor_without_data
 
-# Floats are not really computed from, or for, more elements than this.
+# An operation that makes a float tensor is faked if an input, or the requested shape, has more elements than this.
 _LARGE = 100_000
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.masked_select.default)
 
 
 class UntraceableError(Exception):
-    """The step's shapes depend on values."""
+    """The step cannot be traced, because its shapes or control flow depend on tensor values."""
 
 
 class FakeTensor(Tensor):
@@ -50,11 +50,13 @@ class _Result(NamedTuple):
     in_place: bool
 
 
-# By operation and inputs: its results and its FLOPs.
-_known: dict[Any, tuple[Any, int]] = {}
+# The results and FLOPs of each operation, keyed by the operation and the signature of its inputs.
+_result_cache: dict[Any, tuple[Any, int]] = {}
 
 
 class Tracer(TorchDispatchMode):
+    """A dispatch mode that runs operations on fake tensors, and counts their allocations and FLOPs."""
+
     def __init__(self) -> None:
         super().__init__()
         self.allocations = AllocationCounter()
@@ -72,37 +74,32 @@ class Tracer(TorchDispatchMode):
             callback()
         kwargs = kwargs or {}
         inputs: list[Tensor] = []
-        key: tuple[Any, ...] = (
-            func,
-            _signature(args, inputs),
-            tuple(kwargs),
-            _signature(tuple(kwargs.values()), inputs),
-        )
+        signatures = _signature(args, inputs), tuple(kwargs), _signature(tuple(kwargs.values()), inputs)
+        key: tuple[Any, ...] = (func, *signatures)
         fake = any(type(tensor) is FakeTensor for tensor in inputs)
         key += (fake,)
         large = not fake and _is_large(inputs, args) and not func.is_view
-        # A mask's values decide the shape that indexing gives, so that answer is not reused.
-        if (fake or large) and (key not in _known or func in _INDEXING):
-            _known[key] = _infer(func, args, kwargs, must=fake)
-        if not fake and not (large and _is_new_float(_known[key][0])):
+        # A mask's values decide the shape that indexing gives, so that result is not reused.
+        if (fake or large) and (key not in _result_cache or func in _INDEXING):
+            _result_cache[key] = _infer(func, args, kwargs, required=fake)
+        if not fake and not (large and _is_new_float(_result_cache[key][0])):
             result = func(*args, **kwargs)
             for tensor in tensors_in(result):
                 self.allocations.track(tensor)
             return result
-        results, flops = _known[key]
+        results, flops = _result_cache[key]
         if not func.is_view:
             self.operations += self.repeats
         if flops and any(tensor.requires_grad for tensor in inputs):
             self.differentiated_flops += flops * self.repeats
         else:
             self.frozen_flops += flops * self.repeats
-        return self._make(results, inputs)
+        return self._make_outputs(results, inputs)
 
-    def _make(self, result: Any, inputs: list[Tensor]) -> Any:
+    def _make_outputs(self, result: Any, inputs: list[Tensor]) -> Any:
         if type(result) is not _Result:
-            return (
-                type(result)(self._make(item, inputs) for item in result) if type(result) in (list, tuple) else result
-            )
+            is_sequence = type(result) in (list, tuple)
+            return type(result)(self._make_outputs(item, inputs) for item in result) if is_sequence else result
         if result.source is None:
             block = Allocation(self.allocations, result.size)
             if self.new_blocks is not None:
@@ -136,7 +133,8 @@ def _is_new_float(result: Any) -> bool:
     return type(result) is _Result and result.dtype.is_floating_point and result.source is None
 
 
-def _infer(func: Any, args: Any, kwargs: dict[str, Any], *, must: bool) -> tuple[Any, int]:
+def _infer(func: Any, args: Any, kwargs: dict[str, Any], *, required: bool) -> tuple[Any, int]:
+    """Run an operation on the meta device, and return its results' metadata and its FLOPs."""
     inputs: list[Tensor] = []
 
     def on_meta(value: Any) -> Any:
@@ -162,7 +160,7 @@ def _infer(func: Any, args: Any, kwargs: dict[str, Any], *, must: bool) -> tuple
     try:
         result = func(*args, **kwargs)
     except (RuntimeError, NotImplementedError) as error:
-        if not must:
+        if not required:
             return None, 0
         raise UntraceableError(f"{func}: {str(error).splitlines()[0]}") from error
     count = flop_registry.get(func.overloadpacket)

@@ -1,7 +1,7 @@
-"""Trace three layers in place of a run of thirty alike.
+"""Speed up a trace by folding: in a long run of identical layers, keep only three.
 
 Memory changes by the same amount in each layer of such a run, so its peak is in the first or the last. The middle
-layer stands for all those between: what it leaves allocated is multiplied by their number.
+layer represents all the layers between them: what it leaves allocated is multiplied by their number.
 """
 
 import itertools
@@ -27,35 +27,31 @@ class Fold:
 
 
 def fold_layers(model: nn.Module) -> list[Fold]:
-    """Remove the layers that others can stand for."""
+    """Remove all but three layers from each run of identical layers, in place, and return the folds."""
     folds = []
     for child in model.children():
         if not isinstance(child, nn.ModuleList):
             folds += fold_layers(child)
             continue
-        runs = [list(run) for _, run in itertools.groupby(child, _likeness)]
+        runs = [list(run) for _, run in itertools.groupby(child, _layer_signature)]
         folds += [Fold(run[1], run[-1], len(run) - 2) for run in runs if len(run) > _KEPT]
         del child[:]
         child.extend(layer for run in runs for layer in ([*run[:2], run[-1]] if len(run) > _KEPT else run))
     return folds
 
 
-def _likeness(layer: nn.Module) -> Any:
+def _layer_signature(layer: nn.Module) -> Any:
     if any(getattr(module, "stride", 1) not in (1, (1,), (1, 1)) for module in layer.modules()):
-        return layer  # it shortens its input, so the next is not like it
+        return layer  # it shortens its input, so the next layer uses less memory
     parameters = [(name, value.shape, value.requires_grad) for name, value in layer.named_parameters()]
     # Sliding-window and full attention have the same weights, and different masks.
     windows = [getattr(module, "sliding_window", None) for module in layer.modules()]
-    return (
-        type(layer),
-        parameters,
-        windows,
-        [getattr(layer, flag, False) for flag in ("gradient_checkpointing", VARIANT)],
-    )
+    flags = [getattr(layer, flag, False) for flag in ("gradient_checkpointing", VARIANT)]
+    return type(layer), parameters, windows, flags
 
 
 def unfolded(folds: list[Fold], tracer: Tracer) -> ExitStack:
-    """The context for a forward pass of the folded model."""
+    """Return a context in which the folded model's forward pass is counted as if it had all its layers."""
     hooks = ExitStack()
     for fold in folds:
         counter = _Counter(fold.repeats, tracer)
@@ -66,6 +62,8 @@ def unfolded(folds: list[Fold], tracer: Tracer) -> ExitStack:
 
 
 class _Counter:
+    """Forward hooks that count the middle layer's operations and surviving allocations `repeats` times."""
+
     def __init__(self, repeats: int, tracer: Tracer) -> None:
         self._repeats = repeats
         self._tracer = tracer
@@ -83,7 +81,7 @@ class _Counter:
         self._earlier_peak, allocations.peak = allocations.peak, allocations.live
 
     def leave_last(self, *_: Any) -> None:
-        # Not yet: the caller still holds this layer's input, which it is about to drop.
+        # Wait for the next operation: the caller still holds this layer's input, which it is about to drop.
         self._tracer.before_next_operation = self._multiply
 
     def _multiply(self) -> None:

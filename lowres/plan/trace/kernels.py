@@ -1,4 +1,4 @@
-"""Where the real run's kernels allocate otherwise than torch's plain CPU ones, on which a trace runs."""
+"""Imitate the allocations of the real run's kernels, where they differ from the CPU kernels that a trace uses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +32,10 @@ _FP32_ON_CUDA = {
 
 
 class Kernels(TorchFunctionMode):
-    """With no `gpu`, the run is on the CPU. A `stock` model has bitsandbytes's own int8 layers, not lowres's."""
+    """A mode that makes torch functions allocate as they would in the real run.
+
+    `gpu` is None for a run on the CPU. A `stock` model has bitsandbytes's own int8 layers, not lowres's.
+    """
 
     def __init__(self, settings: Settings, gpu: Gpu | None, *, stock: bool) -> None:
         super().__init__()
@@ -41,27 +44,28 @@ class Kernels(TorchFunctionMode):
         self._sharded = engine_spec(settings).shards_weights
         self._gpu = gpu
         self.quantized: set[torch.nn.Parameter] = set()
-        self._stand_ins: dict[Any, Callable[..., Any]] = {
+        self._replacements: dict[Any, Callable[..., Any]] = {
             functional.linear: self._linear,
             torch.addmm: self._addmm,
             functional.ctc_loss: _ctc_loss,
         }
         if gpu:
-            self._stand_ins |= {functional.scaled_dot_product_attention: self._attention, functional.dropout: _dropout}
+            self._replacements[functional.scaled_dot_product_attention] = self._attention
+            self._replacements[functional.dropout] = _dropout
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._gpu and func in _FP32_ON_CUDA and torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None:
             args = [_as_fp32(value) for value in args]
             kwargs = {name: _as_fp32(value) for name, value in kwargs.items()}
-        return self._stand_ins.get(func, func)(*args, **kwargs)
+        return self._replacements.get(func, func)(*args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight in self.quantized:
             return _QuantizedProduct.apply(input, weight.t(), self._int8, self._keeps_inputs)
         output = functional.linear(input, weight, bias)
         # DeepSpeed's linear layer keeps its input even when its weight is frozen.
-        return _Keep.apply(output, input) if self._sharded and output.requires_grad else output
+        return _SaveForBackward.apply(output, input) if self._sharded and output.requires_grad else output
 
     def _addmm(self, bias: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         if weight in self.quantized:  # GPT-2's Conv1D, which bitsandbytes also replaces
@@ -98,7 +102,7 @@ def _as_fp32(value: Any) -> Any:
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """CUDA keeps a mask of one byte an element; the CPU keeps floats."""
+    """Imitate CUDA's dropout, whose mask takes one byte per element. The CPU's mask is of floats."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
 
 
@@ -108,7 +112,7 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_len
 
 
 class _CtcLattice(torch.autograd.Function):
-    """torch has no meta kernel for this loss's backward pass."""
+    """The allocations of the CTC loss, whose backward pass has no meta kernel in torch."""
 
     @staticmethod
     def forward(ctx: Any, log_probs: Tensor, labels: int) -> Tensor:
@@ -122,7 +126,7 @@ class _CtcLattice(torch.autograd.Function):
         return torch.empty_like(log_probs), None
 
 
-class _Keep(torch.autograd.Function):
+class _SaveForBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, kept: Tensor) -> Tensor:
         ctx.save_for_backward(kept)
@@ -144,7 +148,7 @@ class _QuantizedProduct(torch.autograd.Function):
             scratch = [input.to(torch.int8), input.new_empty((*input.shape[:-1], weight.shape[1]), dtype=torch.int32)]
         else:
             scratch = [torch.empty_like(weight)]
-        # Not through save_for_backward, so checkpointing does not free it.
+        # bitsandbytes keeps the input without save_for_backward, so checkpointing does not free it.
         ctx.input = input if keeps_input else None
         ctx.weight, ctx.dtype = weight, input.dtype
         with torch.autocast("cpu", enabled=False):

@@ -1,4 +1,4 @@
-"""In place of a trace: run one and two examples on the CPU, with real weights, and draw a line through them."""
+"""Measure a step that cannot be traced: run one and two examples on the CPU with real weights, and extrapolate."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -24,36 +24,36 @@ _OPERATIONS_IN_A_MODULE = 5
 
 
 class Measurer:
-    """It runs in fp32, which overstates what half precision takes."""
+    """Measures the memory of real passes. They run in fp32, which overestimates the memory of half precision."""
 
     def __init__(self, task: TaskProtocol[Any], indexes: Sequence[Index]) -> None:
         self._task, self._indexes = task, indexes
         self._models: dict[float, nn.Module] = {}
-        self._known: dict[Any, Trace] = {}
+        self._cache: dict[Any, Trace] = {}
         self._meter = CpuMeter(psutil.virtual_memory().available // 2)
 
-    def trace(self, share: float, sizes: Sizes, count: int, *, training: bool) -> Trace:
-        """`share` of the layers are checkpointed."""
+    def trace(self, fraction: float, sizes: Sizes, count: int, *, training: bool) -> Trace:
+        """Estimate a pass over `count` examples, with this `fraction` of the layers checkpointed."""
         for small in range(1, min(count, 2) + 1):
-            if (key := (share, sizes, small, training)) not in self._known:
-                self._known[key] = self._measured(*key)
-        one, last = (self._known[share, sizes, small, training] for small in (1, min(count, 2)))
-        # If the second example was lost in a temporary of the weights' size, the probe finds that out.
+            if (key := (fraction, sizes, small, training)) not in self._cache:
+                self._cache[key] = self._measure(*key)
+        one, last = (self._cache[fraction, sizes, small, training] for small in (1, min(count, 2)))
+        # A temporary as large as a weight may hide the second example's memory. The probe will detect that.
         return replace(one, peak_bytes=one.peak_bytes + max(1, last.peak_bytes - one.peak_bytes) * (count - 1))
 
     def _batch(self, sizes: Sizes, count: int, settings: Settings) -> Any:
-        """Real examples if the data has any of these sizes, since this step's memory depends on their values."""
+        """Make a batch, of real examples if the data has any of these sizes: this step's memory depends on values."""
         for index in self._indexes:
             if len(positions := positions_with_sizes(self._task, index, sizes)):
                 return self._task.collate(index.take(np.resize(positions, count)), settings)
         return self._task.dummy_batch(sizes, count, settings)
 
-    def _measured(self, share: float, sizes: Sizes, count: int, training: bool) -> Trace:
-        task, settings = self._task, Settings(device="cpu", gradient_checkpointing=share)
-        if share not in self._models:
-            self._models[share] = task.build(settings, torch.device("cpu"))
-            share_gradient_buffer([it for it in self._models[share].parameters() if it.requires_grad])
-        model, flops = self._models[share].train(training), FlopCounterMode(display=False)
+    def _measure(self, fraction: float, sizes: Sizes, count: int, training: bool) -> Trace:
+        task, settings = self._task, Settings(device="cpu", gradient_checkpointing=fraction)
+        if fraction not in self._models:
+            self._models[fraction] = task.build(settings, torch.device("cpu"))
+            share_gradient_buffer([it for it in self._models[fraction].parameters() if it.requires_grad])
+        model, flops = self._models[fraction].train(training), FlopCounterMode(display=False)
         try:
             with self._meter.watching() as reading, nullcontext() if training else torch.no_grad():
                 batch = self._batch(sizes, count, settings).to(torch.device("cpu"))

@@ -17,15 +17,15 @@ from lowres.plan.trace.folding import fold_layers, unfolded
 from lowres.plan.trace.kernels import Kernels
 from lowres.plan.trace.model_size import checkpointed_layers, model_size_of, quantized_weights
 
-# What becomes of the weights' gradients: added into a buffer that is counted elsewhere, or allocated and kept.
-# With None there is no backward pass.
+# The weights' gradients are either added into a buffer that is counted elsewhere, or allocated and kept.
+# None means that there is no backward pass.
 Gradients = Literal["buffered", "kept"] | None
 
 
 @dataclass(frozen=True)
 class Trace:
     peak_bytes: int  # the weights are not counted
-    # Of the forward pass:
+    # These three count the forward pass only.
     operations: int
     frozen_flops: int
     differentiated_flops: int
@@ -33,7 +33,7 @@ class Trace:
 
 class MetaModel:
     def __init__(self, model: nn.Module, *, fold: bool = True, stock: bool = False) -> None:
-        """Takes over a model on the meta device. A `stock` one is as transformers and peft make it."""
+        """Wrap and modify a model on the meta device. A `stock` model is plain transformers and peft."""
         self._stock = stock
         self.sizes = {name: model_size_of(model, name) for name in get_args(Quantization)}
         self.checkpointed_layers = len(checkpointed_layers(model))
@@ -52,7 +52,7 @@ class MetaModel:
         autocast_to: Dtype,
         gradients: Gradients,
     ) -> Trace:
-        """For a backward pass, `forward` returns the loss, or an object that has it as `loss`."""
+        """Trace one pass. For a backward pass, `forward` must return the loss, or an object with a `loss`."""
         tracer, kernels = Tracer(), Kernels(settings, gpu, stock=self._stock)
         kernels.quantized = quantized_weights(self._model, settings.quantization)
         self._model.train(gradients is not None)
@@ -66,7 +66,7 @@ class MetaModel:
                 output = forward(self._model, batch)
             tracer.repeats = 0
             if gradients:
-                # Given the tensor, backward() would switch `kernels` off, and checkpointed layers run again inside it.
+                # Pass an edge: a tensor would turn `kernels` off, which checkpointed layers need as they are rerun.
                 loss = getattr(output, "loss", output)
                 torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
         return Trace(tracer.allocations.peak, tracer.operations, tracer.frozen_flops, tracer.differentiated_flops)

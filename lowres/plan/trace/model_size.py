@@ -15,9 +15,8 @@ def model_size_of(model: nn.Module, quantization: Quantization) -> ModelSize:
     quantized = quantized_weights(model, quantization)
 
     def stored(parameter: nn.Parameter) -> int:
-        return (
-            parameter.nbytes if parameter not in quantized else parameter.numel() // (2 if quantization == "nf4" else 1)
-        )
+        weights_per_byte = 2 if quantization == "nf4" else 1
+        return parameter.nbytes if parameter not in quantized else parameter.numel() // weights_per_byte
 
     def held_by(module: nn.Module, *, children: bool) -> int:
         return sum(map(stored, module.parameters(recurse=children)))
