@@ -13,7 +13,7 @@ selective_checkpointing: auto
 zero_stage: [0, 2]                       # on one card, ZeRO serves only to offload
 offload: [none, optimizer]               # to host memory; needs ZeRO
 micro_batch_size: auto
-optimizer: adamw                         # LoRA's state is small; paged_adamw_8bit quarters it
+optimizer: adamw                         # LoRA's state is small; paged_adamw_8bit needs a quarter of it
 encoder_cache: true
 packing: true
 compile: false

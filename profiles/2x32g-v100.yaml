@@ -1,4 +1,4 @@
-# Each card holds a 7B LLM in fp16 with LoRA; ZeRO-3 makes room for a 13B one.
+# Each card holds a 7B LLM in fp16 with LoRA, or a 13B one in small micro-batches.
 # A V100 needs the cu126 build of torch: the builds for newer CUDA leave it out.
 description: Two 32 GB V100s
 device: cuda

@@ -1,11 +1,11 @@
-# Four cards are not one of 96 GB: under DDP each holds the whole model.
+# Under DDP each card holds the whole model, so their memory does not add up to 96 GB.
 # A 7B LLM in bf16 fits that way; a 13B one needs ZeRO-3 or quantization.
 description: Four 24 GB cards (RTX 3090, 4090, A5000, A10G, L4)
 device: cuda
 devices: 4
 nodes: 1
 gpu: rtx3090
-memory: 22GiB                            # per card: what the smallest of these offers
+memory: 22GiB                            # per card: usable memory of the smallest of these
 dtype: bf16                              # needs compute capability 8.0
 tuning: lora                             # full tuning takes 16 bytes a parameter
 quantization: [none, int8, nf4]          # of the frozen LLM; lossy, so it comes last

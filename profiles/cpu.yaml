@@ -4,7 +4,7 @@ device: cpu
 devices: 1                               # processes; they share the cores
 nodes: 1
 gpu: null
-memory: auto                             # 80% of the host's, shared among the processes
+memory: auto                             # 80% of host memory, shared among the processes
 dtype: fp32                              # half precision is many times slower on most CPUs
 tuning: lora
 quantization: none                       # int8 and nf4 work, a little slower

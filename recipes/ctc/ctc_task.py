@@ -13,7 +13,7 @@ import lowres
 
 
 class ClipByClip(nn.Module):
-    """The frozen convolutions. Their group norm reads padding, which would tie a clip's loss to its batch."""
+    """Runs the frozen convolutions one clip at a time, since their group norm would include a batch's padding."""
 
     gather_whole = True
 
@@ -64,7 +64,7 @@ class Ctc(lowres.Task):
         labels, frames = self.labels(example), self.frames(example["samples"])
         if len(labels) > self.max_labels:
             raise lowres.BadRowError(f"it has {len(labels)} labels, and `task_args.max_labels` is {self.max_labels}")
-        # A blank must part each doubled letter.
+        # CTC needs a blank frame between repeated labels.
         if frames < len(labels) + sum(label == labels[at] for at, label in enumerate(labels[1:])):
             raise lowres.BadRowError("the clip is too short for its text")
         return example["samples"], len(labels)
@@ -93,7 +93,7 @@ class Ctc(lowres.Task):
         return {"waves": list(torch.randn(count, samples)), "labels": [labels] * count, "texts": ["A"] * count}
 
     def listen(self, model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor, list[int]]:
-        """The summed loss, each frame's log-probabilities, and each clip's frames."""
+        """Return the summed loss, each frame's log-probabilities, and each clip's number of frames."""
         base, labels = model.base_model, batch["labels"]
         frames = [self.frames(len(wave)) for wave in batch["waves"]]
         hidden = base.feature_projection(base.feature_extractor(batch["waves"]))

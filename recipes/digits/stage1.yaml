@@ -1,4 +1,4 @@
-# Stage 1: the projector learns to put speech in the frozen LLM's terms.
+# Stage 1: the projector learns to map speech to the frozen LLM's embeddings.
 extends: base.yaml
 train: [projector]
 max_steps: 90

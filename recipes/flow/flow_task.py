@@ -44,7 +44,7 @@ class Velocity(nn.Module):
 
     @torch.no_grad()
     def sample(self, text: str, frames: int, steps: int = 32) -> Tensor:
-        """A (frames, 80) spectrogram, by Euler's method."""
+        """Generate a (frames, 80) spectrogram by Euler integration."""
         device = self.output.weight.device
         mel, condition = torch.randn(1, frames, MELS, device=device), as_bytes(text)[None].to(device)
         for time in torch.arange(steps, device=device) / steps:

@@ -1,4 +1,4 @@
-"""Split questions about sounds into LTU's curriculum: first what each sound is, then all that is asked of it."""
+"""Write the manifests for LTU's curriculum: the questions that ask for a sound's name, and all questions."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-# What the stages share. The architecture brings its prompt template, and its loss on the prompt.
+# What the stages share. The architecture sets the prompt template, and includes the prompt in the loss.
 model:
   architecture: ltu-as
   encoder: openai/whisper-large          # large-v1

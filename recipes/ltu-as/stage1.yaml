@@ -1,5 +1,5 @@
 extends: base.yaml
-# init_from: base-model                  # the authors' base folder, which holds the first weights of the TLTR
+# init_from: base-model                  # the authors' base model folder, with the TLTR's initial weights
 train: [projector]
 data:
   train: stage1.json

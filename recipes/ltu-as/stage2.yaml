@@ -1,6 +1,6 @@
 extends: base.yaml
 init_from: runs/stage1
-train: [encoder, projector, llm]         # the encoder that learns is the TLTR; Whisper stays frozen
+train: [encoder, projector, llm]         # `encoder` means the TLTR; Whisper stays frozen
 data:
   train: stage2.json
 learning_rate: 1e-4

@@ -4,7 +4,7 @@ model:
   encoder_window: trim           # the clips last under a second
   projector: {type: mlp, stack: 10}
   llm: HuggingFaceTB/SmolLM2-135M-Instruct
-  system_prompt: ""              # the template's own would be a third of every row
+  system_prompt: ""              # the template's default prompt would be a third of every row
 data:
   train: train.jsonl             # written by prepare.py
   prompt: Name the sound.

@@ -1,6 +1,6 @@
 task: transducer_task:Transducer
 task_args:
-  words: ./words.txt             # one a line
+  words: ./words.txt             # one word per line
   width: 512
   layers: 18
   max_labels: 100

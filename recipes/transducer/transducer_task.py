@@ -1,4 +1,4 @@
-"""A Transformer transducer over words, which never holds its batch x frames x labels x words tensor."""
+"""A Transformer transducer over words, which never stores the full batch x frames x labels x words tensor."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,8 +19,8 @@ SAMPLES_A_FRAME = 160 * STACK
 
 
 def alignments_loss(blank: Tensor, emit: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:
-    """Minus the log of the sum over all alignments. Both scores are (batch, frames, labels + 1)."""
-    # A column of the lattice is one cumulative sum. Its terms cancel, which takes fp64.
+    """The negative log-likelihood, summed over all alignments. Both scores are (batch, frames, labels + 1)."""
+    # A column of the lattice is one cumulative sum. Large terms cancel in it, so it needs fp64.
     blank, emit = blank.double(), emit.double()
     waited = (blank.cumsum(1) - blank).unbind(2)
     columns = [waited[0]]
@@ -31,7 +31,7 @@ def alignments_loss(blank: Tensor, emit: Tensor, frames: Tensor, lengths: Tensor
 
 
 class Decoder(nn.Module):
-    gather_whole = True  # its parts are called more often for longer clips
+    gather_whole = True  # for ZeRO-3: the number of submodule calls depends on the clip's length
 
     def __init__(self, words: int, width: int, piece_frames: int) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Decoder(nn.Module):
         self.piece_frames = piece_frames
 
     def forward(self, heard: Tensor, labels: Tensor | None = None) -> Tensor:
-        """The scores of the blank and of the next label at each point. With no labels, each frame's best word."""
+        """Return the blank and next-label log-probabilities at each lattice point. Without labels, decode greedily."""
         if labels is None:
             return self._greedy(heard)
         predicted = self.predictor(self.embedding(nn.functional.pad(labels, (1, 0), value=BLANK)))[0]

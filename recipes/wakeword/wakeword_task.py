@@ -1,4 +1,4 @@
-"""An LSTM that hears a wake word in openWakeWord's features, which stay on disk."""
+"""An LSTM that detects a wake word in openWakeWord's features, which are memory-mapped."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -88,12 +88,12 @@ class WakeWord(lowres.Task):
         }
 
     def joined(self, pieces: list[np.ndarray]) -> dict[str, Tensor]:
-        """Each frame goes to the device once, however many windows it is in."""
+        """Concatenate the pieces and list the window starts, so that each frame is copied to the device only once."""
         starts = np.concatenate([np.arange(len(piece)) <= len(piece) - WINDOW for piece in pieces]).nonzero()[0]
         return {"frames": torch.tensor(np.concatenate(pieces), dtype=torch.float32), "starts": torch.tensor(starts)}
 
     def listen(self, model: Any, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The summed loss, and whether each window is accepted."""
+        """Return the summed loss, and whether each window is accepted."""
         logits, positive = model(batch["frames"].unfold(0, WINDOW, 1).mT[batch["starts"]]), batch["positive"]
         weights = torch.where(positive, 1.0, self.negative_weight)
         loss = nn.functional.binary_cross_entropy_with_logits(logits, positive.float(), weights, reduction="sum")
