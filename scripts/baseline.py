@@ -76,7 +76,7 @@ class AudioLlm(nn.Module):
         audio = self.projector(encoded.unflatten(1, (-1, self.stack)).flatten(2))[heard[:, :: self.stack]]
         text = self.llm.get_input_embeddings()(input_ids.clamp(min=0))
         inputs = text.masked_scatter((input_ids == AUDIO)[..., None], audio.to(text.dtype))
-        # Padding on the right needs no mask, which leaves the baseline the fastest kernel.
+        # Padding on the right needs no mask, so the baseline can use the fastest kernel.
         output = self.llm(inputs_embeds=inputs, labels=labels, use_cache=False, num_items_in_batch=num_items_in_batch)
         return {"loss": output.loss}
 
@@ -113,7 +113,7 @@ class Clock(hf.TrainerCallback):
         self.times.append(time.perf_counter())
 
     def on_log(self, _: object, __: object, control: hf.TrainerControl, logs: dict, **___: object) -> None:
-        if "loss" in logs:  # reading it has waited for the device
+        if "loss" in logs:  # reading the loss has synchronized the device
             self.times.append(time.perf_counter())
             self.losses.append(logs["loss"])
             control.should_training_stop = len(self.losses) == self.steps
@@ -136,7 +136,10 @@ def rows_of(plan: Plan, opening: list[int], *, same_steps: bool) -> list[dict]:
 
 
 def starting_weights(plan: Plan, task: AudioLlmTask, *, with_adapters: bool) -> tuple[nn.Module, dict[str, Tensor]]:
-    """lowres's projector and adapters. The latter take a whole model on the CPU, and do not change the first loss."""
+    """Return lowres's initial projector and, if asked, its adapters.
+
+    The adapters need the whole model built on the CPU, and do not change the first loss.
+    """
     if with_adapters:
         start = task.build(plan.changed(encoder_cache=True), torch.device("cpu"))
         return start.projector, {name: value for name, value in start.llm.named_parameters() if value.requires_grad}
@@ -156,7 +159,7 @@ def pass_seconds(model: AudioLlm, batch: dict[str, Tensor], plan: Plan) -> float
 
 
 def fastest_way(model: AudioLlm, collate: Collator, rows: list[dict], plan: Plan, meter: Meter) -> tuple[int, bool]:
-    """The faster of the largest micro-batches that fit with and without checkpointing, as a careful user finds it."""
+    """Time the largest micro-batch that fits with and without checkpointing, and return the faster setting."""
     longest, seconds = sorted(rows, key=lambda row: -len(row["input_ids"])), {}
     for checkpointing in (False, True):
         model.set_checkpointing(checkpointing)
@@ -194,7 +197,7 @@ def main() -> None:
         (given.micro_batch, False) if given.micro_batch else fastest_way(model, collate, rows, plan, meter)
     )
     model.set_checkpointing(checkpointing)
-    pass_seconds(model, collate(rows[:micro_batch]), plan)  # to warm up, as lowres has its probe
+    pass_seconds(model, collate(rows[:micro_batch]), plan)  # warm-up, to match lowres's probe
     arguments = hf.TrainingArguments(
         output_dir=str(given.plan.parent / "trainer"),
         per_device_train_batch_size=micro_batch,

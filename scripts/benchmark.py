@@ -1,4 +1,4 @@
-"""lowres beside transformers' Trainer and peft: speed, memory, the gain from each speed-up, and whether losses agree.
+"""Compare lowres with transformers' Trainer and peft: speed, memory, the gain from each speed-up, and the losses.
 
     python scripts/benchmark.py DATA.jsonl [--group-by-audio] [--profile 1x24g]
 
@@ -80,7 +80,7 @@ class Contest:
         self.epoch = self.plan()
 
     def plan(self, steps: int | None = None, **settings: object) -> Plan:
-        """The baseline is never sharded or quantized, so neither is lowres."""
+        """Plan the stage without sharding or quantization, since the baseline has neither."""
         self._runs += 1
         in_plan = {key: settings.pop(key) for key in ("shared_prefixes", "background_loading") if key in settings}
         settings |= {"devices": 1, "zero_stage": 0, "offload": "none", "quantization": "none"}
@@ -113,7 +113,7 @@ class Contest:
         launch = prepare_launch(self.epoch, self.epoch.run.path)
         python, name = (self._peer, "peer.py") if self._peer else (sys.executable, "baseline.py")
         script = [python, str(Path(__file__).with_name(name)), str(launch.folder / PLAN_FILE)]
-        # With several cards in sight, Trainer would use them all.
+        # With several GPUs visible, Trainer would use them all.
         card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
         command = [*script, f"--micro-batch={micro_batch}", f"--steps={steps}", *flags]
         output, wall = _timed(launch, command, card if self.epoch.device == "cuda" else {})
@@ -158,7 +158,7 @@ def median_run(runs: tuple[Run, ...]) -> Run:
 
 
 def compile_table(contest: Contest, repeats: int) -> list[Run]:
-    """Each run compiles from nothing."""
+    """Print compiled and uncompiled speeds. Each run starts with an empty compiler cache."""
     print("\n| One epoch, warm cache | First step | Samples/s after it | Over not compiled |\n|---|---|---|---|")
     runs = []
     for _ in range(repeats):
@@ -175,11 +175,11 @@ def compile_table(contest: Contest, repeats: int) -> list[Run]:
 
 
 def compete(contest: Contest, given: argparse.Namespace) -> bool:
-    """Whether the losses agree."""
+    """Run the comparisons, print their tables, and return whether the losses agree."""
     plan = contest.epoch
     print(f"{plan.train_data.examples} rows in steps of {given.batch_size}; {plan.device}, {plan.summary}")
     best = best_micro_batch(contest, given.micro_batches)
-    # In turns, so that a busy spell of the machine falls on all alike.
+    # Interleave the runs, so that other load on the machine affects them equally.
     rounds = [
         (contest.baseline(best, plan.steps), contest.lowres(cold=True), contest.lowres()) for _ in range(given.repeats)
     ]
@@ -191,7 +191,7 @@ def compete(contest: Contest, given: argparse.Namespace) -> bool:
     speed_table("One epoch", dict(zip(names, map(median_run, zip(*rounds, strict=True)), strict=True)))
     print("\nWarm over the baseline, round by round:", ", ".join(f"{r[2].speed / r[0].speed:.2f}x" for r in rounds))
     if given.peer:
-        # Its steps hold other rows, so only the means can be set side by side.
+        # The peer puts different rows in each step, so only the mean losses are comparable.
         theirs, _, own = (statistics.mean(run.losses) for run in rounds[0])
         print(f"The epoch's mean loss is {own:.3f}, and the peer's {theirs:.3f}.")
         return abs(own / theirs - 1) <= PEER_LOSS_TOLERANCE
@@ -253,7 +253,7 @@ def main() -> None:
         parser.error("Trainer needs micro-batches that divide --batch-size")
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
-        # A cache of its own, to empty at will. Downloaded models stay where they are.
+        # Use a temporary lowres cache, which can be emptied safely. Downloaded models stay where they are.
         os.environ.setdefault("HF_HOME", str(locations.cache().parent / "huggingface"))
         os.environ["XDG_CACHE_HOME"] = folder
         sys.exit(not compete(Contest(given, Path(folder)), given))

@@ -1,4 +1,4 @@
-"""Train one stage in fp32, bf16 and fp16, and in fp32 from another seed as a yardstick.
+"""Train one stage in fp32, bf16 and fp16, and in fp32 with another seed to show the run-to-run variation.
 
 python -m scripts.compare_precision STAGE.yaml [--profile P] [--set KEY=VALUE]...
 """

@@ -1,4 +1,4 @@
-"""The FLOPs of one step at 7B, counted on the meta device: as Trainer and peft run it, and as lowres does.
+"""Count the FLOPs of one 7B step on the meta device, for Trainer and peft and for lowres.
 
 python -m scripts.count_flops DATA.jsonl [--group-by-audio]
 """
@@ -51,7 +51,7 @@ def main() -> None:
     silence_transformers()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        # The small models give the tokens, and the large ones only their shapes.
+        # The small models tokenize the data; only the shapes of the large models are used.
         small = task_of(folder, "openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", given.data)
         shapes = (save_config(folder / model, SHAPES[model]) for model in ("whisper-large-v1", "Vicuna-7B"))
         large = task_of(folder, *shapes, given.data)

@@ -1,4 +1,4 @@
-"""What one LLM layer costs the host in a training pass: kernel launches, waits for the device, and time.
+"""Measure the host's cost for one LLM layer in a training pass: kernel launches, device synchronizations and time.
 
     python -m scripts.count_kernels
 
@@ -41,7 +41,7 @@ CHECKPOINTING = {
 
 
 class Workload:
-    """A Llama with LoRA on q and v, and 16 rows that share their opening. The longest is five times the shortest."""
+    """A Llama with LoRA on q and v, and 16 rows that share a prefix. The longest is five times the shortest."""
 
     def __init__(self, folder: Path, layers: int, key_heads: int, longest: int = 200, width: int = 32) -> None:
         folder = folder / f"{layers}-{key_heads}"
@@ -54,7 +54,7 @@ class Workload:
         self._lengths = np.linspace(longest / 5, longest, ROWS).round().astype(int).tolist()
 
     def stock(self, settings: Settings) -> Callable[[], None]:
-        """Padded on the right with no mask, which is the stock model's fastest way."""
+        """Return a pass of the unmodified model, right-padded with no mask, which is its fastest path."""
         device, dtype = cuda.torch_device(settings.device), TORCH_DTYPES[settings.dtype]
         llm = hf.AutoModelForCausalLM.from_pretrained(self._stage.model.llm, dtype=dtype, use_kernels=False)
         if settings.gradient_checkpointing:
@@ -91,7 +91,7 @@ def cases(workload: Workload, settings: Settings) -> dict[str, Callable[[], None
 
 
 def counts(folder: Path, dtype: str, key_heads: int) -> dict[str, dict[str, int]]:
-    """In a process that has the simulated GPU. A layer's launches are those that one more layer adds."""
+    """Count one layer's launches, as 3 layers minus 2, and a pass's waits. Needs the simulated GPU."""
     from tests.support.simulated_gpu import operations, waits
 
     settings, found = Settings(device="cuda", dtype=dtype).on_cards(cuda.visible_gpus()), {}

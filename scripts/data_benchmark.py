@@ -37,7 +37,7 @@ assert len(index.take(next(steps_of(stage, index, done=987_654)))) == stage.batc
 
 
 def save_data(folder: Path, rows: int) -> Path:
-    """Every answer is different, so that no cache of tokens can help."""
+    """Write the data. Every answer is different, so that caching tokens cannot help."""
     chance = random.Random(0)
     for number in range(CLIPS):
         soundfile.write(folder / f"{number}.flac", np.zeros(chance.randint(16_000, 160_000)), 16_000)
@@ -55,7 +55,7 @@ def save_data(folder: Path, rows: int) -> Path:
 
 
 def measured(*arguments: object) -> tuple[float, float, str]:
-    """Seconds, GiB, and what it printed."""
+    """Run Python with these arguments; return its seconds, peak GiB and output."""
     started, peak = time.perf_counter(), 0
     process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
     while process.poll() is None:

@@ -1,7 +1,8 @@
-"""Train a stage under a memory cap, and set its micro-batches beside those of the best safe fixed duration budget.
+"""Train a stage under a memory cap, and compare its micro-batches with those of the best safe duration budget.
 
-Both split the same steps, longest clips first, and have the same room. A budget is safe if no micro-batch that it forms
-is predicted to exceed the room; a clip longer than the budget goes alone. The task's first size must be its samples.
+Both split the same steps, longest clips first, within the same memory. A budget is safe if none of its micro-batches
+is predicted to exceed that memory; a clip longer than the budget runs alone. The first value of the task's `sizes`
+must be the number of audio samples.
 """
 
 import argparse
@@ -43,7 +44,7 @@ def padded_seconds(batches: list[Batch]) -> float:
 
 
 def best_safe(steps: list[Batch], duration: Callable[[Batch], int], budget: MemoryBudget) -> tuple[list[Batch], float]:
-    """The fewest micro-batches, and the least budget that gives them."""
+    """Return the split with the fewest micro-batches, and the smallest safe budget that gives it."""
     outcomes = []
     for seconds in (half / 2 for half in range(1, 2000)):
         batches = list(by_duration(steps, duration, seconds))

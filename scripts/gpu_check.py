@@ -1,6 +1,6 @@
-"""Train 7B-sized plans under each profile's memory limit, and set the predicted peaks beside the measured ones.
+"""Train 7B-sized plans under each profile's memory limit, and compare the predicted and measured peaks.
 
-Beside each case, stock Trainer and peft train the same steps on one device, under the same limit. The longest row is
+For each case, stock Trainer and peft train the same steps on one device, under the same limit. The longest row is
 five times the shortest.
 
 Runs offline on any CUDA machine, with random weights, for which it needs 17 GB of temporary disk. A case that the
@@ -42,7 +42,7 @@ EXAMPLES_FOR_EACH_DEVICE = 32
 STEPS = 3
 # By how much the first loss may differ from the stock model's. Half precision rounds it.
 LOSS_TOLERANCE = 0.02
-# The most unlike come first, in case time runs out.
+# The cases that differ most come first, in case time runs out.
 CASES = [
     "1x24g",
     "1x8g",
@@ -131,7 +131,7 @@ def measurements(plan: Plan) -> dict:
 def run_stock(plan: Plan) -> dict:
     command = [sys.executable, "-m", "scripts.baseline", plan.run.path / PLAN_FILE, f"--steps={STEPS}"]
     command += ["--same-steps", "--own-adapters", *["--memory"] * (plan.device == "cuda")]
-    # With more than one card in sight, Trainer would spread over them.
+    # With several GPUs visible, Trainer would use them all.
     first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0] if plan.device == "cuda" else ""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": first_card}
     done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True, check=False)

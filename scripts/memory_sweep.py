@@ -1,4 +1,4 @@
-"""The planner against real training runs on the CPU, over a seeded sweep of shapes and settings.
+"""Compare predicted memory with real training runs on the CPU, over a seeded sweep of shapes and settings.
 
 python -m scripts.memory_sweep [CASES_FOR_EACH_ENGINE] [SEED]
 """
@@ -66,7 +66,7 @@ def random_plan(folder: Path, chance: random.Random, devices: int, zero_stage: i
 
 
 def errors_of(folder: Path, engine: str, cases: int, seed: int) -> list[float]:
-    """Predicted over measured, less one. Measured is the most bytes in live tensors, on any rank, in two steps."""
+    """Return predicted / measured - 1 for each case. Measured is the peak of live tensors on any rank in two steps."""
     chance = random.Random(f"{seed} {engine}")
     plans = [random_plan(folder / f"case{number}", chance, *ENGINES[engine]) for number in range(cases)]
     output = launch_together(plans, {"LOWRES_MEMORY_CAP": "1TiB"})

@@ -1,4 +1,4 @@
-"""The tables of docs/memory.md, but for the sweep, made with the `lowres` command.
+"""Print the tables of docs/memory.md, except the sweep's, and the dry-run table of docs/benchmarks.md.
 
 python -m scripts.memory_tables [published] [fits] [recipes] [int8] [speed]
 """

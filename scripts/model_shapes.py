@@ -51,7 +51,7 @@ def save_config(folder: Path, shape: dict) -> Path:
 
 
 def save_random_model(folder: Path, shape: dict, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Path:
-    """An LLM gets a tokenizer in which each word is one token."""
+    """Save a model with random weights. An LLM also gets a tokenizer in which each word is one token."""
     config = transformers.AutoConfig.from_pretrained(save_config(folder, shape))
     hears = config.model_type in ("whisper", "wav2vec2")
     with torch.device("meta"):
@@ -74,7 +74,7 @@ def save_random_model(folder: Path, shape: dict, dtype: torch.dtype = torch.floa
 
 
 def save_small_qwen2_audio(folder: Path, encoder: str, llm: str) -> Path:
-    """Random: an encoder of that Whisper's size, and 4 layers of width 256 with that LLM's tokenizer."""
+    """Save a random Qwen2-Audio: an encoder the size of `encoder`, 4 layers of width 256, and `llm`'s tokenizer."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(llm)
     tokenizer.add_tokens(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], special_tokens=True)
     sizes = "d_model", "encoder_layers", "encoder_attention_heads", "encoder_ffn_dim", "num_mel_bins"
@@ -105,9 +105,9 @@ def _random_values(name: str, shape: torch.Size, device: str) -> torch.Tensor:
 
 
 def save_rows(folder: Path, rows: int, seconds: float, tokens: int, shortest: float = 1) -> Path:
-    """Each has a clip of noise of its own, and a quarter of its tokens are the prompt.
+    """Write a manifest in which each row has its own noise clip, and a quarter of its tokens are the prompt.
 
-    The first has the full size, and the others are drawn from down to the `shortest` share of it.
+    The first row has the full size. The others have a random fraction of it, from `shortest` to 1.
     """
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)

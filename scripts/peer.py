@@ -1,4 +1,4 @@
-"""LLaMA-Factory on a plan's model and data, for scripts/benchmark.py. It runs in the peer's own environment."""
+"""Train a plan's model and data with LLaMA-Factory, in its own environment, for scripts/benchmark.py."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ class Clock(TrainerCallback):
         self.losses: list[float] = []
 
     def on_train_begin(self, *_: object, model: Any, train_dataloader: Any, **__: object) -> None:
-        model(**next(iter(train_dataloader))).loss.backward()  # a pass to warm up, as lowres has its probe
+        model(**next(iter(train_dataloader))).loss.backward()  # warm-up, to match lowres's probe
         model.zero_grad()
         self.times.append(time.perf_counter())
 

@@ -1,4 +1,4 @@
-"""Take a tiny run through seeded random kills and changes of profile, and compare it with an undisturbed one.
+"""Kill a tiny run at seeded random times, resume it under other profiles, and compare it with an uninterrupted run.
 
 python -m scripts.soak [KILLS] [SEED]
 """
@@ -38,7 +38,7 @@ METERED = {"LOWRES_MEMORY_CAP": "1TiB"}
 
 
 def disturb(running: Running, chance: random.Random, devices: int) -> str:
-    """Returns what was done."""
+    """Send SIGKILL or SIGTERM to the launcher or a rank, and return a description of it."""
     running.until_training()
     family = running.family()
     victims = {"the launcher": running.launcher, **{f"rank {rank}": running.worker(rank) for rank in range(devices)}}
@@ -53,7 +53,7 @@ def disturb(running: Running, chance: random.Random, devices: int) -> str:
 
 
 def memory_growth(run: Path) -> float:
-    """The most by which live tensors grew within one launch, between the same steps of different epochs."""
+    """Return the largest relative growth of live tensors in one launch, between the same steps of different epochs."""
     growth = [0.0]
     logged = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     lines = (line for line in logged if line.get("event") in (None, "start"))
@@ -86,7 +86,7 @@ def soak(project: Project, kills: int, seed: int) -> bool:
         sum(line["examples"] for line in lines[at : at + STEPS_IN_AN_EPOCH])
         for at in range(0, steps, STEPS_IN_AN_EPOCH)
     }
-    # A step's loss is the undisturbed run's only if it had the same examples.
+    # Matching losses also show that each step had the same examples.
     loss_gap = max(abs(own["loss"] / other["loss"] - 1) for own, other in zip(lines, expected, strict=True))
     weights = final_weights(run), final_weights(undisturbed)
     weight_gap = max((value - weights[1][name]).abs().max().item() for name, value in weights[0].items())
