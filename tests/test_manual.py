@@ -84,3 +84,22 @@ def test_troubleshooting_quotes_real_messages():
     cells = re.findall(r"^\| (`.*?) \|", (REPOSITORY / "docs/troubleshooting.md").read_text(), re.M)
     assert len(cells) > 20
     assert [quote for cell in cells for quote in re.findall("`(.*?)`", cell) if quote not in source] == []
+
+
+def test_every_source_path_exists():
+    # A path in backticks starts from the repository, the package or the page's folder. Its first part or its suffix
+    # tells it from the paths of users' files, such as `final/model.json`.
+    package = REPOSITORY / "lowres"
+    folders = {"lowres", "docs", "profiles", "recipes", "scripts", "tests"}
+    missing = [
+        (str(page.relative_to(REPOSITORY)), path)
+        for page in PAGES
+        for path in re.findall(r"(?<=[` ])[\w.*-]+/[\w./*-]*(?=[` ])", " ".join(_code_spans(page)))
+        if path.partition("/")[0] in folders or path.endswith(".py")
+        if not any(any(root.glob(path)) for root in (REPOSITORY, package, page.parent))
+    ]
+    assert missing == []
+
+
+def _code_spans(page):
+    return re.findall(r"`[^`]+`", re.sub(r"```.*?```", "", page.read_text(), flags=re.S))
