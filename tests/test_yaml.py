@@ -172,6 +172,8 @@ def test_shipped_profiles_state_every_key_and_suit_their_card(name):
         ("extends: 1x24g\nmemory: 22", ["p.yaml:2", "22GiB"]),
         ("extends: 1x24g\nzero_stage: true", ["p.yaml:2", "0, 1, 2, 3"]),
         ("extends: 1x24g\ngradient_checkpointing: no", ["p.yaml:2", "did you mean `false`"]),
+        ("extends: 1x24g\ncompile: auto", ["must be true or false"]),
+        ("extends: 1x24g\npacking: atuo", ["true, false or auto", "did you mean `auto`"]),
         ("extends: 1x24g\ntuning: [lora, full]", ["p.yaml:2", "lora, full"]),
         ("extends: 1x24g\nbatch_size: 4", ["p.yaml:2", "belongs in the stage"]),
         ("extends: 1x24g\nslurm: {time: 4h}", ["p.yaml:2", "hours:minutes:seconds"]),

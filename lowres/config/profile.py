@@ -38,6 +38,7 @@ def _not_a_boolean(value: Any) -> Any:
 
 
 class Profile(Schema):
+    auto_values = AUTO
     format_version: Literal[1] = 1
     description: str = ""
     device: Device = "cuda"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from types import UnionType
-from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -17,6 +17,7 @@ S = TypeVar("S", bound="Schema")
 class Schema(BaseModel):
     # Strict, so that `batch_size: true` is a mistake and not 1.
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    auto_values: ClassVar[Mapping[str, Any]] = {}  # for each key that takes `auto`
 
     def changed(self, **values: Any) -> Self:
         """Return a copy with these values. Unlike with `model_copy`, an unknown name or value is an error."""
@@ -49,7 +50,7 @@ _OTHER_NAMES = {
 _EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
-    "bool_type": "true, false or auto",
+    "bool_type": "true or false",
     "string_type": "text",
     "dict_type": "a section of `key: value` lines",
     "model_type": "a section of `key: value` lines",
@@ -121,7 +122,8 @@ def _explain(
     elif kind == "literal_error":
         problem, fix = f"`{name}` cannot be {given}", suggest(value, _literals(annotation_at(schema, key)))
     elif kind in _EXPECTED:
-        problem, fix = f"`{name}` must be {_EXPECTED[kind]}, but is {given}", _advice_for_type(schema, detail)
+        expected = "true, false or auto" if kind == "bool_type" and name in schema.auto_values else _EXPECTED[kind]
+        problem, fix = f"`{name}` must be {expected}, but is {given}", _advice_for_type(schema, detail)
     elif kind in ("too_short", "string_too_short"):
         problem, fix = f"`{name}` is empty", "give it a value"
     else:
@@ -155,7 +157,8 @@ def _advice_for_type(schema: type[Schema], detail: ErrorDetails) -> str | None:
         return "give one value, in quotes"
     if kind == "bool_type":
         synonyms = {"yes": "true", "on": "true", "no": "false", "off": "false"}
-        return did_you_mean(synonyms.get(str(value).lower(), value), ["true", "false", "auto"])
+        choices = ["true", "false", *["auto"] * (detail["loc"][0] in schema.auto_values)]
+        return did_you_mean(synonyms.get(str(value).lower(), value), choices)
     return "write it in digits, with no quotes, commas or unit"
 
 
