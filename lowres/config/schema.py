@@ -21,7 +21,8 @@ class Schema(BaseModel):
 
     def changed(self, **values: Any) -> Self:
         """Return a copy with these values. Unlike with `model_copy`, an unknown name or value is an error."""
-        return self.model_validate({name: getattr(self, name) for name in self.model_fields_set} | values)
+        checked = self.model_validate(dict(self) | values)
+        return self.model_copy(update={name: getattr(checked, name) for name in values})  # keeps `model_fields_set`
 
 
 def as_list(value: Any) -> Any:
