@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support import shipped_tasks, simulated_gpu, tiny
+from tests.support import forked, shipped_tasks, simulated_gpu, tiny
 from tests.support.project import Project
 
 
@@ -24,6 +24,7 @@ def _private_environment(tmp_path_factory, request):
     torch.set_num_threads(1)
     if not request.config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        forked.install()  # CUDA does not survive a fork
 
 
 @pytest.fixture(scope="session")

@@ -1,34 +1,183 @@
-"""`lowres` in a process of its own, forked from one that has spent the seconds that importing the libraries takes."""
+"""Start Python by forking a server that has imported the libraries, which takes seconds each time.
 
-import multiprocessing
+`subprocess` does so for a child that has the variables of `forking()`, and the child hands them on: so the launcher,
+`accelerate launch` and every worker are forked. Each is a true child of the process that asked for it, with its own
+arguments, environment, pipes, signals and exit code, and none has run anything but imports before.
+
+A forked process cannot show what is imported and when, or what the libraries make of a variable as they are imported.
+Its ranks also share one seed for string hashes. Tests of those things leave `forking()` out.
+"""
+
+import ctypes
+import importlib
+import json
 import os
+import runpy
+import signal
+import site
+import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
+import threading
 from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["peft", "transformers.processing_utils", "torch._dynamo"])
+from tests.support.simulated_gpu import CARD_VARIABLE
+
+_VARIABLE = "FORK_FROM_LOADED_LIBRARIES"
+_LIBRARIES = ["accelerate.commands.accelerate_cli", "peft", "bitsandbytes", "lowres.cli.app"]
+_ACCELERATE = str(Path(sysconfig.get_path("scripts"), "accelerate"))
+_PR_SET_CHILD_SUBREAPER = 36
+
+_fork_exec = subprocess._fork_exec
+_servers = {}  # their sockets, by the simulated card that torch was imported with
+_lock = threading.Lock()
 
 
-def run_forked(arguments, cwd, timeout):
-    with tempfile.TemporaryDirectory() as folder:
-        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = _CONTEXT.Process(target=_main, args=(arguments, cwd, dict(os.environ), outputs))
-        process.start()
-        process.join(timeout)
-        process.kill()
-        process.join()
-        return subprocess.CompletedProcess(arguments, process.exitcode, *(path.read_text() for path in outputs))
+def forking():
+    return {_VARIABLE: "1"}
 
 
-def _main(arguments, cwd, environment, outputs):
-    for descriptor, path in enumerate(outputs, 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+def install():
+    """Without this, as on other systems than Linux, every process starts from nothing."""
+    if sys.platform == "linux":
+        subprocess._fork_exec = _start
+
+
+def _start(*given):
+    """Takes the place of the call with which Popen gets its child."""
+    command, _, _, _, cwd, pairs, stdin, _, _, stdout, _, stderr, _, _, _, new_session, *_ = given
+    environment = dict(os.environ if pairs is None else (os.fsdecode(pair).split("=", 1) for pair in pairs))
+    arguments = _VARIABLE in environment and _python_arguments([os.fsdecode(word) for word in command])
+    if not arguments:
+        return _fork_exec(*given)
+    request = [arguments, environment, os.fsdecode(Path(cwd or "").absolute()), new_session]
+    streams = [own if own >= 0 else inherited for inherited, own in enumerate((stdin, stdout, stderr))]
+    with _lock:
+        if (card := _card(environment)) not in _servers:
+            _servers[card] = _start_server(environment)
+        # The server leaves the new process an orphan, and Linux gives orphans to an ancestor that asks for them.
+        _adopt_orphans(True)
+        try:
+            socket.send_fds(_servers[card], [json.dumps(request).encode()], streams)
+            return int(_servers[card].recv(32))
+        finally:
+            _adopt_orphans(False)
+
+
+def _python_arguments(command):
+    """None for another program, or for a Python with options that only its start can obey."""
+    if command[0] == _ACCELERATE:
+        return command
+    if command[0] != sys.executable:
+        return None
+    arguments = command[2:] if command[1] == "-u" else command[1:]  # the server is unbuffered
+    return arguments if arguments[0] in ("-m", "-c") or not arguments[0].startswith("-") else None
+
+
+def _card(environment):
+    return environment.get(CARD_VARIABLE) if environment.get("CUDA_VISIBLE_DEVICES") else None
+
+
+def _adopt_orphans(adopt):
+    if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(adopt)):
+        raise OSError("this kernel does not let a process adopt its descendants")
+
+
+def _start_server(environment):
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    command = [sys.executable, "-u", "-c", f"from {__name__} import serve; serve()"]
+    from_nothing = {name: value for name, value in environment.items() if name != _VARIABLE}
+    # A pipe, since Python's streams remember whether they can seek, and a pipe allows the least.
+    pipes = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    server = subprocess.Popen(command, cwd=Path(__file__).parents[2], env=from_nothing, text=True, **pipes)
+    theirs.close()
+    with server.stdout as output:
+        complaints = output.read()  # it closes its streams once it is ready
+    assert "Traceback" not in complaints, complaints
+    threading.Thread(target=server.wait, daemon=True).start()
+    return ours
+
+
+def serve():
+    from lowres.libraries import built_in_kernels_only, heavy_imports
+
+    card = _card(os.environ)
+    with built_in_kernels_only(), heavy_imports():
+        for name in _LIBRARIES + ["deepspeed"] * (not card):
+            importlib.import_module(name)
+    install()
+    own_paths = sys.path[1 + len(_python_path()) :]
+    requests = socket.socket(fileno=os.dup(0))
+    while True:
+        arguments, environment, cwd, new_session = _fork_for_each(requests)
+        if new_session:
+            os.setsid()
+        # A process can only adopt its own descendants, so it needs its own server: a copy of itself, made now.
+        _servers[card], requests = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if os.fork():
+            requests.close()
+            return _run(arguments, environment, cwd, own_paths)
+        _servers.pop(card).close()
+
+
+def _fork_for_each(requests):
+    """Returns only in a new process, with its request. The server ends when its owner does, however that ends."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
+    _take_streams([os.open(os.devnull, os.O_RDWR) for _ in range(3)])
+    while True:
+        request, streams, _, _ = socket.recv_fds(requests, 2**20, 3)
+        if not request:
+            os._exit(0)
+        reading, writing = os.pipe()
+        if not (go_between := os.fork()):
+            if pid := os.fork():
+                os.write(writing, str(pid).encode())
+                os._exit(0)
+            for descriptor in (requests.detach(), reading, writing):
+                os.close(descriptor)
+            _take_streams(streams)
+            return json.loads(request)
+        os.waitpid(go_between, 0)
+        for descriptor in (*streams, writing):
+            os.close(descriptor)
+        requests.send(os.read(reading, 32), socket.MSG_NOSIGNAL)
+        os.close(reading)
+
+
+def _take_streams(descriptors):
+    for number, descriptor in enumerate(descriptors):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+
+
+def _python_path():
+    return list(dict.fromkeys(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))))
+
+
+def _run(arguments, environment, cwd, own_paths):
+    """As Python's own start would."""
+    import numpy as np
+    import torch
+
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
-    sys.argv[1:] = arguments
-    from lowres.cli.app import main
+    tempfile.tempdir = None
+    np.random.seed()
+    torch.default_generator.seed()
+    sys.path[:] = [*_python_path(), *own_paths]
+    importlib.invalidate_caches()
+    site.execsitecustomize()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    main()
+    first, *rest = arguments
+    sys.path.insert(0, {"-m": cwd, "-c": ""}.get(first, str(Path(first).resolve().parent)))
+    sys.argv = [first, *(rest[1:] if first in ("-m", "-c") else rest)]
+    if first == "-m":
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    elif first == "-c":
+        exec(rest[0], {"__name__": "__main__"})
+    else:
+        runpy.run_path(first, run_name="__main__")

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from lowres.launch.configs import prepare_launch
 from lowres.libraries import heavy_imports
+from tests.support.forked import forking
+from tests.support.project import REPOSITORY
 
 
 def launch_together(plans, environment=None, extras=None):
@@ -22,10 +24,10 @@ def launch_together(plans, environment=None, extras=None):
         launch.write()
         (launch.folder / "test.json").write_text(json.dumps((extras or {}).get(launch.folder.name, {})))
     first = launches[0]
-    command = [*first.command[: first.command.index("--quiet")], __file__, *(str(launch.folder) for launch in launches)]
-    done = subprocess.run(
-        command, env=os.environ | first.environment | (environment or {}), capture_output=True, text=True, timeout=600
-    )
+    command = [*first.command[: first.command.index("--quiet")], "-m", __name__]
+    command += [str(launch.folder) for launch in launches]
+    environment = os.environ | forking() | first.environment | (environment or {})
+    done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True, timeout=600)
     errors = [path.read_text() for launch in launches for path in launch.folder.glob("error.txt")]
     return done.stdout[-3000:] + done.stderr[-8000:] + "".join(errors)
 

@@ -1,6 +1,7 @@
 """A user's folder: stage files over the tiny models, and the `lowres` command."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 
 from lowres.config.loading import load_profile, load_stage
 from lowres.launch.planning import plan_stages
-from tests.support.forked import run_forked
+from tests.support.forked import forking
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -52,13 +53,10 @@ class Project:
         return self.plans(stage, **options)[0]
 
     def lowres(self, *arguments, code=0, env=None):
-        """With an `env` it starts from nothing, since the libraries read theirs as they are imported."""
-        arguments = list(map(str, arguments))
-        if env is None:
-            done = run_forked(arguments, self.folder, timeout=400)
-        else:
-            command = [sys.executable, "-m", "lowres", *arguments]
-            done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=400, env=env)
+        """It is forked, unless it is given an `env` without the variables of `forking()`."""
+        command = [sys.executable, "-m", "lowres", *map(str, arguments)]
+        env = os.environ | forking() if env is None else env
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=400, env=env)
         assert done.returncode == code, done.stdout + done.stderr
         if code in (2, 3):
             assert "Traceback" not in done.stderr

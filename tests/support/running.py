@@ -3,12 +3,16 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from lowres.launch.configs import prepare_launch
+from lowres.run.rank_status import read_statuses
+from tests.support.forked import forking
 
 # The real supervisor, spared the seconds that planning takes.
 SUPERVISE = """
@@ -32,8 +36,10 @@ class Running:
             command = ["-c", SUPERVISE, plan.run.path / "plan.json"]
         self.plan = plan
         self._log = plan.run.path.parent.parent / f"{name or plan.run.path.name}.log"
+        self._temporary = Path(tempfile.mkdtemp(dir=self._log.parent))  # where the workers' statuses will be
+        environment = os.environ | forking() | {"TMPDIR": str(self._temporary)} | environment
         with self._log.open("w") as log:
-            self.launcher = subprocess.Popen([sys.executable, *command], stderr=log, env=os.environ | environment)
+            self.launcher = subprocess.Popen([sys.executable, *command], stderr=log, env=environment)
 
     def __enter__(self):
         return self
@@ -53,8 +59,8 @@ class Running:
         return psutil.Process(self.launcher.pid).children(recursive=True)
 
     def worker(self, rank):
-        leaves = [process for process in self.family() if "--config_file" not in process.cmdline()]
-        return next(process for process in leaves if process.environ().get("RANK", "0") == str(rank))
+        (folder,) = self._temporary.glob("lowres-*")
+        return psutil.Process(next(status.pid for status in read_statuses(folder) if status.rank == rank))
 
     def until(self, condition, pause=0.01):
         deadline = time.monotonic() + 200
