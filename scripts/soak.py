@@ -74,7 +74,7 @@ def soak(project: Project, kills: int, seed: int) -> bool:
     for number in range(1, kills + 1):
         settings = chance.choice(PROFILES)
         with Running(
-            plan, ["-m", "lowres", "launch", "--profile", "cpu", stage, *set_flags(**settings)], **METERED
+            project.folder, ["-m", "lowres", "launch", "--profile", "cpu", stage, *set_flags(**settings)], **METERED
         ) as running:
             done = disturb(running, chance, settings.get("devices", 1))
         print(f"{number}: {settings or 'one process'}, {done}; exit code {running.launcher.returncode}", flush=True)

@@ -1,5 +1,6 @@
 """The encoder cache: what it reuses, what it must not, and what it survives."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -21,7 +22,8 @@ from lowres.launch.machine.preflight import cache_shortfall
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from tests.support import oracle, tiny
 from tests.support.many_plans import launch_together
-from tests.support.project import final_weights, log_lines
+from tests.support.mishaps import in_workers
+from tests.support.project import FIXED, final_weights, log_lines, set_flags
 
 WRITER = """
 import itertools, pathlib, sys
@@ -51,7 +53,7 @@ def cache_of(stage_file, dtype="fp32"):
 def test_ranks_encode_each_clip_once_and_rebuild_what_is_damaged(project):
     def plans(*names):
         data = {"train": str(project.assets / "questions.jsonl")}
-        return [project.plan(project.stage(name, data=data), devices=2) for name in names]
+        return [project.plan_alike(project.stage(name, data=data), devices=2) for name in names]
 
     def counts(plan):
         (event,) = log_lines(plan.run.path, "cache")
@@ -140,7 +142,7 @@ def test_writers_that_race_and_are_killed_leave_only_whole_entries(tmp_path):
 
 
 def test_only_the_clips_that_are_missing_and_used_need_room(project, monkeypatch):
-    whole, short = (project.plan(project.stage(max_steps=steps, batch_size=2)) for steps in (6, 1))
+    whole, short = (project.plan(project.stage(max_steps=steps, batch_size=2), **FIXED) for steps in (6, 1))
     usage = namedtuple("usage", "free")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(whole.cache_bytes))
     assert "encoded on the fly" in cache_shortfall(whole)
@@ -151,13 +153,21 @@ def test_only_the_clips_that_are_missing_and_used_need_room(project, monkeypatch
     assert cache_shortfall(whole) is None
 
 
-def test_with_no_room_a_launch_encodes_on_the_fly(project):
+@pytest.mark.parametrize("from_the_start", [True, False], ids=["from-the-start", "once-the-workers-run"])
+def test_with_no_room_a_launch_encodes_on_the_fly(project, tmp_path, from_the_start):
     locations.cache().mkdir(parents=True)
-    locations.encoder_cache().touch()  # a file, in which no one can write shards
-    done = project.lowres("launch", "--profile", "cpu", project.stage())
+    # A file, in which no one can write shards.
+    variables = in_workers(tmp_path, f"open({str(locations.encoder_cache())!r}, 'a').close()")
+    if from_the_start:
+        locations.encoder_cache().touch()
+    done = project.lowres("launch", "--profile", "cpu", project.stage(), *set_flags(**FIXED), variables=variables)
     assert "encoded on the fly" in done.stderr
+    assert done.stderr.count("stage.yaml on cpu") == (1 if from_the_start else 2), "each plan is announced"
     assert len(log_lines(project.folder / "runs" / "stage")) == 4
     assert not log_lines(project.folder / "runs" / "stage", "cache")
+    if from_the_start:
+        evaluation = ["eval", "runs/stage", "--data", project.assets / "eval.jsonl", "--set", "eval.metrics=loss"]
+        assert json.loads(project.lowres(*evaluation, "--json", *set_flags(**FIXED)).stdout)["loss"] > 0
 
 
 def test_the_command_shows_and_clears_it_under_a_running_reader(project):

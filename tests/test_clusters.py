@@ -4,8 +4,10 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -19,22 +21,23 @@ from lowres.launch.cluster.placement import find_address
 from lowres.launch.cluster.slurm import sbatch_script
 from lowres.launch.configs import NodeAddress
 from tests.support.many_plans import launch_together
+from tests.support.mishaps import assert_learnt_the_line, line_stage, mishap
 from tests.support.project import final_weights, log_lines, set_flags
-from tests.support.running import Running
+from tests.support.running import Running, are_gone
 
 
 def test_two_nodes_stop_and_resume_to_the_weights_of_one_process(project):
     changes = {"max_steps": 40, "learning_rate": 0.01}
-    alone = project.plan(project.stage("alone", **changes), optimizer="sgd")
+    alone = project.plan_alike(project.stage("alone", **changes), optimizer="sgd")
     output = launch_together([alone])
     assert alone.run.finished, output
     stage = project.stage("shared", **changes)
-    plan = project.plan(stage)
+    plan = project.plan_alike(stage)
 
     def launchers(**settings):
         command = ["-m", "lowres", "launch", "--profile=cpu", *set_flags(nodes=2, optimizer="sgd", **settings), stage]
         command.append(f"--main-node=127.0.0.1:{get_free_port()}")
-        return [Running(plan, [*command, f"--node-rank={rank}"], name=f"node{rank}") for rank in range(2)]
+        return [Running(project.folder, [*command, f"--node-rank={rank}"]) for rank in range(2)]
 
     first, second = launchers(zero_stage=2)
     with first, second:
@@ -54,8 +57,74 @@ def test_two_nodes_stop_and_resume_to_the_weights_of_one_process(project):
     torch.testing.assert_close(final_weights(plan.run.path), final_weights(alone.run.path), atol=1e-5, rtol=0)
 
 
+# The command, with some of the constants of its module for several nodes changed.
+CHANGED = """
+from unittest.mock import patch
+from lowres.cli.app import main
+with patch.multiple("lowres.launch.cluster.multinode", **{!r}):
+    main()
+"""
+
+
+@pytest.fixture
+def node(project):
+    """Starts the launcher of a node."""
+    port, stage = get_free_port(), line_stage(project)
+
+    def node(rank, variables=None, *, stage=stage, nodes=2, port=port, **constants):
+        command = ["-c", CHANGED.format(constants)] if constants else ["-m", "lowres"]
+        command += ["launch", "--profile=cpu", stage, *set_flags(nodes=nodes, optimizer="sgd")]
+        place = [f"--main-node=127.0.0.1:{port}", f"--node-rank={rank}"]
+        return launchers.enter_context(Running(project.folder, [*command, *place], **variables or {}))
+
+    with ExitStack() as launchers:
+        yield node
+
+
+def test_all_nodes_start_again_when_one_runs_out_of_memory(node, project):
+    first, second = node(0), node(1, mishap("cublas", step=3, over=2))
+    assert "starting again" in first.ends_with(0)
+    second.ends_with(0)
+    assert_learnt_the_line(project.folder / "runs" / "stage")
+
+
+def test_a_rank_that_is_stuck_on_another_node_is_named(node):
+    first, second = node(0, {"LOWRES_STALL_SECONDS": "3"}), node(1, mishap("hang", step=2))
+    assert "rank 1 is stuck in step 2" in first.ends_with(1)
+    assert "in _meet" in second.ends_with(1), "its stack"
+
+
+@pytest.mark.parametrize(("killed", "expected"), [(0, "node 0 has gone"), (1, "node 1 has stopped answering")])
+def test_a_killed_launcher_ends_the_other_nodes_too(node, killed, expected):
+    nodes = node(0, _PARTING_SECONDS=1), node(1, mishap("hang", step=2))
+    nodes[1].until(lambda: "hanging" in nodes[1].output)
+    families = [*nodes[0].family(), *nodes[1].family()]
+    nodes[killed].launcher.kill()
+    assert expected in nodes[1 - killed].ends_with(1)
+    assert are_gone(families)
+
+
+def test_a_node_that_has_other_stages_or_does_not_see_the_plan_ends_the_launch(node, project):
+    for options, code, expected in [
+        ({"stage": line_stage(project, "other")}, 2, "the `output_dir` of no stage here"),
+        ({"PLAN_FILE": "unshared.json", "_SILENT_SECONDS": 2}, 3, "a file system that all nodes share"),
+    ]:
+        for launcher in (node(0), node(1, **options)):
+            assert expected in launcher.ends_with(code)
+
+
+def test_nodes_that_cannot_meet_are_told_why(node):
+    assert "node 1 did not join" in node(0, _JOINING_SECONDS=2, _PARTING_SECONDS=0).ends_with(3)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in node(0, port=taken.getsockname()[1]).ends_with(3)
+    first, *twins = (node(rank, nodes=3) for rank in (0, 1, 1))
+    first.until(lambda: any("another launcher is node 1" in twin.output for twin in twins))
+
+
 def test_a_plan_counts_the_devices_of_all_nodes(project):
-    two, one = (project.plan(project.stage(), devices=devices, nodes=nodes) for devices, nodes in ((2, 2), (4, 1)))
+    two, one = (
+        project.plan_alike(project.stage(), devices=devices, nodes=nodes) for devices, nodes in ((2, 2), (4, 1))
+    )
     assert (two.world_size, two.devices, two.memory.peak_bytes) == (4, 2, one.memory.peak_bytes)
     assert two.memory.host_bytes == pytest.approx(one.memory.host_bytes / 2, rel=0.01)
 

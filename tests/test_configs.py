@@ -14,6 +14,7 @@ from lowres.device import cuda
 from lowres.errors import LowresError
 from lowres.launch.configs import prepare_launch
 from lowres.launch.machine.preflight import require_machine
+from tests.support.project import FIXED
 
 MAIN = {"1x48g": (1, "bf16"), "4x24g": (4, "bf16"), "2x32g-v100": (2, "fp16"), "1x80g": (1, "bf16")}
 
@@ -24,7 +25,7 @@ MAIN = {"1x48g": (1, "bf16"), "4x24g": (4, "bf16"), "2x32g-v100": (2, "fp16"), "
 )
 def test_the_libraries_read_the_configs_as_planned(project, monkeypatch, profile, stage, offload):
     processes, dtype = MAIN[profile]
-    plan = project.plan(project.stage(), profile=profile, zero_stage=stage, offload=offload)
+    plan = project.plan(project.stage(), profile=profile, zero_stage=stage, offload=offload, **FIXED)
     launch = prepare_launch(plan, project.folder / "a dump")
     launch.write()
 

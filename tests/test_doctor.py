@@ -14,6 +14,7 @@ from lowres.files import locations
 from lowres.launch.machine.training_check import ways_to_check
 from lowres.launch.supervision.watchdog import error_line
 from tests.support.broken_cuda import ILLEGAL_ACCESS, broken_workers
+from tests.support.forked import forking
 from tests.support.selection import slow
 
 # Python runs it in every process. Only the workers have a RANK.
@@ -32,7 +33,7 @@ if "RANK" in os.environ:
 
 def trainings(project, profile, code=0, **variables):
     (project.folder / "own.yaml").write_text(profile)
-    done = project.lowres("doctor", "--train", "--profile", "own.yaml", code=code, env=os.environ | variables)
+    done = project.lowres("doctor", "--train", "--profile", "own.yaml", code=code, variables=variables)
     return [line for line in done.stdout.splitlines() if "training on" in line]
 
 
@@ -44,8 +45,7 @@ def test_it_passes_on_a_gpu_and_leaves_nothing_behind(project, gpu):
     assert os.listdir(project.folder) == ["own.yaml"]  # noqa: PTH208
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("tuning", ["lora\nquantization: [none, int8, nf4]", "full"])
+@pytest.mark.parametrize("tuning", ["lora\nquantization: [none, int8, nf4]", slow("full")])
 def test_it_passes_on_each_engine(project, tuning):
     lines = trainings(project, f"extends: cpu\ndevices: 2\ndtype: bf16\nzero_stage: [0, 2, 3]\ntuning: {tuning}")
     assert [line.split()[0] for line in lines] == ["ok"] * 3
@@ -55,7 +55,7 @@ def test_it_passes_on_each_engine(project, tuning):
     ("fault", "seconds", "expected"),
     [
         ("tensor.zero_()", "", "differs from a plain loop on the CPU: the updates by"),
-        slow("__import__('time').sleep(600)", "40", "has not ended after 40 s"),
+        ("__import__('time').sleep(600)", "6", "has not ended after 6 s"),
     ],
 )
 def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expected):
@@ -66,7 +66,6 @@ def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expecte
     assert expected in line
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("message", "expected"),
     [
@@ -76,7 +75,7 @@ def test_it_finds_a_faulty_all_reduce(project, tmp_path, fault, seconds, expecte
 )
 def test_it_names_the_error_of_a_crash(tmp_path, message, expected):
     command = [sys.executable, "-m", "lowres", "doctor", "--train", "--profile", "cpu"]
-    environment = os.environ | broken_workers(tmp_path, message)
+    environment = os.environ | forking() | broken_workers(tmp_path, message)
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 3, done.stderr
     assert f"it failed: {expected}" in done.stdout

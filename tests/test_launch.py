@@ -1,7 +1,6 @@
 """The `lowres` command, from outside."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -125,8 +124,8 @@ def test_json_prints_only_plans_and_needs_no_weights(project):
         project.plans(*stages, dry_run=False)
 
 
-@pytest.mark.slow
 def test_the_printed_command_and_the_dump_are_what_a_launch_uses(tmp_path, assets):
+    """The pasted command's processes start from nothing, and the launch's are forked."""
     project = Project(tmp_path / 'it\'s a $(folder); "é" #1', assets)
     project.folder.mkdir()
     arguments = [
@@ -153,7 +152,6 @@ def test_the_printed_command_and_the_dump_are_what_a_launch_uses(tmp_path, asset
     torch.testing.assert_close(final_weights(run), by_pasting, rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_a_gpu_profile_is_rehearsed_on_four_processes(project):
     done = project.lowres("launch", "--profile", "4x24g", "--cpu", project.stage())
     (start,) = log_lines(project.folder / "runs" / "stage", "start")
@@ -164,9 +162,9 @@ def test_a_gpu_profile_is_rehearsed_on_four_processes(project):
 
 def test_a_worker_refuses_an_engine_that_silently_fell_back(project):
     # With this variable, accelerate drops DeepSpeed for plain DDP and says nothing.
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true"}
+    variables = {"ACCELERATE_USE_CPU": "true"}
     arguments = ["launch", "--profile", "cpu", project.stage(), *set_flags(devices=2, zero_stage=2)]
-    assert "the plan is for ZeRO-2" in project.lowres(*arguments, code=1, env=environment).stderr
+    assert "the plan is for ZeRO-2" in project.lowres(*arguments, code=1, variables=variables).stderr
     assert not (project.folder / "runs" / "stage" / "final").exists()
 
 

@@ -28,10 +28,9 @@ def test_the_cap_raises_out_of_memory():
             held.repeat(2)
 
 
-@pytest.mark.slow
 def test_the_probe_shrinks_batches_to_a_device_smaller_than_planned_and_changes_nothing_learnt(project):
     changes = {"batch_size": 11, "lora": {"dropout": 0.0}, "data": {"eval": str(project.assets / "eval.jsonl")}}
-    roomy, short, unprobed = (project.plan(project.stage(name, **changes), optimizer="sgd") for name in "abc")
+    roomy, short, unprobed = (project.plan_alike(project.stage(name, **changes), optimizer="sgd") for name in "abc")
     activations = roomy.memory.parts["activations"]
     launch_together([roomy, unprobed.model_copy(update={"probes": []})])
     output = launch_together(

@@ -7,6 +7,7 @@ from lowres.errors import LowresError
 from lowres.launch.planning import plan_stages
 from lowres.launch.stage_order import check_sequence
 from lowres.run.folder import RunFolder
+from tests.support.project import FIXED
 
 
 def two_stages(project, second, first=None):
@@ -29,12 +30,12 @@ def two_stages(project, second, first=None):
 )
 def test_a_tensor_that_does_not_match_is_an_error(project, changes, problem):
     with pytest.raises(LowresError, match=problem) as caught:
-        project.plans(*two_stages(project, changes))
+        project.plans(*two_stages(project, changes), **FIXED)
     assert "second.yaml:" in caught.value.where
 
 
 def test_adapters_stay_when_a_later_stage_freezes_them(project):
-    first, second = project.plans(*two_stages(project, {"train": ["projector"]}, {"lora": {"alpha": 3}}))
+    first, second = project.plans(*two_stages(project, {"train": ["projector"]}, {"lora": {"alpha": 3}}), **FIXED)
     assert second.record.lora == first.record.lora
     assert second.parameters.total == first.parameters.total
     assert second.parameters.trainable == 128 * 64 + 64 + 64 * 64 + 64
@@ -42,13 +43,13 @@ def test_adapters_stay_when_a_later_stage_freezes_them(project):
 
 def test_a_later_stage_may_add_targets_and_leave_the_rest_unsaid(project):
     stages = two_stages(project, {"lora": {"targets": ["q_proj", "k_proj", "v_proj"]}}, {"lora": {"alpha": 3}})
-    first, second = project.plans(*stages)
+    first, second = project.plans(*stages, **FIXED)
     assert second.record.lora.alpha == 3
     assert second.parameters.trainable - first.parameters.trainable == 2 * 4 * (64 + 32)
 
 
 def test_a_change_that_shapes_do_not_show_is_noted(project):
-    _, second = project.plans(*two_stages(project, {"model": {"encoder_window": "trim"}}))
+    _, second = project.plans(*two_stages(project, {"model": {"encoder_window": "trim"}}), **FIXED)
     assert any("`model.encoder_window` is trim (it was full)" in note for note in second.notes)
 
 
@@ -62,8 +63,12 @@ def test_a_change_that_shapes_do_not_show_is_noted(project):
     ],
 )
 def test_nothing_is_silent(project, changes, settings, expected):
-    assert not project.plan(project.stage()).notes
-    assert any(expected in note for note in project.plan(project.stage(**changes), **settings).notes)
+    assert any(expected in note for note in project.plan(project.stage(**changes), **FIXED, **settings).notes)
+
+
+def test_a_plain_stage_gets_no_notes(project):
+    assert not project.plan_alike(project.stage()).notes
+    assert not project.plan_alike(project.stage(), **FIXED).notes
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@
 `accelerate launch` and every worker are forked. Each is a true child of the process that asked for it, with its own
 arguments, environment, pipes, signals and exit code, and none has run anything but imports before.
 
-A forked process cannot show what is imported and when, or what the libraries make of a variable as they are imported.
-Its ranks also share one seed for string hashes. Tests of those things leave `forking()` out.
+A forked process cannot show what is imported and when, what the libraries make of a variable as they are imported, or
+a crash as they are unloaded. Ranks also share one seed for string hashes. Tests of those things leave `forking()` out.
 """
 
+import atexit
 import ctypes
 import importlib
 import json
@@ -21,12 +22,16 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import traceback
 from pathlib import Path
 
 from tests.support.simulated_gpu import CARD_VARIABLE
 
 _VARIABLE = "FORK_FROM_LOADED_LIBRARIES"
-_LIBRARIES = ["accelerate.commands.accelerate_cli", "peft", "bitsandbytes", "lowres.cli.app"]
+_LIBRARIES = [
+    *("accelerate.commands.accelerate_cli", "peft", "bitsandbytes", "lowres.cli.app", "lowres.train.stage_run"),
+    *("transformers.models.llama.modeling_llama", "transformers.models.whisper.modeling_whisper"),
+]
 _ACCELERATE = str(Path(sysconfig.get_path("scripts"), "accelerate"))
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -73,7 +78,8 @@ def _python_arguments(command):
     if command[0] != sys.executable:
         return None
     arguments = command[2:] if command[1] == "-u" else command[1:]  # the server is unbuffered
-    return arguments if arguments[0] in ("-m", "-c") or not arguments[0].startswith("-") else None
+    first = arguments[arguments[0] == "-P"]
+    return arguments if first in ("-m", "-c") or not first.startswith("-") else None
 
 
 def _card(environment):
@@ -105,7 +111,7 @@ def serve():
 
     card = _card(os.environ)
     with built_in_kernels_only(), heavy_imports():
-        for name in _LIBRARIES + ["deepspeed"] * (not card):
+        for name in _LIBRARIES + ["deepspeed.runtime.engine"] * (not card):
             importlib.import_module(name)
     install()
     own_paths = sys.path[1 + len(_python_path()) :]
@@ -118,7 +124,8 @@ def serve():
         _servers[card], requests = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if os.fork():
             requests.close()
-            return _run(arguments, environment, cwd, own_paths)
+            _settle_in(environment, cwd, own_paths)
+            _end(_run(arguments))
         _servers.pop(card).close()
 
 
@@ -156,7 +163,7 @@ def _python_path():
     return list(dict.fromkeys(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))))
 
 
-def _run(arguments, environment, cwd, own_paths):
+def _settle_in(environment, cwd, own_paths):
     """As Python's own start would."""
     import numpy as np
     import torch
@@ -172,12 +179,34 @@ def _run(arguments, environment, cwd, own_paths):
     site.execsitecustomize()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    first, *rest = arguments
-    sys.path.insert(0, {"-m": cwd, "-c": ""}.get(first, str(Path(first).resolve().parent)))
+
+def _run(arguments):
+    """Gives the exit code."""
+    safe_path = arguments[0] == "-P"
+    first, *rest = arguments[safe_path:]
+    if not safe_path:
+        sys.path.insert(0, {"-m": str(Path.cwd()), "-c": ""}.get(first, str(Path(first).resolve().parent)))
     sys.argv = [first, *(rest[1:] if first in ("-m", "-c") else rest)]
-    if first == "-m":
-        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-    elif first == "-c":
-        exec(rest[0], {"__name__": "__main__"})
-    else:
-        runpy.run_path(first, run_name="__main__")
+    try:
+        if first == "-m":
+            runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+        elif first == "-c":
+            exec(rest[0], {"__name__": "__main__"})
+        else:
+            runpy.run_path(first, run_name="__main__")
+    except SystemExit as end:
+        if isinstance(end.code, int | None):
+            return end.code or 0
+        print(end.code, file=sys.stderr)
+        return 1
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _end(code):
+    """As Python's own end would, but for unloading the modules, which takes longer than most of these processes."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    os._exit(code)

@@ -4,16 +4,18 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors.torch import load_file
 
 from lowres.config.loading import load_profile, load_stage
-from lowres.launch.planning import plan_stages
+from lowres.launch.planning import make_planner, plan_stages
 from tests.support.forked import forking
 
 REPOSITORY = Path(__file__).parents[2]
+# Settings that leave the planner nothing to search for, which makes it several times as fast.
+FIXED = {"micro_batch_size": 3, "gradient_checkpointing": False, "selective_checkpointing": False}
 
 
 def merged(base, top):
@@ -25,6 +27,8 @@ def merged(base, top):
 class Project:
     folder: Path
     assets: Path
+    _planners: dict = field(default_factory=dict)
+    _outputs: dict = field(default_factory=dict)
 
     def stage(self, name="stage", *, encoder="whisper", llm="llama", **changes):
         """11 rows in steps of 5, 5, 1 and 5: uneven over 2 ranks, and one step smaller than that."""
@@ -52,10 +56,23 @@ class Project:
     def plan(self, stage, **options):
         return self.plans(stage, **options)[0]
 
-    def lowres(self, *arguments, code=0, env=None):
-        """It is forked, unless it is given an `env` without the variables of `forking()`."""
+    def plan_alike(self, file, profile="cpu", **settings):
+        """As `plan`, but stages that differ only in `output_dir` share a planner, whose traces take most of the time.
+
+        Models and data must stay as they are. An `init_from` must have been planned this way, and need not have run.
+        """
+        source, stage = load_profile(profile, profile_overrides(**settings)), load_stage(file).stage
+        key = stage.model_dump_json(exclude={"output_dir"}), source.profile.tuning
+        if key not in self._planners:
+            parent = stage.init_from and self._outputs[stage.init_from]
+            self._planners[key] = make_planner(stage, source.profile.tuning, parent, no_data=False)
+        plan, self._outputs[stage.output_dir] = self._planners[key].plan(source)
+        return plan.changed(stage=stage)
+
+    def lowres(self, *arguments, code=0, variables=None, env=None):
+        """It is forked, with these `variables` added. Given a whole `env`, it and its workers start from nothing."""
         command = [sys.executable, "-m", "lowres", *map(str, arguments)]
-        env = os.environ | forking() if env is None else env
+        env = os.environ | forking() | (variables or {}) if env is None else env
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=400, env=env)
         assert done.returncode == code, done.stdout + done.stderr
         if code in (2, 3):

@@ -30,16 +30,18 @@ except LowresError as error:
 
 
 class Running:
-    def __init__(self, plan, command=None, name=None, **environment):
-        if command is None:
-            prepare_launch(plan, plan.run.path).write()
-            command = ["-c", SUPERVISE, plan.run.path / "plan.json"]
-        self.plan = plan
-        self._log = plan.run.path.parent.parent / f"{name or plan.run.path.name}.log"
-        self._temporary = Path(tempfile.mkdtemp(dir=self._log.parent))  # where the workers' statuses will be
-        environment = os.environ | forking() | {"TMPDIR": str(self._temporary)} | environment
+    def __init__(self, folder, arguments, **variables):
+        """The `arguments` are Python's."""
+        self._temporary = Path(tempfile.mkdtemp(dir=folder))  # where the workers' statuses will be
+        self._log = self._temporary / "output.log"
+        environment = os.environ | forking() | {"TMPDIR": str(self._temporary)} | variables
         with self._log.open("w") as log:
-            self.launcher = subprocess.Popen([sys.executable, *command], stderr=log, env=environment)
+            self.launcher = subprocess.Popen([sys.executable, *arguments], stderr=log, env=environment)
+
+    @classmethod
+    def of_plan(cls, plan, **variables):
+        prepare_launch(plan, plan.run.path).write()
+        return cls(plan.run.path.parent.parent, ["-c", SUPERVISE, plan.run.path / "plan.json"], **variables)
 
     def __enter__(self):
         return self
@@ -64,8 +66,11 @@ class Running:
 
     def until(self, condition, pause=0.01):
         deadline = time.monotonic() + 200
-        while not condition():
-            assert self.launcher.poll() is None, self.output
+        while True:
+            ended = self.launcher.poll() is not None
+            if condition():
+                return
+            assert not ended, self.output
             assert time.monotonic() < deadline, self.output
             time.sleep(pause)
 
