@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.utils import get_total_norm
 
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.settings import Settings
@@ -14,22 +15,26 @@ from lowres.launch.machine.preflight import require_room
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from lowres.train.dataloader import in_background
 from scripts.model_shapes import llama, save_random_model
-from tests.support.against_plain_loop import distance, plain_loop, stage_changes
+from tests.support.against_plain_loop import NORM_TOLERANCES, distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
-from tests.support.project import final_weights, log_lines
+from tests.support.project import FIXED, final_weights, log_lines
 from tests.support.selection import slow
 
 CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, slow({"devices": 2, "zero_stage": 2, "gradient_checkpointing": True})], ids=str
+    "settings",
+    [{}, slow({"devices": 2, "zero_stage": 2, "gradient_checkpointing": True})],
+    ids=str,
 )
 def test_compiled_training_follows_the_plain_loop(project, settings):
     stage = project.stage(**stage_changes("grouped", project.assets))
     plan = project.plan(stage, compile=True, optimizer="sgd", **settings)
     kernels = project.folder / "inductor"
-    output = launch_together([plan], {"TORCHINDUCTOR_CACHE_DIR": str(kernels)})
+    # The last two spare it trial builds for each instruction set, and a pool of processes that each import torch.
+    inductor = {"CACHE_DIR": str(kernels), "VEC_ISA_OK": "1", "COMPILE_THREADS": "1"}
+    output = launch_together([plan], {f"TORCHINDUCTOR_{name}": value for name, value in inductor.items()})
     assert plan.run.finished, output
     assert list(kernels.rglob("*.cpp")), "nothing was compiled"
     _, expected = plain_loop(plan)
@@ -41,6 +46,7 @@ def test_compiled_training_follows_the_plain_loop(project, settings):
     "changes",
     [
         {"gradient_checkpointing": 0.5},
+        {"dtype": "bf16", "quantization": "nf4", "gradient_checkpointing": 1.0},
         slow({"quantization": "nf4", "gradient_checkpointing": 1.0}),
         slow({"dtype": "bf16", "tuning": "full"}),
     ],
@@ -79,13 +85,22 @@ def test_the_layers_share_their_graphs_at_every_length(project, changes):
         torch.testing.assert_close(found, gradients(plain, batch))
         counts.append(len(graphs))
     assert 0 < counts[0] == counts[-1] <= 8
+    if settings.dtype != "fp32":  # compiled or not, half precision could be wrong in the same way
+        exact = settings.changed(dtype="fp32")
+        model = task.build(exact, CPU).train()
+        torch.manual_seed(0)
+        task.loss(model, task.dummy_batch(sizes, rows, exact)).backward()
+        expected = get_total_norm([value.grad for value in model.parameters() if value.requires_grad]).item()
+        allowed = NORM_TOLERANCES[settings.dtype] + NORM_TOLERANCES[settings.quantization]
+        print("NORM", get_total_norm(found).item(), expected)
+        assert get_total_norm(found).item() == pytest.approx(expected, rel=allowed)
 
 
 def test_it_is_off_by_default_and_says_where_it_cannot_be_had(project, monkeypatch):
     stage = project.stage()
-    assert not project.plan(stage).compile
+    assert not project.plan_alike(stage).compile
     for settings in ({"quantization": "int8"}, {"zero_stage": 3}, {"packing": False}):
-        plan = project.plan(stage, compile=True, **settings)
+        plan = project.plan_alike(stage, compile=True, **FIXED, **settings)
         assert not plan.compile
         assert any(note.startswith("`compile` is off") for note in plan.notes)
     with pytest.raises(LowresError, match="cannot go with `compile`"):
@@ -96,4 +111,4 @@ def test_it_is_off_by_default_and_says_where_it_cannot_be_had(project, monkeypat
         assert "needs Python.h" in check_compiler("cpu").text
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(LowresError, match="needs no-such-compiler"):
-        require_room(project.plan(stage, compile=True), print)
+        require_room(project.plan_alike(stage, compile=True), print)

@@ -5,7 +5,7 @@ import torch
 
 from scripts.model_shapes import llama, save_random_model
 from tests.support import tiny
-from tests.support.against_plain_loop import distance, plain_loop, stage_changes
+from tests.support.against_plain_loop import assert_same_norms, distance, plain_loop, stage_changes
 from tests.support.on_gpu import gpu_profile, launch_on
 from tests.support.project import Project, final_weights, log_lines
 from tests.support.selection import selected_parameters
@@ -71,7 +71,7 @@ def runs(tmp_path_factory, assets, gpu, request):
     )
 
     def plan(name, kind, settings):
-        return project.plan(project.stage(name, **stage_changes(kind, assets)), **gpu_profile(**settings))
+        return project.plan_alike(project.stage(name, **stage_changes(kind, assets)), **gpu_profile(**settings))
 
     plans = {name: plan(name, *CASES[name][:2]) for name in cases}
     begun, ended = (
@@ -94,7 +94,7 @@ def plans_to_run_out(project, layers):
     data = {"train": str(tiny.write_rows(project.folder / "long.jsonl", rows)), "max_tokens": 500}
     settings = gpu_profile(micro_batch_size="auto", gradient_checkpointing=False)
     plans = {
-        name: project.plan(project.stage(name, llm=llm, data=data, batch_size=64, max_steps=2), **settings)
+        name: project.plan_alike(project.stage(name, llm=llm, data=data, batch_size=64, max_steps=2), **settings)
         for name in ("roomy", "short", "short-probed")
     }
     return plans | {"short": plans["short"].changed(probes=[])}
@@ -114,8 +114,8 @@ def test_follows_the_plain_loop(runs, name):
     miss = distance(final_weights(plan.run.path), expected.weights) / distance(expected.weights, start)
     print(f"{name} misses by {miss:.1e}")
     assert miss < tolerance
-    # Clipping and Adam would both hide a gradient of the wrong size.
     assert log_lines(plan.run.path)[0]["grad_norm"] == pytest.approx(expected.norms[0], rel=tolerance)
+    assert_same_norms(plan, expected.norms)
     assert len(log_lines(plan.run.path, "resume")) == (name in MOVES)
 
 

@@ -11,7 +11,7 @@ from tests.support.against_plain_loop import distance
 from tests.support.families import ALL_PARTS, COMPOSED, NATIVE, save_model, three_rows, trained_stock
 from tests.support.many_plans import launch_together
 from tests.support.on_gpu import gpu_profile, launch_on
-from tests.support.project import Project, final_weights, log_lines
+from tests.support.project import FIXED, Project, final_weights, log_lines
 from tests.support.selection import selected_parameters, slow
 
 # The relative error allowed in a step's loss and gradient norm.
@@ -34,11 +34,11 @@ def runs(tmp_path_factory, assets, gpu, request):
     @cache
     def planned(name, learns_to_hear):
         if name in shipped_tasks.KINDS:
-            return project.plan(shipped_tasks.stage(project, name, max_steps=2), **gpu_profile())
+            return project.plan(shipped_tasks.stage(project, name, max_steps=2), **gpu_profile(**FIXED))
         splits = {"train": data, "eval": None if name == "ltu" else data, "max_seconds": 0.8, "max_tokens": 80}
         keys = {"max_steps": 1, "schedule": "constant", "eval": {"metrics": ["loss"]}, **model_of(name)}
         stage = project.stage(f"{name}-{learns_to_hear}", data=splits, **keys | (ALL_PARTS if learns_to_hear else {}))
-        return project.plan(stage, **gpu_profile())
+        return project.plan(stage, **gpu_profile(**FIXED))
 
     cases = [(given["name"], given["dtype"]) for given in selected_parameters(request)]
     # In one dtype the encoder learns, and in the others it fills the cache.

@@ -13,7 +13,7 @@ from lowres.cli.export import export
 from tests.support import native_models, tiny
 from tests.support.families import ALL_PARTS, COMPOSED, MAX_TOKENS, NATIVE, save_model, three_rows, trained_stock
 from tests.support.many_plans import launch_together
-from tests.support.project import Project, final_weights, log_lines
+from tests.support.project import FIXED, Project, final_weights, log_lines
 from tests.support.selection import selected_parameters, slow_unless
 
 # The stage's keys, and the profile's.
@@ -33,7 +33,7 @@ CASES = [
     *((family, way) for family in COMPOSED for way in ("sharded", "adapted")),
 ]
 QUICK = [case for case in CASES if case[1] != "sharded" or case[0] == "voxtral"]
-QUANTIZED_AND_NOT = [("qwen3_asr", "nf4"), ("qwen3_asr", "cached")]
+QUANTIZED = "qwen3_asr", "nf4"
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +58,11 @@ def runs(tmp_path_factory, assets, rows, request):
         slow = family == "ltu" or (way == "sharded" and family != "qwen2_audio")
         splits = {"train": data, "eval": None if slow else data}
         stage = project.stage(f"{family}-{way}", data=splits | {"max_seconds": 0.8, "max_tokens": MAX_TOKENS}, **keys)
-        return project.plan(stage, optimizer="sgd", **WAYS[way][1])
+        # Once for each family, the planner is left to choose.
+        return project.plan(stage, optimizer="sgd", **({} if way == "cached" else FIXED) | WAYS[way][1])
 
     selected = [given["case"] for given in selected_parameters(request)]
-    plans = {case: plan(*case) for case in dict.fromkeys(selected + QUANTIZED_AND_NOT)}
+    plans = {case: plan(*case) for case in [*selected, QUANTIZED]}
     outputs = {
         ranks: launch_together([plan for plan in plans.values() if plan.world_size == ranks])
         for ranks in {plan.world_size for plan in plans.values()}
@@ -111,6 +112,9 @@ def assert_same_logits(loaded, stock, row):
     torch.testing.assert_close(seen[-2][0, -1], expected[0, -1], rtol=0, atol=1e-4)
 
 
-def test_a_native_llm_is_quantized(runs):
-    quantized, plain = (log_lines(runs(case).run.path)[0]["loss"] for case in QUANTIZED_AND_NOT)
-    assert 1e-4 < abs(quantized / plain - 1) < 0.05
+def test_a_native_llm_is_quantized(runs, rows):
+    _, losses, norms = trained_stock(runs(QUANTIZED).changed(quantization="none"), QUANTIZED[0], rows)
+    steps = log_lines(runs(QUANTIZED).run.path)
+    assert 1e-4 < abs(steps[0]["loss"] / losses[0] - 1) < 0.05
+    # The stock model is not quantized, which alone moves them by about an eighth.
+    assert [line["grad_norm"] for line in steps] == pytest.approx(norms, rel=0.25)

@@ -13,14 +13,16 @@ from lowres.launch.planning import plan_stages
 from lowres.run.checkpoints import latest_state
 from lowres.run.folder import RunFolder
 from tests.support import oracle, tiny
+from tests.support.against_plain_loop import assert_same_norms, plain_loop
 from tests.support.many_plans import launch_together
 from tests.support.project import Project, final_weights, log_lines
 from tests.support.running import Running
-from tests.support.selection import selected_parameters, slow, slow_unless
+from tests.support.selection import selected_parameters
 
 ONE, DDP = {"devices": 1}, {"devices": 2}
 ZERO1, ZERO2, ZERO3 = ({"devices": 2, "zero_stage": stage} for stage in (1, 2, 3))
-EIGHT_BITS, FP16, OFFLOAD = {"optimizer": "adamw_8bit"}, {"dtype": "fp16"}, {"offload": "optimizer"}
+EIGHT_BITS, OFFLOAD = {"optimizer": "adamw_8bit"}, {"offload": "optimizer"}
+FP16, BF16 = {"dtype": "fp16"}, {"dtype": "bf16"}
 # Two steps under the first settings, and five, over an epoch's end, under the second.
 MOVES = {
     "zero3-to-one": (ZERO3, ONE),
@@ -35,6 +37,7 @@ LOSSY_MOVES = {
     "8-bit-one-to-zero3": (ONE | EIGHT_BITS, ZERO3 | EIGHT_BITS),
     "fp16-zero3-to-one": (ZERO3 | FP16, ONE | FP16),
     "fp16-one-to-zero2": (ONE | FP16, ZERO2 | FP16),
+    "bf16-ddp-to-zero3": (DDP | BF16, ZERO3 | BF16),
 }
 # With the ranks' caps: the share of the planned activations that each has room for.
 SHORT = {
@@ -67,9 +70,10 @@ def with_a_clip_gone_bad(project):
         "gone-one": ("skip", ONE),
         "gone-zero3": ("skip", ZERO3 | {"micro_batch_size": 1, "encoder_cache": False}),
         "gone-stops": ("error", ONE | {"encoder_cache": False}),
+        "gone-stops-the-cache": ("error", ONE),
     }
     plans = [
-        project.plan(project.stage(name, data=data | {"bad_rows": policy}), optimizer="sgd", **settings)
+        project.plan_alike(project.stage(name, data=data | {"bad_rows": policy}), optimizer="sgd", **settings)
         for name, (policy, settings) in ways.items()
     ]
     clip.write_bytes(b"")
@@ -82,7 +86,7 @@ def runs(tmp_path_factory, assets, request):
 
     def plan(name, settings):
         stage = project.stage(name, **STAGE, data={"eval": str(assets / "train.jsonl")})
-        return project.plan(stage, **{"gradient_checkpointing": False} | settings)
+        return project.plan_alike(stage, **{"gradient_checkpointing": False} | settings)
 
     def launch(plans, extras):
         for kind in {(plan.world_size, plan.zero_stage > 0) for plan in plans}:
@@ -110,16 +114,15 @@ def runs(tmp_path_factory, assets, request):
         "eval": {"steps": 2, "metrics": ["loss", "cer"]},
     }
     unseen = [{"audio": str(assets / f"{number}.wav"), "prompt": "", "response": "ZQXJKVBZQX"} for number in range(3)]
-    stage = project.stage(
-        "watched",
-        **watched,
-        data={"eval": str(tiny.write_rows(project.folder / "unseen.jsonl", unseen)), "max_tokens": 40},
-    )
-    begun.append(project.plan(stage))
+    data = {"eval": str(tiny.write_rows(project.folder / "unseen.jsonl", unseen)), "max_tokens": 40}
+    stage = project.stage("watched", **watched, data=data)
+    begun.append(project.plan_alike(stage))
     pauses["watched"] = {"pause_after": 2}
+    unsaved = project.plan_alike(project.stage("unsaved", **watched, data=data))
+    unsaved.run.predictions(2).mkdir(parents=True)  # a folder, where the file is to be
     gone = with_a_clip_gone_bad(project)
-    launch([plan("undisturbed", ONE), *gone, *begun, *short.values(), few, many, tight], pauses | caps)
-    launch([*(plan(name, second) for name, (_, second) in moves.items()), project.plan(stage, **ZERO2)], {})
+    launch([plan("undisturbed", ONE), *gone, unsaved, *begun, *short.values(), few, many, tight], pauses | caps)
+    launch([*(plan(name, second) for name, (_, second) in moves.items()), project.plan_alike(stage, **ZERO2)], {})
 
     def finished(name):
         assert (project.folder / "runs" / name / "final").exists(), "\n".join(outputs)
@@ -132,7 +135,7 @@ def runs(tmp_path_factory, assets, request):
 def assert_undisturbed(runs, name):
     run, expected = runs(name), runs("undisturbed")
     torch.testing.assert_close(final_weights(run), final_weights(expected), rtol=0, atol=1e-5)
-    for key in ("step", "examples", "learning_rate", "loss"):
+    for key in ("step", "examples", "learning_rate", "loss", "grad_norm"):
         assert [line[key] for line in log_lines(run)] == pytest.approx(
             [line[key] for line in log_lines(expected)], rel=1e-5
         )
@@ -140,13 +143,13 @@ def assert_undisturbed(runs, name):
     assert found["metrics"] == pytest.approx(wanted["metrics"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", slow_unless(["zero3-to-one", "one-to-zero3"], MOVES))
+@pytest.mark.parametrize("name", MOVES)
 def test_a_run_resumes_under_another_engine(runs, name):
     assert_undisturbed(runs, name)
     assert [line["step"] for line in log_lines(runs(name), "resume")] == [2]
 
 
-@pytest.mark.parametrize("name", slow_unless(["8-bit-zero2-to-one", "fp16-one-to-zero2"], LOSSY_MOVES))
+@pytest.mark.parametrize("name", LOSSY_MOVES)
 def test_lossy_state_resumes_too(runs, name):
     def flat(tensors):
         return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
@@ -154,7 +157,9 @@ def test_lossy_state_resumes_too(runs, name):
     miss = flat(final_weights(runs(name))) - flat(final_weights(runs("undisturbed")))
     # Without its moments, Adam's next steps would be out by about the learning rate.
     assert miss.abs().mean() < 0.1 * STAGE["learning_rate"]
-    counters = latest_state(runs.plan(name, ONE).run).counters
+    plan = runs.plan(name, LOSSY_MOVES[name][1])
+    assert_same_norms(plan, plain_loop(plan)[1].norms)
+    counters = latest_state(plan.run).counters
     assert counters.optimizer_steps == 7
     assert (counters.loss_scale, counters.steps_at_scale) == ((4096, 7) if "fp16" in name else (None, 0))
 
@@ -167,12 +172,10 @@ def test_a_rank_that_runs_out_of_memory_redoes_its_share(runs, name):
     assert len(events) <= 3, "the budget did not learn"
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "probed"), [("short-zero2", ZERO2, False), slow("short-zero3", ZERO3, True)]
-)
+@pytest.mark.parametrize(("name", "settings", "probed"), [("short-zero2", ZERO2, False), ("short-zero3", ZERO3, True)])
 def test_zero_starts_again_with_smaller_micro_batches(runs, name, settings, probed):
     plan = runs.plan(name, settings)
-    with Running(plan if probed else plan.changed(probes=[]), LOWRES_MEMORY_CAP=cap(plan, 0.68)) as running:
+    with Running.of_plan(plan if probed else plan.changed(probes=[]), LOWRES_MEMORY_CAP=cap(plan, 0.68)) as running:
         assert "Traceback" not in running.ends_with(0)
     assert_undisturbed(runs, name)
     assert log_lines(runs(name), "oom")[0]["step"] == (0 if probed else 3)
@@ -208,6 +211,13 @@ def test_a_file_that_goes_bad_in_mid_run_obeys_bad_rows_on_any_engine(runs):
         assert sorted(listed) == [1, 1, 4, 4, 7, 7], "once in each of two epochs"
         assert log_lines(run, "skipped")[0]["rows"] == 3
     assert re.search(r"gone.jsonl:[147] .* has gone bad", (one.with_name("gone-stops") / "error.txt").read_text())
+    assert re.search(r"AudioError: .*bad\.wav", (one.with_name("gone-stops-the-cache") / "error.txt").read_text())
+
+
+def test_answers_that_cannot_be_saved_do_not_cost_the_training(runs):
+    run = RunFolder(runs("undisturbed").with_name("unsaved"))
+    assert "cannot save the predictions" in (run.path / "error.txt").read_text()
+    assert latest_state(run).progress.step == 2
 
 
 def test_a_changed_stage_is_refused_unless_it_restarts(runs):

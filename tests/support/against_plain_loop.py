@@ -1,12 +1,13 @@
 """Kinds of stage to train, and what the oracle makes of a finished plan."""
 
+import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
 from lowres.models.lora import by_stored_name
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from tests.support import oracle
-from tests.support.project import final_weights, merged
+from tests.support.project import final_weights, log_lines, merged
 
 STAGES = {
     "lora": {},
@@ -21,6 +22,9 @@ STAGES = {
     "grouped": {"data": {"train": "questions.jsonl", "group_by_audio": True}},
 }
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+# The relative error allowed in a gradient's norm: that of the dtype, plus that of the quantization. Each is about
+# twice the worst that was measured, or more. In fp32 the 8-bit optimizers set it, by what they make of later steps.
+NORM_TOLERANCES = {"fp32": 0.005, "fp16": 0.005, "bf16": 0.04, "none": 0, "int8": 0.03, "nf4": 0.08}
 
 
 def stage_changes(kind, assets):
@@ -51,3 +55,9 @@ def plain_loop(plan):
 
 def distance(these, those):
     return torch.cat([(value - those[name]).flatten() for name, value in these.items()]).norm().item()
+
+
+def assert_same_norms(plan, expected):
+    """Clipping and Adam both hide a gradient of the wrong size from the weights."""
+    found = [line["grad_norm"] for line in log_lines(plan.run.path)]
+    assert found == pytest.approx(expected, rel=NORM_TOLERANCES[plan.dtype] + NORM_TOLERANCES[plan.quantization])

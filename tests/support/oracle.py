@@ -211,7 +211,7 @@ def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
     trainable = [value for value in named.values() if value.requires_grad]
     kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer]
     stepper = kind(trainable, lr=stage.learning_rate, weight_decay=stage.weight_decay)
-    scheduler = hf.get_scheduler(stage.schedule, stepper, 0, stage.max_steps)
+    scheduler = hf.get_scheduler(stage.schedule, stepper, stage.warmup_steps, stage.max_steps)
     steps = []
     for epoch in range(stage.max_steps):
         random = np.random.RandomState([stage.seed, epoch])
@@ -222,7 +222,9 @@ def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
             order = np.array(sorted(order, key=lambda position: turn[clips[position]]))
         steps += np.split(order, range(stage.batch_size, len(examples), stage.batch_size))
     losses, norms = [], []
-    for positions in steps[: stage.max_steps]:
+    for number, positions in enumerate(steps[: stage.max_steps], 1):
+        if number <= stage.warmup_steps:  # transformers would begin at zero
+            stepper.param_groups[0]["lr"] = stage.learning_rate * number / stage.warmup_steps
         loss = mean_loss(llm, projector, [examples[position] for position in positions])
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(trainable, stage.max_grad_norm or math.inf).item())
