@@ -92,7 +92,6 @@ def test_the_layers_share_their_graphs_at_every_length(project, changes):
         task.loss(model, task.dummy_batch(sizes, rows, exact)).backward()
         expected = get_total_norm([value.grad for value in model.parameters() if value.requires_grad]).item()
         allowed = NORM_TOLERANCES[settings.dtype] + NORM_TOLERANCES[settings.quantization]
-        print("NORM", get_total_norm(found).item(), expected)
         assert get_total_norm(found).item() == pytest.approx(expected, rel=allowed)
 
 

@@ -59,7 +59,9 @@ def runs(tmp_path_factory, assets, rows, request):
         splits = {"train": data, "eval": None if slow else data}
         stage = project.stage(f"{family}-{way}", data=splits | {"max_seconds": 0.8, "max_tokens": MAX_TOKENS}, **keys)
         # Once for each family, the planner is left to choose.
-        return project.plan(stage, optimizer="sgd", **({} if way == "cached" else FIXED) | WAYS[way][1])
+        made = project.plan(stage, optimizer="sgd", **({} if way == "cached" else FIXED) | WAYS[way][1])
+        # The probe would take CAV-MAE through a second step.
+        return made.changed(probes=[]) if family == "ltu" else made
 
     selected = [given["case"] for given in selected_parameters(request)]
     plans = {case: plan(*case) for case in [*selected, QUANTIZED]}

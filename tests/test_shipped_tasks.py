@@ -19,7 +19,7 @@ from lowres.train.stage_run import run
 from tests.support import shipped_tasks
 from tests.support.many_plans import launch_together
 from tests.support.project import REPOSITORY, Project, final_weights, log_lines
-from tests.support.selection import selected_parameters, slow
+from tests.support.selection import selected_parameters
 from tests.support.shipped_tasks import KINDS, module, stage
 
 ENGINES = {
@@ -34,7 +34,7 @@ def runs(tmp_path_factory, assets, request):
     project, found = Project(tmp_path_factory.mktemp("tasks"), assets), {}
     for engine in sorted({"one", *(given["engine"] for given in selected_parameters(request))}):
         plans = {
-            kind: project.plan(stage(project, kind, f"{kind}-{engine}"), optimizer="sgd", **ENGINES[engine])
+            kind: project.plan_alike(stage(project, kind, f"{kind}-{engine}"), optimizer="sgd", **ENGINES[engine])
             for kind in KINDS
         }
         if engine == "one":
@@ -47,7 +47,7 @@ def runs(tmp_path_factory, assets, request):
     return found
 
 
-@pytest.mark.parametrize("engine", ["ddp", slow("zero3")])
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_ranks_train_the_model_of_one_process(runs, kind, engine):
     one, two = runs[kind, "one"].run.path, runs[kind, engine].run.path

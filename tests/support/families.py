@@ -45,18 +45,18 @@ def trained_stock(plan, family, rows):
     else:
         stock = ltu_reference.Reference(stage, ltu_reference.checkpoint(family))
     rates = {part: getattr(stage.learning_rates, part) or stage.learning_rate for part in stage.train}
+    for name, value in stock.parameters.items():
+        value.requires_grad_(name.partition(".")[0] in rates)
+    learning = {name: value for name, value in stock.parameters.items() if value.requires_grad}
     losses, norms = [], []
     for _ in range(stage.max_steps):
         totals, counts = zip(*map(stock.summed_loss, rows), strict=True)
         losses.append(sum(totals) / sum(counts))
-        gradients = torch.autograd.grad(losses[-1], list(stock.parameters.values()), materialize_grads=True)
-        learning = [it for name, it in zip(stock.parameters, gradients, strict=True) if name.partition(".")[0] in rates]
-        norms.append(torch.nn.utils.get_total_norm(learning).item())
-        for (name, value), gradient in zip(stock.parameters.items(), gradients, strict=True):
-            value.data -= rates.get(name.partition(".")[0], 0) * gradient
+        gradients = torch.autograd.grad(losses[-1], list(learning.values()), materialize_grads=True)
+        norms.append(torch.nn.utils.get_total_norm(gradients).item())
+        for (name, value), gradient in zip(learning.items(), gradients, strict=True):
+            value.data -= rates[name.partition(".")[0]] * gradient
         for part in stage.train:
-            moved = max(
-                it.abs().max() for name, it in zip(stock.parameters, gradients, strict=True) if name.startswith(part)
-            )
+            moved = max(it.abs().max() for name, it in zip(learning, gradients, strict=True) if name.startswith(part))
             assert moved * rates[part] > 1e-4, f"the {part} hardly moves, so agreeing within 1e-5 shows nothing"
     return stock, [loss.item() for loss in losses], norms
