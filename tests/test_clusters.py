@@ -57,13 +57,15 @@ def test_two_nodes_stop_and_resume_to_the_weights_of_one_process(project):
     torch.testing.assert_close(final_weights(plan.run.path), final_weights(alone.run.path), atol=1e-5, rtol=0)
 
 
-# The command, with some of the constants of its module for several nodes changed.
-CHANGED = """
-from unittest.mock import patch
+# The command, with a clock that runs fast, so that its long waits for other nodes end soon.
+HURRIED = """
+import time
+time.monotonic = lambda true=time.monotonic: {speed} * true()
+{change}
 from lowres.cli.app import main
-with patch.multiple("lowres.launch.cluster.multinode", **{!r}):
-    main()
+main()
 """
+BLIND = "from lowres.launch.cluster import multinode; multinode.PLAN_FILE = 'on-no-shared-disk.json'"
 
 
 @pytest.fixture
@@ -71,8 +73,8 @@ def node(project):
     """Starts the launcher of a node."""
     port, stage = get_free_port(), line_stage(project)
 
-    def node(rank, variables=None, *, stage=stage, nodes=2, port=port, **constants):
-        command = ["-c", CHANGED.format(constants)] if constants else ["-m", "lowres"]
+    def node(rank, variables=None, *, stage=stage, nodes=2, port=port, speed=1, change=""):
+        command = ["-c", HURRIED.format(speed=speed, change=change)]
         command += ["launch", "--profile=cpu", stage, *set_flags(nodes=nodes, optimizer="sgd")]
         place = [f"--main-node=127.0.0.1:{port}", f"--node-rank={rank}"]
         return launchers.enter_context(Running(project.folder, [*command, *place], **variables or {}))
@@ -96,8 +98,8 @@ def test_a_rank_that_is_stuck_on_another_node_is_named(node):
 
 @pytest.mark.parametrize(("killed", "expected"), [(0, "node 0 has gone"), (1, "node 1 has stopped answering")])
 def test_a_killed_launcher_ends_the_other_nodes_too(node, killed, expected):
-    nodes = node(0, _PARTING_SECONDS=1), node(1, mishap("hang", step=2))
-    nodes[1].until(lambda: "hanging" in nodes[1].output)
+    nodes = node(0, speed=5), node(1, mishap("hang", step=2))
+    nodes[0].until(lambda: "hanging" in nodes[1].output)
     families = [*nodes[0].family(), *nodes[1].family()]
     nodes[killed].launcher.kill()
     assert expected in nodes[1 - killed].ends_with(1)
@@ -107,14 +109,14 @@ def test_a_killed_launcher_ends_the_other_nodes_too(node, killed, expected):
 def test_a_node_that_has_other_stages_or_does_not_see_the_plan_ends_the_launch(node, project):
     for options, code, expected in [
         ({"stage": line_stage(project, "other")}, 2, "the `output_dir` of no stage here"),
-        ({"PLAN_FILE": "unshared.json", "_SILENT_SECONDS": 2}, 3, "a file system that all nodes share"),
+        ({"change": BLIND, "speed": 100}, 3, "a file system that all nodes share"),
     ]:
-        for launcher in (node(0), node(1, **options)):
+        for launcher in (node(1, **options), node(0)):
             assert expected in launcher.ends_with(code)
 
 
 def test_nodes_that_cannot_meet_are_told_why(node):
-    assert "node 1 did not join" in node(0, _JOINING_SECONDS=2, _PARTING_SECONDS=0).ends_with(3)
+    assert "node 1 did not join" in node(0, speed=1000).ends_with(3)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in node(0, port=taken.getsockname()[1]).ends_with(3)
     first, *twins = (node(rank, nodes=3) for rank in (0, 1, 1))

@@ -12,6 +12,7 @@ from lowres.config.settings import Settings
 from lowres.data.index import Index
 from lowres.errors import LowresError
 from lowres.tasks.audio_llm.task import AudioLlmTask
+from tests.support.project import FIXED
 from tests.support.tiny import tone, write_rows
 
 GOOD = {"audio": "short.wav", "prompt": "Pitch?", "response": "low"}
@@ -30,7 +31,7 @@ def plan_rows(project):
     def plan_rows(*rows, llm="llama", **data):
         lines = [row if isinstance(row, str) else json.dumps(GOOD | row) for row in rows]
         (project.folder / "rows.jsonl").write_text("\n".join(lines))
-        return project.plan(project.stage(llm=llm, data={"train": "rows.jsonl", **data}))
+        return project.plan(project.stage(llm=llm, data={"train": "rows.jsonl", **data}), **FIXED)
 
     return plan_rows
 

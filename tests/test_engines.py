@@ -12,7 +12,7 @@ from lowres.launch.planning import plan_on_profiles
 from scripts.memory_tables import stage_for
 from tests.support.against_plain_loop import assert_same_norms, distance, plain_loop, stage_changes
 from tests.support.many_plans import launch_together
-from tests.support.project import REPOSITORY, Project, final_weights, log_lines
+from tests.support.project import FIXED, REPOSITORY, Project, final_weights, log_lines
 from tests.support.selection import selected_parameters
 
 # Two ranks stand for any number over one.
@@ -38,7 +38,7 @@ BY_1, BY_2, BY_3, BY_8, AUTO = ({"micro_batch_size": size} for size in (1, 2, 3,
 SHIPPED = ADAMW | AUTO
 
 # A row has the engines that CI trains on, those that are slow tests, the kind of stage, and its settings.
-# Unless it says otherwise, the optimizer is SGD and a micro-batch has 2 examples.
+# Unless it says otherwise, the optimizer is SGD, a micro-batch has 2 examples, and nothing is checkpointed.
 # fmt: off
 EXACT = [
     ("one",                 "",                      "gentle",      SHIPPED),  # the plan of the profile `cpu`
@@ -162,7 +162,8 @@ def planned(tmp_path_factory, assets):
         changes |= {"init_from": str(planned(str(case.after)).run.path)} if case.after else {}
         # No profile can ask for some of the layers. The planner comes to that when memory is short.
         some = SOME if SOME.items() <= case.settings.items() else {}
-        settings = {"optimizer": "sgd", **BY_2, **ENGINES[case.engine], **case.settings, **(some and WHOLE)}
+        usual = {} if AUTO.items() <= case.settings.items() else FIXED | BY_2
+        settings = {"optimizer": "sgd"} | usual | ENGINES[case.engine] | case.settings | (some and WHOLE)
         return project.plan_alike(project.stage(name, **changes), **settings).changed(**some)
 
     return lambda case: planned(str(case))

@@ -10,7 +10,7 @@ import torch
 
 from lowres.errors import LowresError
 from tests.support import tiny
-from tests.support.project import Project, final_weights, log_lines, set_flags
+from tests.support.project import FIXED, Project, final_weights, log_lines, set_flags
 
 
 @pytest.fixture(scope="module")
@@ -85,10 +85,10 @@ def test_finished_stages_are_skipped_on_any_profile(taught):
 def test_a_moved_run_is_known_and_a_changed_one_is_refused(taught, tmp_path, file, old, new, problem):
     project = Project(shutil.copytree(taught[0].folder, tmp_path / "moved"), taught[0].assets)
     stages = [project.folder / "one.yaml", project.folder / "two.yaml"]
-    assert all(plan.run.finished for plan in project.plans(*stages, dry_run=False))
+    assert all(plan.run.finished for plan in project.plans(*stages, dry_run=False, **FIXED))
     (project.folder / file).write_text((project.folder / file).read_text().replace(old, new))
     with pytest.raises(LowresError, match=problem):
-        project.plans(*stages, dry_run=False)
+        project.plans(*stages, dry_run=False, **FIXED)
 
 
 def test_restart_sets_the_old_run_aside_and_nothing_else(taught, tmp_path):
@@ -121,7 +121,7 @@ def test_json_prints_only_plans_and_needs_no_weights(project):
     assert plans == [json.loads((project.folder / "dump" / name / "plan.json").read_text()) for name in ("one", "two")]
     assert not (project.folder / "runs").exists()
     with pytest.raises(LowresError, match="holds no weights"):
-        project.plans(*stages, dry_run=False)
+        project.plans(*stages, dry_run=False, **FIXED)
 
 
 def test_the_printed_command_and_the_dump_are_what_a_launch_uses(tmp_path, assets):

@@ -17,12 +17,13 @@ from lowres.models.encoders.wav2vec2 import Wav2Vec2
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from lowres.train.weights import write_final
 from tests.support import oracle, tiny
+from tests.support.project import FIXED
 
 CPU = torch.device("cpu")
 
 
 def build(project, plan_options=None, **changes):
-    plan = project.plan(project.stage(**changes), **(plan_options or {}))
+    plan = project.plan(project.stage(**changes), **FIXED | (plan_options or {}))
     task = AudioLlmTask(plan.stage, plan.record.lora)
     return task, task.build(plan, CPU)
 
@@ -110,7 +111,7 @@ def test_weights_missing_from_a_model_are_not_left_random(project):
     folder = shutil.copytree(project.assets / "whisper", project.folder / "whisper")
     tensors = load_file(folder / "model.safetensors")
     save_file({name: value for name, value in tensors.items() if "conv2" not in name}, folder / "model.safetensors")
-    task = AudioLlmTask(project.plan(project.stage(encoder=folder)).stage, None)
+    task = AudioLlmTask(project.plan(project.stage(encoder=folder), **FIXED).stage, None)
     with pytest.raises(LowresError, match=r"conv2\.weight"):
         task.build(Settings(device="cpu"), CPU)
 
