@@ -150,7 +150,7 @@ def slurm(tmp_path, monkeypatch):
 
 def test_a_node_finds_its_place(slurm, monkeypatch):
     assert find_address(2, 1, "gpu01:1234") == NodeAddress(1, "gpu01", 1234)
-    mistakes = {(2, None, "a"): "its place", (2, 1, None): "its place", (2, 2, "a"): "0 to 1", (1, 1, None): "several"}
+    mistakes = {(2, None, "a"): "node rank", (2, 1, None): "node rank", (2, 2, "a"): "0 to 1", (1, 1, None): "several"}
     for arguments, expected in (mistakes | {(2, 0, "a b"): "cannot be", (2, 0, "a:99999"): "cannot be"}).items():
         with pytest.raises(LowresError, match=expected):
             find_address(*arguments)

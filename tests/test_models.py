@@ -99,7 +99,7 @@ def test_checkpointing_recomputes_the_layers(project, checkpointing, runs):
         ({"llm": "wav2vec2"}, "not a causal language model"),
         ({"llm": "whisper"}, "not a causal language model"),
         ({"llm": "."}, r"stage\.yaml:\d+: cannot load the config"),
-        ({"data": {"max_seconds": 2}}, "the 1 s that this encoder can hear"),
+        ({"data": {"max_seconds": 2}}, "the 1 s that this encoder accepts"),
     ],
 )
 def test_a_model_that_cannot_work_is_refused_when_planning(project, changes, expected):

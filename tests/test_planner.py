@@ -54,7 +54,7 @@ def test_7b_on_8_gb_is_quantized_and_says_so(plan):
     made = plan("1x8g")
     assert (made.fits, made.quantization) == (True, "nf4")
     assert any("lossy" in note for note in made.notes)
-    assert any("untrained projector meets a quantized LLM" in note for note in made.notes)
+    assert any("untrained projector is used with a quantized LLM" in note for note in made.notes)
     assert any(line.startswith("one process, bf16, 100% checkpointed") and "needs 1" in line for line in made.rejected)
 
 

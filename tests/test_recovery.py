@@ -89,7 +89,8 @@ def test_zero_trains_up_to_a_row_that_does_not_fit_again_to_save_the_run(launch)
 
 
 @pytest.mark.parametrize(
-    ("what", "expected"), [("out of memory", "and not for a micro-batch"), ("cublas", "a CUDA library failed")]
+    ("what", "expected"),
+    [("out of memory", "out of memory outside a micro-batch"), ("cublas", "a CUDA library failed")],
 )
 def test_a_model_that_does_not_load_is_not_tried_again(launch, what, expected):
     log = launch(mishap(what, "build"), code=1)
@@ -188,7 +189,7 @@ os.fsync = spoil
 
 
 def test_a_checkpoint_that_reads_back_wrong_is_not_kept_and_training_goes_on(launch, tmp_path):
-    assert "reads back otherwise" in launch(in_workers(tmp_path, SPOILING_DISK), "zero3", {"save_steps": 2})
+    assert "what was read back differs" in launch(in_workers(tmp_path, SPOILING_DISK), "zero3", {"save_steps": 2})
     assert (launch.events("checkpoint_failed"), launch.saved()) == ([2, 4], [])
     assert_learnt_the_line(launch.run.path)
 
@@ -217,4 +218,4 @@ def test_a_file_system_without_locks_gets_a_note(launch, monkeypatch, capsys):
 
     monkeypatch.setattr("fcntl.flock", no_locks)
     with locked(launch.run, "launcher"):
-        assert "a second launch there would go unseen" in capsys.readouterr().err
+        assert "cannot be locked" in capsys.readouterr().err
