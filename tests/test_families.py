@@ -32,7 +32,7 @@ CASES = [
     ("ltu", "whole"),
     *((family, way) for family in COMPOSED for way in ("sharded", "adapted")),
 ]
-QUICK = [case for case in CASES if case[1] != "sharded" or case[0] == "voxtral"]
+QUICK = [case for case in CASES if case[1] != "sharded" or case[0] in ("qwen2_audio", "voxtral")]
 QUANTIZED = "qwen3_asr", "nf4"
 
 

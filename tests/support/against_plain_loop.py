@@ -60,4 +60,5 @@ def distance(these, those):
 def assert_same_norms(plan, expected):
     """Clipping and Adam both hide a gradient of the wrong size from the weights."""
     found = [line["grad_norm"] for line in log_lines(plan.run.path)]
-    assert found == pytest.approx(expected, rel=NORM_TOLERANCES[plan.dtype] + NORM_TOLERANCES[plan.quantization])
+    allowed = NORM_TOLERANCES[plan.dtype] + NORM_TOLERANCES[plan.quantization]
+    assert found == pytest.approx(expected, rel=allowed), f"gradient norms of {found}, and the plain loop's {expected}"

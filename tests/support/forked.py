@@ -47,7 +47,7 @@ def forking():
 def install():
     """Without this, as on other systems than Linux, every process starts from nothing."""
     if sys.platform == "linux":
-        subprocess._fork_exec = _start
+        subprocess._fork_exec, subprocess._USE_POSIX_SPAWN = _start, False
 
 
 def _start(*given):
