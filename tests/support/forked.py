@@ -207,6 +207,8 @@ def _run(arguments):
 
 def _end(code):
     """As Python's own end would, but for unloading the modules, which takes longer than most of these processes."""
+    if code and "RANK" in os.environ:
+        sys.exit(code)  # a failed rank takes its usual time, since its peers and torchrun race to react
     threading._shutdown()
     atexit._run_exitfuncs()
     os._exit(code)
