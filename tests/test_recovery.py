@@ -180,11 +180,13 @@ def test_weights_that_are_not_finite_are_not_saved(launch):
 
 
 SPOILING_DISK = """
-import os, pathlib
-def spoil(_):
-    for path in pathlib.Path("runs/stage/checkpoints/partial").glob("*.safetensors"):
+import pathlib, safetensors.numpy
+write = safetensors.numpy.serialize_file
+def spoiling(tensors, path, **options):
+    write(tensors, path, **options)
+    if "checkpoints" in (path := pathlib.Path(path)).parts:
         path.write_bytes(path.read_bytes()[:-4] + bytes(4))
-os.fsync = spoil
+safetensors.numpy.serialize_file = spoiling
 """
 
 
