@@ -100,7 +100,7 @@ def test_a_base_folder_gives_its_audio_weights_and_the_rest_is_accounted_for(pro
 def test_a_random_encoder_that_stays_frozen_is_saved_as_it_was_used(project):
     task = AudioLlmTask(load_stage(project.stage(**LTU_AS, train="projector", data=CUT, seed=3)).stage, None)
     used = task.build(Settings(device="cpu"), torch.device("cpu")).encoder.state_dict(prefix="encoder.")
-    torch.testing.assert_close(task.traits.untrained_tensors(), dict(used))
+    torch.testing.assert_close(task.options.untrained_tensors(), dict(used))
 
 
 class Payload:

@@ -22,6 +22,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -139,12 +140,15 @@ def _fork_for_each(requests):
             os._exit(0)
         reading, writing = os.pipe()
         if not (go_between := os.fork()):
+            go_between = os.getpid()
             if pid := os.fork():
                 os.write(writing, str(pid).encode())
                 os._exit(0)
             for descriptor in (requests.detach(), reading, writing):
                 os.close(descriptor)
             _take_streams(streams)
+            while os.getppid() == go_between:
+                time.sleep(0.001)
             return json.loads(request)
         os.waitpid(go_between, 0)
         for descriptor in (*streams, writing):
