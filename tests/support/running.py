@@ -3,12 +3,16 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from lowres.launch.configs import prepare_launch
+from lowres.run.rank_status import read_statuses
+from tests.support.forked import forking
 
 # The real supervisor, spared the seconds that planning takes.
 SUPERVISE = """
@@ -26,14 +30,18 @@ except LowresError as error:
 
 
 class Running:
-    def __init__(self, plan, command=None, name=None, **environment):
-        if command is None:
-            prepare_launch(plan, plan.run.path).write()
-            command = ["-c", SUPERVISE, plan.run.path / "plan.json"]
-        self.plan = plan
-        self._log = plan.run.path.parent.parent / f"{name or plan.run.path.name}.log"
+    def __init__(self, folder, arguments, **variables):
+        """The `arguments` are Python's."""
+        self._temporary = Path(tempfile.mkdtemp(dir=folder))  # where the workers' statuses will be
+        self._log = self._temporary / "output.log"
+        environment = os.environ | forking() | {"TMPDIR": str(self._temporary)} | variables
         with self._log.open("w") as log:
-            self.launcher = subprocess.Popen([sys.executable, *command], stderr=log, env=os.environ | environment)
+            self.launcher = subprocess.Popen([sys.executable, *arguments], stderr=log, env=environment)
+
+    @classmethod
+    def of_plan(cls, plan, **variables):
+        prepare_launch(plan, plan.run.path).write()
+        return cls(plan.run.path.parent.parent, ["-c", SUPERVISE, plan.run.path / "plan.json"], **variables)
 
     def __enter__(self):
         return self
@@ -53,13 +61,16 @@ class Running:
         return psutil.Process(self.launcher.pid).children(recursive=True)
 
     def worker(self, rank):
-        leaves = [process for process in self.family() if "--config_file" not in process.cmdline()]
-        return next(process for process in leaves if process.environ().get("RANK", "0") == str(rank))
+        (folder,) = self._temporary.glob("lowres-*")
+        return psutil.Process(next(status.pid for status in read_statuses(folder) if status.rank == rank))
 
     def until(self, condition, pause=0.01):
         deadline = time.monotonic() + 200
-        while not condition():
-            assert self.launcher.poll() is None, self.output
+        while True:
+            ended = self.launcher.poll() is not None
+            if condition():
+                return
+            assert not ended, self.output
             assert time.monotonic() < deadline, self.output
             time.sleep(pause)
 
