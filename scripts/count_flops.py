@@ -36,9 +36,9 @@ def batch_of(task: AudioLlmTask, opening: int, rows: list[Example], settings: Se
     samples = {owner: row["samples"] for owner, row in zip(owners, rows, strict=True)}
     frames = [builder.encoder.frames(count) for count in samples.values()]
     if settings.encoder_cache:
-        clips = builder.encoded([torch.zeros(count, builder.encoder.width) for count in frames])
+        clips = builder.clips_from_frames([torch.zeros(count, builder.encoder.width) for count in frames])
     else:
-        clips = Clips(builder.encoder.blank_features(len(rows), 1), list(samples.values()), frames)
+        clips = Clips(builder.encoder.dummy_features(len(rows), 1), list(samples.values()), frames)
     turns = [([list(samples).index(owner)], row["pieces"]) for owner, row in zip(owners, rows, strict=True)]
     return builder.batch(clips, opening, turns, settings).to(META)
 
@@ -65,7 +65,7 @@ def main() -> None:
             batch = batch_of(large, opening, rows[start : start + MICRO_BATCH], PLAIN)
             model.llm(inputs_embeds=model.embed(batch), use_cache=True).logits.sum().backward()
     with FlopCounterMode(display=False) as encoding:
-        model.frozen(large.builder.encoder.blank_features(1, 1).to(META), [1])
+        model.frozen(large.builder.encoder.dummy_features(1, 1).to(META), [1])
     model = large.build(LEAN, META).train()
     with FlopCounterMode(display=False) as lean:
         model(batch_of(large, opening, rows, LEAN)).backward()

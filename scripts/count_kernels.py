@@ -68,14 +68,14 @@ class Workload:
         model = builder.build(settings, self._stage.train, 0, device).to(device).train()
         text = [length - OPENING - 1 for length in self._lengths]
         rows = [([row], [[2] * OPENING + [AUDIO], [3] * tokens]) for row, tokens in enumerate(text)]
-        batch = builder.batch(builder.blank_clips(ROWS, 320, settings), OPENING, rows, settings)
+        batch = builder.batch(builder.dummy_clips(ROWS, 320, settings), OPENING, rows, settings)
         return _one_pass(model, lambda: model(batch.to(device)), settings)
 
 
 def _one_pass(model: torch.nn.Module, loss: Callable[[], torch.Tensor], settings: Settings) -> Callable[[], None]:
     def run() -> None:
         model.zero_grad()
-        with cuda.chosen_kernels():
+        with cuda.cudnn_settings():
             with autocast(cuda.torch_device(settings.device), settings.dtype):
                 total = loss()
             total.backward()
@@ -94,7 +94,7 @@ def counts(folder: Path, dtype: str, key_heads: int) -> dict[str, dict[str, int]
     """Count one layer's launches, as 3 layers minus 2, and a pass's waits. Needs the simulated GPU."""
     from tests.support.simulated_gpu import operations, waits
 
-    settings, found = Settings(device="cuda", dtype=dtype).on_cards(cuda.visible_gpus()), {}
+    settings, found = Settings(device="cuda", dtype=dtype).for_gpus(cuda.visible_gpus()), {}
     for layers, sign in ((2, -1), (3, 1)):
         for name, run in cases(Workload(folder, layers, key_heads), settings).items():
             operations.kernels.clear()

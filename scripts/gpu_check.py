@@ -111,7 +111,7 @@ def run_lowres(plan: Plan) -> dict:
         if error.exit_code > 128:
             raise
         return failed(error.problem)
-    return failed(f"step {oom.step}: {oom.described}") if oom else measurements(plan)
+    return failed(f"step {oom.step}: {oom.summary}") if oom else measurements(plan)
 
 
 def measurements(plan: Plan) -> dict:

@@ -138,7 +138,7 @@ def test_the_cache_is_filled_in_batches_that_shrink_to_fit(project, monkeypatch,
         cache = AudioLlmTask(plan.stage, None).cache(plan)
         monkeypatch.setattr(cache, "build", partial(_slowly_in_half_precision, cache.build))
         waits.counts.clear()
-        with cuda.chosen_kernels(), cuda.CudaMeter(cap).watching() as reading, Reporter(None, 1) as reporter:
+        with cuda.cudnn_settings(), cuda.CudaMeter(cap).watching() as reading, Reporter(None, 1) as reporter:
             fill_cache(cache, plan, engine, reporter)
         copies_back = waits.counts["a copy from sim to cpu"]
         for clip in cache.entries(plan.examples_used()):
@@ -155,7 +155,7 @@ def test_the_cache_is_filled_in_batches_that_shrink_to_fit(project, monkeypatch,
 
 @newer_card
 def test_checkpointing_frees_the_inputs_of_int8_layers_as_it_does_nf4s(tmp_path, caplog):
-    settings = Settings(device="cuda", dtype=HALF).on_cards([CARD])
+    settings = Settings(device="cuda", dtype=HALF).for_gpus([CARD])
     int8, nf4 = activation_bytes(tmp_path, settings, ["int8", "nf4"])
     assert int8 <= 1.5 * nf4
     assert "will be cast" not in caplog.text  # which bitsandbytes would log at every call

@@ -142,6 +142,6 @@ def test_a_llama_with_only_a_sentencepiece_model_has_ltus_text_as_its_tokenizer_
     )
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
     chat = text_format(read_instruction_spec(Pretrained(str(tmp_path), "model.llm")))
-    (given, predicted), _ = chat.spell(Row((), (Exchange(("", "Pitch?"), "low"),)))
+    (given, predicted), _ = chat.tokenize(Row((), (Exchange(("", "Pitch?"), "low"),)))
     stock = AutoTokenizer.from_pretrained(tmp_path)("### Instruction:\nPitch?\n\n### Response:\nlow").input_ids
     assert (given, predicted) == ([AUDIO, 1], [*stock[1:], 2])

@@ -11,7 +11,7 @@ from lowres.config.settings import Settings
 from lowres.device.precision import autocast
 from lowres.errors import LowresError
 from lowres.launch.machine.checks import check_compiler
-from lowres.launch.machine.preflight import require_room
+from lowres.launch.machine.preflight import require_resources
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from lowres.train.dataloader import in_background
 from scripts.model_shapes import llama, save_random_model
@@ -110,4 +110,4 @@ def test_it_is_off_by_default_and_says_where_it_cannot_be_had(project, monkeypat
         assert "needs Python.h" in check_compiler("cpu").text
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(LowresError, match="needs no-such-compiler"):
-        require_room(project.plan_alike(stage, compile=True), print)
+        require_resources(project.plan_alike(stage, compile=True), print)

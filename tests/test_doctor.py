@@ -11,7 +11,7 @@ from lowres.config.loading import known_profiles, load_profile
 from lowres.device import nvidia_driver
 from lowres.errors import LowresError
 from lowres.files import locations
-from lowres.launch.machine.training_check import ways_to_check
+from lowres.launch.machine.training_check import profile_variants
 from lowres.launch.supervision.watchdog import error_line
 from tests.support.broken_cuda import ILLEGAL_ACCESS, broken_workers
 from tests.support.forked import forking
@@ -92,7 +92,7 @@ def test_a_failure_is_named_by_its_error_and_not_by_the_advice_after_it():
 @pytest.mark.parametrize("name", known_profiles())
 def test_a_few_ways_cover_all_that_a_profile_lists(name):
     profile = load_profile(name).profile
-    ways = ways_to_check(profile)
+    ways = profile_variants(profile)
     assert len(ways) <= 3
     for key in ("dtype", "zero_stage", "offload", "quantization"):
         assert {value for way in ways for value in getattr(way, key)} == set(getattr(profile, key))

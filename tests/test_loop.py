@@ -21,7 +21,7 @@ from lowres.run import metrics_log
 from lowres.run.checkpoints import Progress, latest_state, newest_first
 from lowres.run.folder import RunFolder
 from lowres.tasks.protocol import TaskOptions
-from lowres.train.checkpoints import find_saved, restore_optimizer
+from lowres.train.checkpoints import find_checkpoint, restore_optimizer
 from lowres.train.control import Control
 from lowres.train.job import Job
 from lowres.train.loop import train
@@ -84,7 +84,7 @@ def fit(project):
         model = torch.nn.Linear(1, 1, bias=False)
         # For a quantized model, that would copy every frozen weight.
         model.register_state_dict_pre_hook(lambda *_: pytest.fail("state_dict() was called"))
-        saved, warnings = find_saved(plan, engine)
+        saved, warnings = find_checkpoint(plan, engine)
         start = saved.tensor("weight") if saved else torch.zeros(1, 1)
         engine.start(model, {model.weight: start}, stage=plan.stage)
         with Reporter(project.folder / "metrics.jsonl", plan.steps) as reporter, meter.watching():

@@ -53,7 +53,7 @@ def test_every_waveform_encoder_gives_its_stock_frames(tmp_path, model_type):
 @pytest.mark.parametrize("encoder", ["whisper", "wav2vec2"])
 def test_a_clip_of_a_few_samples_still_makes_a_token(project, encoder):
     task, model = build(project, {"encoder_cache": False}, encoder=encoder, model={"encoder_window": "trim"})
-    clips = task.builder.heard([tiny.tone(0.001)])
+    clips = task.builder.clips_from_waves([tiny.tone(0.001)])
     batch = task.builder.batch(clips, 0, [([0], [task.builder.chat.question(""), [5]])], Settings(device="cpu"))
     assert len(batch.audio_places) == 1
     assert task.loss(model, batch).isfinite()

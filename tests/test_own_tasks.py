@@ -12,7 +12,7 @@ import lowres
 from lowres.config.loading import load_stage
 from lowres.config.settings import Settings
 from lowres.errors import LowresError
-from lowres.launch.task_check import checked_rules
+from lowres.launch.task_check import check_rules
 from lowres.launch.trainer_arguments import SETTINGS_VARIABLE, trainer_keywords
 from lowres.run.rank_status import FOLDER_VARIABLE
 from tests.support import trainer_script
@@ -65,7 +65,7 @@ LOGITS = 'model(batch["frames"])'
     ("edits", "expected"),
     [
         (('reduction="sum"', 'reduction="mean"'), "`loss` is .* together, and .* one by one"),
-        ((' * batch["heard"][..., None]', ""), "together, and .* one by one"),
+        ((' * batch["weights"][..., None]', ""), "together, and .* one by one"),
         ((LOGITS, 'model(batch["frames"] + torch.rand(400))'), "the same examples gave losses"),
         ((LOGITS, 'model(batch["frames"] / 0)'), "(?s)not finite on.*train.jsonl:"),
         ((LOGITS, f"{LOGITS}.detach()"), r"no gradient reaches:\s+0.weight"),
@@ -74,7 +74,7 @@ LOGITS = 'model(batch["frames"])'
                 "nn.ReLU()",
                 "nn.Flatten(0, 1), nn.BatchNorm1d(64)",
                 LOGITS,
-                f'{LOGITS}.unflatten(0, batch["heard"].shape)',
+                f'{LOGITS}.unflatten(0, batch["weights"].shape)',
             ),
             "batch norm",
         ),
@@ -85,9 +85,7 @@ LOGITS = 'model(batch["frames"])'
     ],
 )
 def test_the_contract_check_names_a_mistake(project, edits, expected):
-    problems = [
-        violation.problem for _, violation in checked_rules(load_stage(own_stage(project, *edits))) if violation
-    ]
+    problems = [violation.problem for _, violation in check_rules(load_stage(own_stage(project, *edits))) if violation]
     assert any(re.search(expected, problem) for problem in problems), problems
 
 
@@ -114,7 +112,7 @@ def test_the_contract_check_names_a_mistake(project, edits, expected):
 )
 def test_other_mistakes_are_told_with_their_place(project, edits, changes, expected):
     with pytest.raises(LowresError, match=expected):
-        list(checked_rules(load_stage(own_stage(project, *edits, **changes))))
+        list(check_rules(load_stage(own_stage(project, *edits, **changes))))
 
 
 def test_a_step_that_cannot_be_traced_is_measured(project):

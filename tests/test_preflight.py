@@ -16,7 +16,7 @@ from lowres.device import cuda
 from lowres.errors import LowresError
 from lowres.launch.machine import checks
 from lowres.launch.machine.checks import check_host_memory, check_library
-from lowres.launch.machine.preflight import require_machine, require_room
+from lowres.launch.machine.preflight import require_machine, require_resources
 from lowres.launch.planning import plan_stages
 from scripts.model_shapes import SHAPES, save_config
 from tests.support.project import profile_overrides
@@ -30,7 +30,7 @@ def launch_on(monkeypatch):
 
     def launch_on(profile, gpus, builds=("sm_70", "sm_80"), shared=8 * GIB):
         monkeypatch.setattr(cuda, "visible_gpus", lambda: gpus)
-        monkeypatch.setattr(cuda, "built_for", lambda: list(builds))
+        monkeypatch.setattr(cuda, "built_architectures", lambda: list(builds))
         monkeypatch.setattr(shutil, "disk_usage", lambda _: Usage(shared))
         notes = []
         return require_machine(load_profile(profile), notes.append).profile, notes
@@ -72,11 +72,11 @@ def test_a_small_dev_shm_is_done_without(launch_on):
 def test_disk_is_needed_for_the_weights_and_wanted_for_checkpoints(project, monkeypatch):
     plan, notes = project.plan(project.stage()), []
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Usage(8 * plan.parameters.trainable))
-    require_room(plan, notes.append)
+    require_resources(plan, notes.append)
     assert any("checkpoints may take" in note for note in notes)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: Usage(1000))
     with pytest.raises(LowresError, match="trained weights take"):
-        require_room(plan, notes.append)
+        require_resources(plan, notes.append)
 
 
 @pytest.mark.parametrize(("offload", "warned"), [("none", False), ("parameters", True)])
@@ -87,7 +87,7 @@ def test_eight_ranks_of_13b_are_weighed_against_64_gb_of_host_memory(project, mo
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * 10**9))
     monkeypatch.setattr(checks, "_CGROUP_LIMITS", ())
     notes = []
-    require_room(planned.plan, notes.append)
+    require_resources(planned.plan, notes.append)
     assert any("host memory" in note and "-9" in note for note in notes) == warned
 
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lowres.report.history import histories
+from lowres.report.history import read_histories
 from lowres.report.page import render
 from lowres.run.folder import RunFolder
 from lowres.train.trackers import Trackers
@@ -82,7 +82,7 @@ def test_runs_that_were_moved_and_killed_are_reported(runs, tmp_path):
     (moved / "second/plan.json").write_text(json.dumps(plan))
     step = {"step": 1, "loss": None, "grad_norm": None, "learning_rate": 0.1, "examples": 5, "seconds": 0.5}
     (moved / "second/metrics.jsonl").write_text(f'{json.dumps(step)}\n{{"event": "oom", "step": 2}}\n{{"step": 2, "lo')
-    stages = histories([RunFolder(moved / "second")], pytest.fail)
+    stages = read_histories([RunFolder(moved / "second")], pytest.fail)
     assert [stage.run.path.parent for stage in stages] == [moved, moved]
     text = Page(render(stages)).text
     assert all(words in text for words in ("unfinished", "1 of 4", "oom", "index is not on this machine"))
@@ -90,7 +90,7 @@ def test_runs_that_were_moved_and_killed_are_reported(runs, tmp_path):
 
 def test_a_run_of_the_first_format_is_reported():
     (plan,) = (REPOSITORY / "tests/fixtures/v1").rglob("plan.json")
-    assert "Training loss" in Page(render(histories([RunFolder(plan.parent)], print))).charts
+    assert "Training loss" in Page(render(read_histories([RunFolder(plan.parent)], print))).charts
 
 
 def test_trackers_get_the_logs_numbers_and_are_off_by_default(runs):

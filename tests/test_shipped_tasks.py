@@ -13,7 +13,7 @@ from lowres.device.meters import CpuMeter
 from lowres.errors import LowresError
 from lowres.launch.configs import prepare_launch
 from lowres.launch.planning import plan_stages
-from lowres.launch.task_check import checked_rules
+from lowres.launch.task_check import check_rules
 from lowres.train.control import Control
 from lowres.train.stage_run import run
 from tests.support import shipped_tasks
@@ -61,7 +61,7 @@ def test_two_ranks_train_the_model_of_one_process(runs, kind, engine):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_keeps_the_contract(project, kind):
-    rules = dict(checked_rules(load_stage(stage(project, kind))))
+    rules = dict(check_rules(load_stage(stage(project, kind))))
     assert len(rules) == 8
     assert not any(rules.values())
 

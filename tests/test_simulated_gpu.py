@@ -50,7 +50,7 @@ def test_a_worker_gets_none_of_torchs_triton_kernels():
 
 
 def test_the_callers_choice_of_kernels_comes_back():
-    with cuda.chosen_kernels():
+    with cuda.cudnn_settings():
         assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.cudnn_sdp_enabled()) == (False, False)
     assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.cudnn_sdp_enabled()) == (True, True)
 
@@ -60,7 +60,7 @@ def test_a_caller_may_have_used_torchs_newer_precision_switches(precision):
     cudnn = torch.backends.cudnn
     try:
         torch.backends.fp32_precision = cudnn.conv.fp32_precision = precision
-        with cuda.chosen_kernels():
+        with cuda.cudnn_settings():
             assert (cudnn.conv.fp32_precision, cudnn.allow_tf32) == ("ieee", False)
         assert cudnn.conv.fp32_precision == precision
     finally:

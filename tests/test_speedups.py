@@ -14,7 +14,7 @@ from lowres.config.settings import Settings
 from lowres.device.meters import CpuMeter
 from lowres.device.precision import autocast
 from lowres.models.chunked_head import CHUNK, ChunkedHead
-from lowres.models.llm import LEAN_FAMILIES
+from lowres.models.llm import SPEEDUP_FAMILIES
 from lowres.models.lora import by_stored_name
 from lowres.models.packing import attention
 from lowres.models.packing.rows import pack
@@ -73,7 +73,7 @@ def assert_stock_loss_and_gradients(project, stage_file, settings):
     torch.testing.assert_close(gradients, {name: value.grad for name, value in named.items()}, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("model_type", [name for name in LEAN_FAMILIES if name != "gemma2"])
+@pytest.mark.parametrize("model_type", [name for name in SPEEDUP_FAMILIES if name != "gemma2"])
 def test_packed_rows_give_the_stock_loss_and_gradients(project, model_type):
     assert_stock_loss_and_gradients(
         project, stage_with_llm(project, model_type, **ODDITIES.get(model_type, {})), PACKED
@@ -151,9 +151,9 @@ def test_checkpointing_frees_the_inputs_of_int8_layers_as_it_does_nf4s(tmp_path)
 
 def test_generation_after_a_training_pass_runs_the_last_layer_everywhere(project):
     _, model, batch = questions(project, project.stage(), Settings(device="cpu"))
-    before = model.eval().fill_cache(batch).logits
+    before = model.eval().fill_kv_cache(batch).logits
     model(batch)
-    assert model.fill_cache(batch).logits.equal(before)
+    assert model.fill_kv_cache(batch).logits.equal(before)
 
 
 def test_a_pass_never_reads_a_value_from_the_device(project):

@@ -101,5 +101,5 @@ def test_a_fresh_start_removes_only_what_a_run_has_logged(tmp_path):
     for name in names:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    RunFolder(tmp_path).forget_unsaved()
+    RunFolder(tmp_path).remove_unsaved_logs()
     assert [name for name in names if (tmp_path / name).exists()] == names[2:]

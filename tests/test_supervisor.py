@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lowres.errors import LowresError
-from lowres.launch.supervision.watchdog import verdict
+from lowres.launch.supervision.watchdog import interpret_exit
 from lowres.run.checkpoints import newest_first
 from lowres.run.folder import RunFolder
 from lowres.run.rank_status import RankStatus
@@ -114,11 +114,11 @@ def test_only_the_first_cause_is_told():
         status(2, 0.5, "stopped"),
     ]
     with pytest.raises(LowresError, match=r"^rank 1: bad clip$"):
-        verdict(statuses, [], [], "torchrun's traceback")
+        interpret_exit(statuses, [], [], "torchrun's traceback")
     with pytest.raises(LowresError, match=r"^rank 3 was killed.*-9"):
-        verdict(statuses, [status(3, 0.0, "working")], [], "")
+        interpret_exit(statuses, [status(3, 0.0, "working")], [], "")
     with pytest.raises(LowresError, match="did not start:\nno module"):
-        verdict([], [], [], "no module")
+        interpret_exit([], [], [], "no module")
 
 
 def test_a_row_that_does_not_fit_is_named_after_a_save_and_then_checkpointed_through(project):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lowres.tasks.text_metrics import compared, normalised
+from lowres.tasks.text_metrics import normalised, score_answer
 
 
 def test_normalisation():
@@ -23,4 +23,4 @@ def test_normalisation():
     ],
 )
 def test_edits_and_lengths(reference, answer, expected):
-    assert compared(reference, answer) == dict(zip(("wer", "cer", "exact_match"), expected, strict=True))
+    assert score_answer(reference, answer) == dict(zip(("wer", "cer", "exact_match"), expected, strict=True))

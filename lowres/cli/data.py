@@ -16,7 +16,7 @@ from lowres.config.loading import load_stage
 from lowres.config.stage import Stage
 from lowres.data.checking import TASK_FORMAT, CheckedData
 from lowres.data.order import epoch_length
-from lowres.data.statistics import Statistics, in_both, note_on_overlap, statistics
+from lowres.data.statistics import Statistics, note_on_overlap, overlapping_rows, statistics
 from lowres.errors import counted
 from lowres.files.locations import shown
 from lowres.launch.fetch import go_offline_if_fetched
@@ -42,7 +42,7 @@ def check(
     with file.document.locating_errors(), locating_task_errors(file.stage):
         read, notes = _reader(file.stage)
         splits = {name: read(name) for name in ("train", "eval") if getattr(spec, name)}
-    shared = in_both(splits["train"].index, splits["eval"].index) if spec.eval else []
+    shared = overlapping_rows(splits["train"].index, splits["eval"].index) if spec.eval else []
     notes += [text for data in splits.values() for text in data.notes] + ([note_on_overlap(shared)] if shared else [])
     if as_json:
         evaluation = asdict(statistics(splits["eval"].index)) if spec.eval else None

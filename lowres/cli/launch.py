@@ -18,12 +18,12 @@ from lowres.launch.cluster.multinode import follow, lead_cluster
 from lowres.launch.cluster.placement import find_address
 from lowres.launch.configs import NodeAddress, prepare_launch, scratch_folder
 from lowres.launch.fetch import go_offline_if_fetched
-from lowres.launch.machine.preflight import cache_shortfall, require_machine, require_room
+from lowres.launch.machine.preflight import cache_shortfall, require_machine, require_resources
 from lowres.launch.planning import PlannedStage, plan_stages
 from lowres.launch.stage_order import check_sequence
 from lowres.launch.supervision.watchdog import stall_seconds
 from lowres.launch.training import Training, prepare_run_folder
-from lowres.plan.explain import refusal
+from lowres.plan.explain import does_not_fit_error
 from lowres.plan.plan import Plan
 from lowres.run.folder import RunFolder
 from lowres.run.lock import locked
@@ -68,7 +68,7 @@ def launch(
         planned = plan_stages(files, source, rehearse=cpu, dry_run=True, no_data=no_data, restart=restart)
         show_plans(planned, dump, address, as_json=as_json)
         if too_large := next((stage for stage in planned if stage.plan.fits is False), None):
-            raise refusal(too_large.plan, shown(too_large.file.path))
+            raise does_not_fit_error(too_large.plan, shown(too_large.file.path))
     elif batch:
         flags = [f"--profile={profile}", *(f"--set={text}" for text in assignments or ()), *["--cpu"] * cpu]
         flags += [f"--main-node={main_node}"] if main_node else []
@@ -91,7 +91,7 @@ def _plan_or_refuse(files: list[StageFile], source: ProfileFile, rehearse: bool,
     for stage in planned:
         if stage.plan.fits is False and (restart or not stage.plan.run.finished):
             stage.announce(say, note)
-            raise refusal(stage.plan, shown(stage.file.path))
+            raise does_not_fit_error(stage.plan, shown(stage.file.path))
     return planned
 
 
@@ -109,7 +109,7 @@ def _submit(script: str, files: list[StageFile], restart: bool) -> str:
 def _follow(files: list[StageFile], source: ProfileFile, address: NodeAddress, rehearse: bool) -> None:
     def preflight(plan: Plan | None) -> None:
         if plan:
-            require_room(plan, note)
+            require_resources(plan, note)
         elif not rehearse:
             require_machine(source, note)
 

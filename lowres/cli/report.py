@@ -8,7 +8,7 @@ import typer
 from lowres.cli.output import note
 from lowres.files.atomic import write_errors
 from lowres.files.locations import absolute, shown
-from lowres.report.history import histories
+from lowres.report.history import read_histories
 from lowres.run.folder import RunFolder
 
 
@@ -20,7 +20,7 @@ def report(
 ) -> None:
     """Write one HTML file about a run and the stages before it, and print its path."""
     folders = [RunFolder.of_finished(absolute(run)) for run in runs]
-    stages = histories(folders, note)
+    stages = read_histories(folders, note)
     from lowres.report.page import render  # matplotlib is slow to import
 
     path, page = absolute(output) if output else folders[-1].path / "report.html", render(stages)

@@ -10,7 +10,7 @@ from lowres.cli.output import note
 from lowres.config.loading import load_stage
 from lowres.errors import ExitCode, LowresError
 from lowres.launch.fetch import go_offline_if_fetched
-from lowres.launch.task_check import checked_rules
+from lowres.launch.task_check import check_rules
 
 app = typer.Typer(help="Check your own task.", no_args_is_help=True)
 
@@ -25,7 +25,7 @@ def check(
     if not file.stage.task:
         raise LowresError("this stage has no `task`", where=str(stage), fix="add `task: my_module:MyTask`")
     go_offline_if_fetched([file.stage], note)
-    for rule, violation in checked_rules(file):
+    for rule, violation in check_rules(file):
         if violation is None:
             print(f"ok      {rule}", flush=True)
             continue

@@ -114,4 +114,4 @@ class Profile(Schema):
         del allowed["gradient_checkpointing"], allowed["micro_batch_size"]
         for values in itertools.product(*allowed.values()):
             settings = Settings(world_size=self.world_size, **dict(zip(allowed, values, strict=True)))
-            yield settings.on_cards([self.card] if self.card else [])
+            yield settings.for_gpus([self.card] if self.card else [])

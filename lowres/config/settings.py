@@ -33,7 +33,7 @@ class Settings(Schema):
     encoder_cache: bool = False
     packing: bool = False
     compile: bool = False
-    flash_attention: bool = False  # the GPUs support it for this dtype; see `on_cards`
+    flash_attention: bool = False  # the GPUs support it for this dtype; see `for_gpus`
     # No profile turns these two off; the benchmark does, to measure them.
     shared_prefixes: bool = True
     background_loading: bool = True
@@ -42,7 +42,7 @@ class Settings(Schema):
         """Return a copy in which these settings have their default values."""
         return self.changed(**{name: Settings.model_fields[name].default for name in names})
 
-    def on_cards(self, gpus: Sequence[Gpu]) -> Self:
+    def for_gpus(self, gpus: Sequence[Gpu]) -> Self:
         """Return a copy in which `flash_attention` is on only if all these GPUs support it."""
         has_flash = self.dtype != "fp32" and bool(gpus) and all(gpu.has_flash_attention for gpu in gpus)
         return self.changed(flash_attention=has_flash)

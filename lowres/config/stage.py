@@ -156,7 +156,7 @@ class EvalSpec(Schema):
     best: Name = "loss"
 
     @property
-    def from_answers(self) -> list[Metric]:
+    def generation_metrics(self) -> list[Metric]:
         return [metric for metric in get_args(Metric) if metric != "loss" and metric in (*self.metrics, self.best)]
 
 

@@ -53,17 +53,17 @@ class MemoryBudget(Schema):
 class Limits(NamedTuple):
     """The limits on a micro-batch: the most examples that it may hold, and its memory budget."""
 
-    most: int
+    max_examples: int
     budget: MemoryBudget | None
 
-    def below(self, sizes: Sequence[Sizes], prefixes: Sequence[SharedPrefix] | None, share: float) -> "Limits":
+    def reduced(self, sizes: Sequence[Sizes], prefixes: Sequence[SharedPrefix] | None, share: float) -> "Limits":
         """Return lower limits, which allow only this `share` of a micro-batch that ran out of memory."""
         if len(sizes) <= 1:
             return self
         if self.budget is None:
             return Limits(max(1, int(len(sizes) * share)), None)
         cost = min(_Costs(sizes, prefixes, self.budget).total(list(range(len(sizes)))), self.budget.room_bytes)
-        return Limits(self.most, self.budget.changed(room_bytes=int(cost * share)))
+        return Limits(self.max_examples, self.budget.changed(room_bytes=int(cost * share)))
 
 
 def split_step(

@@ -120,7 +120,7 @@ class Shards:
                     path.unlink()
 
 
-def room_under(folder: Path) -> int:
+def cache_space(folder: Path) -> int:
     """Return the number of bytes that a cache may add under `folder`."""
     nearest = nearest_existing(folder)
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)

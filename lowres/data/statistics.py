@@ -63,7 +63,7 @@ def statistics(index: Index) -> Statistics:
     )
 
 
-def in_both(train: Index, evaluation: Index) -> list[Example]:
+def overlapping_rows(train: Index, evaluation: Index) -> list[Example]:
     """Return the first row of each evaluation group whose audio overlaps the training audio."""
     firsts = list(evaluation.one_of_each_group())
     paths = pa.array({clip.path for example in firsts for clip in clips_of(example)}, pa.string())

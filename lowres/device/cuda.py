@@ -54,7 +54,7 @@ def unusable_gpu() -> nvidia_driver.Mismatch | None:
     return None if _runtime().is_available() else nvidia_driver.mismatch(torch.__version__, torch.version.cuda)
 
 
-def built_for() -> list[str]:
+def built_architectures() -> list[str]:
     """List the GPU architectures of this torch build, such as `sm_80`, or `compute_120` for JIT-compiled code."""
     return [name for name in _runtime().get_arch_list() if name.startswith(("sm_", "compute_"))]
 
@@ -66,7 +66,7 @@ def empty_cache() -> None:
 
 
 @contextmanager
-def chosen_kernels() -> Iterator[None]:
+def cudnn_settings() -> Iterator[None]:
     """Turn off cuDNN's TF32 and its attention kernel. The caller's settings are restored afterwards."""
     backends: Any = torch.backends
     before = backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision

@@ -68,6 +68,6 @@ def make_meter(device: torch.device, rank: int = 0) -> Meter:
     return CudaMeter(cap) if is_gpu(device) else CpuMeter(cap)
 
 
-def watching_if_free(meter: Meter) -> AbstractContextManager[MemoryReading | None]:
+def measure_if_cheap(meter: Meter) -> AbstractContextManager[MemoryReading | None]:
     """Measure memory on a GPU, or on a CPU with a cap. Otherwise do nothing, since measuring slows the CPU down."""
     return meter.watching() if meter.capacity() else nullcontext()

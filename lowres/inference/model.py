@@ -71,13 +71,13 @@ class TrainedModel:
         where = None if isinstance(audio, np.ndarray) else shown(Path(audio))
         check_clip_length(len(wave), builder, where, warnings.warn)
         wave = wave[: builder.encoder.max_samples]
-        rows = builder.batch(builder.heard([wave]), 0, [([0], [chat.question(prompt)])], self._settings)
+        rows = builder.batch(builder.clips_from_waves([wave]), 0, [([0], [chat.question(prompt)])], self._settings)
         length, positions = rows.input_ids.shape[1], builder.llm.max_positions or 2**31
         if length >= positions:
             problem = f"the clip and the prompt fill all {positions} positions of the LLM"
             raise LowresError(problem, where=where, fix="shorten them")
         limit = min(max_new_tokens or self._record.max_tokens, positions - length)
-        with cuda.chosen_kernels(), autocast(self._device, self._settings.dtype):
+        with cuda.cudnn_settings(), autocast(self._device, self._settings.dtype):
             return answers(self._model, Questions(rows.to(self._device), [length], [limit], chat.stop_ids), chat)[0]
 
 

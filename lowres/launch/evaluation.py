@@ -12,7 +12,7 @@ from lowres.files.locations import shown
 from lowres.launch.fetch import go_offline_if_fetched
 from lowres.launch.machine.preflight import cache_shortfall, require_machine
 from lowres.launch.planning import plan_stages, without_cache
-from lowres.plan.explain import refusal
+from lowres.plan.explain import does_not_fit_error
 from lowres.plan.plan import Plan
 from lowres.run.folder import PLAN_FILE, DamagedError, ModelRecord, RunFolder, read_stored
 
@@ -37,7 +37,7 @@ def plan_evaluation(
         planned = without_cache(planned, source, shortfall, rehearse=False)
     plan = planned.plan
     if plan.fits is False:
-        raise refusal(plan, shown(run.path))
+        raise does_not_fit_error(plan, shown(run.path))
     for text in dict.fromkeys(plan.data_notes):
         note(text)
     if plan.dtype != record.dtype:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MAX_PARAMETERS = 200_000_000
 
 
-def checked_rules(file: StageFile) -> Iterator[tuple[str, "Violation | None"]]:
+def check_rules(file: StageFile) -> Iterator[tuple[str, "Violation | None"]]:
     from lowres.models.pretrained import silence_transformers
     from lowres.tasks.user.contract import Contract
 
@@ -33,7 +33,7 @@ def warnings_on_task(file: StageFile, plan: Plan) -> Iterator[str]:
         yield "the task's model is large, so it is not checked now; run `lowres task check` to check it"
         return
     try:
-        for _, violation in checked_rules(file):
+        for _, violation in check_rules(file):
             if violation and (engine_spec(plan).shards_weights or not violation.only_under_zero3):
                 yield f"warning: {violation.problem}\n  fix: {violation.fix}"
     except LowresError as error:

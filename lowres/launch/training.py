@@ -7,11 +7,11 @@ from lowres.config.loading import ProfileFile
 from lowres.errors import ExitCode, LowresError
 from lowres.files.locations import shown
 from lowres.launch.cluster.multinode import Cluster
-from lowres.launch.machine.preflight import cache_shortfall, require_room
+from lowres.launch.machine.preflight import cache_shortfall, require_resources
 from lowres.launch.planning import PlannedStage, without_cache
 from lowres.launch.supervision.supervisor import supervise
 from lowres.launch.task_check import warnings_on_task
-from lowres.plan.explain import refusal
+from lowres.plan.explain import does_not_fit_error
 from lowres.run.folder import RunFolder
 from lowres.run.lock import locked
 
@@ -52,8 +52,8 @@ class Training:
         plan, name = stage.plan, shown(stage.file.path)
         stage.announce(self.say, self.note)
         if plan.fits is False:
-            raise refusal(plan, name)
-        require_room(plan, self.note)
+            raise does_not_fit_error(plan, name)
+        require_resources(plan, self.note)
         for text in warnings_on_task(stage.file, plan):
             self.note(text)
         self.cluster.wait_for_all(self.say)

@@ -59,10 +59,10 @@ class ChatFormat:
 
     def question(self, prompt: str) -> list[int]:
         """Return the token ids that generation starts from: one clip, and then the prompt."""
-        pieces, asked = self.spell(Row((), (Exchange(("", prompt), ""),)))
+        pieces, asked = self.tokenize(Row((), (Exchange(("", prompt), ""),)))
         return pieces[0] if asked is None else [token for piece in pieces for token in piece][:asked]
 
-    def spell(self, row: Row) -> tuple[Pieces, int | None]:
+    def tokenize(self, row: Row) -> tuple[Pieces, int | None]:
         """Tokenize a row. Also return the number of tokens before the response, or None if it is the last piece."""
         exchanges, system = row.exchanges, row.system
         if row.input:
@@ -162,7 +162,7 @@ class ChatFormat:
 class InstructionFormat(ChatFormat):
     """LTU's format: the audio, and then one text. All of the text's tokens are targets, except the first."""
 
-    def spell(self, row: Row) -> tuple[Pieces, int]:
+    def tokenize(self, row: Row) -> tuple[Pieces, int]:
         prompt, response = one_exchange(row.exchanges)
         if row.system is not None:
             raise BadRowError("a system prompt is not supported by this model")

@@ -84,7 +84,7 @@ class ComposedModel(nn.Module):
         if self._last_mlp:
             self._last_mlp.places = None
 
-    def fill_cache(self, batch: AudioTextBatch) -> Any:
+    def fill_kv_cache(self, batch: AudioTextBatch) -> Any:
         """Run one forward pass that fills the KV cache as generating the batch's rows would."""
         self._use_full_last_mlp()
         with self.llm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:]):

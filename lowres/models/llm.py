@@ -17,7 +17,7 @@ from lowres.models.pretrained import Pretrained
 
 # These are tested to mix tokens only in attention, to use the given position ids, and to do no more to their logits
 # than `ChunkedHead` does. In another family, a packed row might silently attend to its neighbour.
-LEAN_FAMILIES = (
+SPEEDUP_FAMILIES = (
     *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
     *("olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "smollm3"),
 )
@@ -49,7 +49,7 @@ class LanguageModel:
 
     @property
     def why_not_packed(self) -> str | None:
-        if self.config.model_type not in LEAN_FAMILIES:
+        if self.config.model_type not in SPEEDUP_FAMILIES:
             return f"`{self.config.model_type}` models are not known to keep packed rows apart"
         if self.config.model_type == "gemma2":
             return "this LLM caps its attention scores, which SDPA cannot do"
@@ -64,7 +64,7 @@ class LanguageModel:
         return varlen.takes_head_width(width) and not has_dropout
 
     def apply_speedups(self, llm: Any, *, packing: bool) -> None:
-        if self.config.model_type in LEAN_FAMILIES:
+        if self.config.model_type in SPEEDUP_FAMILIES:
             divisor = getattr(self.config, "logits_scaling", 1)
             cap = getattr(self.config, "final_logit_softcapping", None)
             llm.set_output_embeddings(ChunkedHead(llm.get_output_embeddings(), divisor, cap))

@@ -119,17 +119,17 @@ class ModelBuilder:
         setattr(encoder, LOADED_WHOLE, True)
         return encoder
 
-    def heard(self, waves: Sequence[np.ndarray]) -> Clips:
+    def clips_from_waves(self, waves: Sequence[np.ndarray]) -> Clips:
         samples = [len(wave) for wave in waves]
         return Clips(self.encoder.features(waves), samples, [self.encoder.frames(count) for count in samples])
 
-    def encoded(self, frames: Sequence[Tensor]) -> Clips:
+    def clips_from_frames(self, frames: Sequence[Tensor]) -> Clips:
         return Clips(concat_frames(frames, self.window), [], [len(clip) for clip in frames])
 
-    def blank_clips(self, count: int, samples: int, settings: Settings) -> Clips:
+    def dummy_clips(self, count: int, samples: int, settings: Settings) -> Clips:
         frames = self.encoder.frames(samples)
         if not settings.encoder_cache:
-            return Clips(self.encoder.blank_features(count, samples), [samples] * count, [frames] * count)
+            return Clips(self.encoder.dummy_features(count, samples), [samples] * count, [frames] * count)
         length = count * (frames + -frames % self.window)
         return Clips(torch.zeros(length, self.encoder.width, dtype=TORCH_DTYPES[settings.dtype]), [], [frames] * count)
 

@@ -38,7 +38,7 @@ def micro_batches(plan: Plan) -> str:
     return " to ".join(map(str, counts))
 
 
-def refusal(plan: Plan, name: str) -> LowresError:
+def does_not_fit_error(plan: Plan, name: str) -> LowresError:
     """Return the error for a plan that does not fit, with the advice as its fix."""
     required, available = plan.memory.required_bytes or 0, plan.memory.available_bytes
     advice = "".join(f"\n    {line}" for line in plan.advice)

@@ -13,7 +13,7 @@ from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import Stage
 from lowres.data.checking import CheckedData
 from lowres.data.order import count_steps, epoch_length
-from lowres.data.statistics import in_both, note_on_overlap
+from lowres.data.statistics import note_on_overlap, overlapping_rows
 from lowres.errors import LowresError
 from lowres.plan.fitting import fit
 from lowres.plan.plan import ParameterCounts, Plan, PlannedData
@@ -67,7 +67,7 @@ class Planner:
         steps = count_steps(stage, epoch_length(train_data.index)) if train_data else None
         data_notes = [note for data in (train_data, self._eval_data) if data for note in data.notes]
         notes += data_notes
-        if train_data and self._eval_data and (shared := in_both(train_data.index, self._eval_data.index)):
+        if train_data and self._eval_data and (shared := overlapping_rows(train_data.index, self._eval_data.index)):
             notes.append(note_on_overlap(shared))
         notes += [*fitted.notes, *plan_warnings(stage, settings, steps), *self._task.options.notes(settings, parent)]
         notes += changes_from_parent(stage, settings, parent) if parent else []

@@ -70,7 +70,7 @@ class History:
         return found
 
 
-def histories(runs: Sequence[RunFolder], note: Callable[[str], None]) -> list[History]:
+def read_histories(runs: Sequence[RunFolder], note: Callable[[str], None]) -> list[History]:
     """Read the runs and their `init_from` ancestors. Each stage comes after those that it started from."""
     found: dict[RunFolder, History] = {}
     for run in runs:

@@ -12,7 +12,7 @@ from lowres.run.folder import DamagedError, ModelRecord, RunFolder, read_stored
 
 STATE_FILE = "state.json"
 TENSOR_FILES = "tensors-*.safetensors"
-KEPT = 2
+CHECKPOINTS_KEPT = 2
 
 
 class Counters(Schema):

@@ -125,7 +125,7 @@ class RunFolder:
             path.rename(target / path.name)
         return target
 
-    def forget_unsaved(self) -> None:
+    def remove_unsaved_logs(self) -> None:
         """Remove the logs and best weights of a run that saved no checkpoint. The user's own files are kept."""
         if (self.best.final / BEST_FILE).exists():
             shutil.rmtree(self.best.final)

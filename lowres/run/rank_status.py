@@ -26,7 +26,7 @@ class OomReport(Schema):
     cause: str = ""  # the error, if it came from cuBLAS, cuDNN or the driver, and not from torch's allocator
 
     @property
-    def described(self) -> str:
+    def summary(self) -> str:
         return f"out of memory on {counted(self.examples, 'example')}" + f" ({self.cause})" * bool(self.cause)
 
 

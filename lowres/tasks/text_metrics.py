@@ -19,7 +19,7 @@ def normalised(text: str) -> str:
     return " ".join("".join(spaced).split())
 
 
-def compared(reference: str, answer: str) -> dict[str, MetricSum]:
+def score_answer(reference: str, answer: str) -> dict[str, MetricSum]:
     """Score one answer. Edits and reference lengths are summed over all the data before they are divided."""
     reference, answer = normalised(reference), normalised(answer)
     words, chars = jiwer.process_words(reference, answer), jiwer.process_characters(reference, answer)

@@ -16,7 +16,7 @@ from lowres.errors import ExitCode, LowresError, first_few
 from lowres.files.atomic import atomic_write
 from lowres.files.locations import shown
 from lowres.plan.plan import Plan
-from lowres.run.checkpoints import KEPT, STATE_FILE, Checkpoint, Progress, State, checksum, newest_first
+from lowres.run.checkpoints import CHECKPOINTS_KEPT, STATE_FILE, Checkpoint, Progress, State, checksum, newest_first
 from lowres.run.folder import FORMAT_VERSION, DamagedError
 from lowres.run.lineage import differences
 from lowres.train.job import Job
@@ -49,7 +49,7 @@ class OpenCheckpoint:
         return self._files[f"{kind}/{name}"].get_tensor(f"{kind}/{name}")
 
 
-def find_saved(plan: Plan, engine: Engine) -> tuple[OpenCheckpoint | None, list[str]]:
+def find_checkpoint(plan: Plan, engine: Engine) -> tuple[OpenCheckpoint | None, list[str]]:
     """Open the newest valid checkpoint, and return a warning for each damaged one. Every rank must call this."""
     step, warnings = 0, []
     for checkpoint in newest_first(plan.run) if engine.rank == 0 else ():
@@ -107,7 +107,7 @@ def save_checkpoint(job: Job, progress: Progress) -> bool:
                 state = State(progress=progress, counters=counters, record=job.plan.record, checksums=checksums)
                 (partial / STATE_FILE).write_text(state.model_dump_json(indent=2) + "\n", encoding="utf-8")
                 Checkpoint(partial).read_state()
-            for old in newest_first(run)[KEPT:]:
+            for old in newest_first(run)[CHECKPOINTS_KEPT:]:
                 shutil.rmtree(old.path.rename(partial))  # renamed first, so that a kill leaves no half checkpoint
         except (OSError, SafetensorError, DamagedError) as error:
             problem = str(error)

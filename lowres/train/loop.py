@@ -21,7 +21,7 @@ from lowres.train.job import Job
 from lowres.train.memory_warnings import LeakDetector
 from lowres.train.oom_recovery import PeerOomError, RankOomError, with_oom_recovery
 from lowres.train.reporting import StepReport
-from lowres.train.step import add_gradient, learning_rate
+from lowres.train.step import forward_backward, learning_rate
 
 
 def train(job: Job, progress: Progress) -> None:
@@ -31,7 +31,7 @@ def train(job: Job, progress: Progress) -> None:
     assert plan.steps
     index, saver, leaks = Index(Path(plan.train_data.index)), _Saver(job, progress), LeakDetector()
     examples_by_step = partial(_examples_by_step, plan.stage, index)
-    steps = with_oom_recovery(job, examples_by_step, partial(add_gradient, job), done=progress.step)
+    steps = with_oom_recovery(job, examples_by_step, partial(forward_backward, job), done=progress.step)
     engine.model.train()
     try:
         if was_interrupted(job, progress.step) and progress.step < plan.steps:

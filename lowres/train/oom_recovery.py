@@ -27,7 +27,7 @@ class RankOomError(Exception):
 
     def __init__(self, limits: Limits, **details: Any) -> None:
         room = limits.budget.room_bytes if limits.budget else None
-        self.report = OomReport(micro_batch_size=limits.most, room_bytes=room, **details)
+        self.report = OomReport(micro_batch_size=limits.max_examples, room_bytes=room, **details)
         super().__init__(f"out of memory on {counted(self.report.examples, 'example')} at step {self.report.step}")
 
 
@@ -90,7 +90,7 @@ def with_oom_recovery(
         sizes = [job.task.sizes(example) for example in current]
         prefixes = prefixes_of(job.task, current, engine.settings)
         # A CUDA library that failed to allocate may be half initialized, so that needs a new process.
-        job.limits = job.limits.below(sizes, prefixes, AFTER_RESTART if engine.lockstep or cause else _AFTER_REDO)
+        job.limits = job.limits.reduced(sizes, prefixes, AFTER_RESTART if engine.lockstep or cause else _AFTER_REDO)
         if not engine.lockstep:
             engine.discard_gradients()
             if len(current) > 1 and not cause:
@@ -109,7 +109,7 @@ def _sync_oom_status(job: Job, step: int, failures: list[int], *, gave_up: bool)
     job.control.heartbeat()
     budget = job.limits.budget
     local_room = budget.room_bytes if budget else 0
-    local = [len(failures), failures[0] if failures else 0, job.limits.most, local_room, gave_up]
+    local = [len(failures), failures[0] if failures else 0, job.limits.max_examples, local_room, gave_up]
     statuses = job.engine.all_gather(local)
     for rank, (count, examples, most, room, stuck) in enumerate(statuses):
         if count and not stuck:

@@ -102,7 +102,7 @@ def _largest_that_runs(job: Job, batch: ProbeBatch, count: int) -> tuple[int, Me
             cause = cuda.library_memory_error(error)
             # Under ZeRO the other ranks are inside a collective, and cannot wait for a second try.
             if job.engine.lockstep or count == 1 or cause:
-                limits = job.limits.below([tuple(batch.sizes)] * count, None, AFTER_RESTART)
+                limits = job.limits.reduced([tuple(batch.sizes)] * count, None, AFTER_RESTART)
                 rows, training = _rows_with_sizes(job, batch) if count == 1 else [], batch.phase == "training"
                 raise RankOomError(limits, step=0, examples=count, rows=rows, training=training, cause=cause) from error
         gc.collect()  # the failed pass's tensors are held by its traceback's cycles

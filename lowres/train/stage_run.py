@@ -11,7 +11,7 @@ from lowres.config.sizes import format_bytes
 from lowres.data.batching import Limits
 from lowres.device import cuda
 from lowres.device.allocations import MemoryReading
-from lowres.device.meters import Meter, make_meter, watching_if_free
+from lowres.device.meters import Meter, make_meter, measure_if_cheap
 from lowres.engines.base import Engine
 from lowres.engines.registry import create_engine
 from lowres.errors import LowresError
@@ -25,7 +25,7 @@ from lowres.tasks.protocol import changed_by_training
 from lowres.tasks.registry import open_task
 from lowres.train.bad_rows import report_skipped
 from lowres.train.cache_filling import fill_cache
-from lowres.train.checkpoints import OpenCheckpoint, find_saved, restore_optimizer
+from lowres.train.checkpoints import OpenCheckpoint, find_checkpoint, restore_optimizer
 from lowres.train.control import Control
 from lowres.train.evaluation import evaluate
 from lowres.train.job import Job
@@ -35,11 +35,11 @@ from lowres.train.reporting import Reporter
 from lowres.train.weights import inherited_tensors, save_final
 
 
-@cuda.chosen_kernels()
+@cuda.cudnn_settings()
 def run(plan_file: Path, control: Control) -> Engine:
     plan = read_stored(Plan, plan_file)
     if plan.device == "cuda":  # the cards may be older or newer than the profile's
-        plan = plan.on_cards(cuda.visible_gpus()[: plan.devices])
+        plan = plan.for_gpus(cuda.visible_gpus()[: plan.devices])
     if plan.run.finished:
         fix = "choose another `output_dir`"
         raise LowresError("this stage has finished already", where=shown(plan.run.path), fix=fix)
@@ -48,7 +48,7 @@ def run(plan_file: Path, control: Control) -> Engine:
     engine = create_engine(plan)
     meter, is_main = make_meter(engine.device, engine.rank), engine.rank == 0
     with locked(plan.run, "workers") if is_main else nullcontext():
-        saved, warnings = find_saved(plan, engine)
+        saved, warnings = find_checkpoint(plan, engine)
         progress = saved.state.progress if saved else Progress()
         if is_main:
             _copy_configs(plan_file.parent, plan.run.path)
@@ -90,11 +90,11 @@ def _start(
 def _train_and_evaluate(job: Job, progress: Progress) -> None:
     plan, control = job.plan, job.control
     if plan.only_evaluates:
-        with watching_if_free(job.meter):
+        with measure_if_cheap(job.meter):
             evaluate(job, 0)
         return report_skipped(job)
     with control.deferring_stops():
-        with watching_if_free(job.meter) as reading:
+        with measure_if_cheap(job.meter) as reading:
             train(job, progress)
         if control.pause_after:
             return
@@ -105,7 +105,7 @@ def _train_and_evaluate(job: Job, progress: Progress) -> None:
             save_final(job)
             return
     # There is a checkpoint of the last step, so a stop need not wait.
-    with watching_if_free(job.meter):
+    with measure_if_cheap(job.meter):
         evaluate(job, plan.steps or 0)
     report_skipped(job)
     save_final(job)

@@ -14,7 +14,7 @@ from lowres.train.job import Job
 Losses = list[tuple[list[Example], Tensor]]
 
 
-def add_gradient(job: Job, number: int, step: Step) -> Losses:
+def forward_backward(job: Job, number: int, step: Step) -> Losses:
     """Run forward and backward over this rank's micro-batches, without synchronizing the device."""
     task, engine = job.task, job.engine
     # Dropout then depends on the step and the rank, and on nothing that ran before.

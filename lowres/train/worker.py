@@ -53,12 +53,14 @@ def main() -> None:
     control = Control()
     try:
         control.install_handlers()
-        outcome = work(control)
-    except Stopped as stop:
+        try:
+            outcome = work(control)
+        except Exception:
+            outcome = _failed(traceback.format_exc().rstrip())
+        control.update_status(**outcome)
+    except Stopped as stop:  # torchrun's signal may also come while a failure is being reported
         outcome = {"state": "stopped", "exit_code": 128 + stop.number}
-    except Exception:
-        outcome = _failed(traceback.format_exc().rstrip())
-    control.update_status(**outcome)
+        control.update_status(**outcome)
     if outcome.get("message") and not control.supervised:
         print(f"error: {outcome['message']}", file=sys.stderr)
     sys.exit(outcome.get("exit_code", 0))

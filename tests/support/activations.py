@@ -20,7 +20,7 @@ def activation_bytes(folder, settings, quantizations, layers=8):
         model = task.build(own, device).to(device).train()
         batch = task.dummy_batch((16_000, 8, 60, 1), 4, own).to(device)
         for _ in range(2):  # the first makes the gradients, and cuBLAS's workspace
-            with cuda.chosen_kernels(), meter.watching() as reading:
+            with cuda.cudnn_settings(), meter.watching() as reading:
                 with autocast(device, own.dtype):
                     loss = task.loss(model, batch)
                 loss.backward()

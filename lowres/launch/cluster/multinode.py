@@ -43,7 +43,7 @@ class _Heartbeat(Schema):
     """The latest message from a follower to node 0."""
 
     beats: int = 0
-    order: int = -1  # the number of the command that the report is about
+    command_number: int = -1  # the number of the command that the report is about
     report: NodeReport = NodeReport()
     error: str = ""  # the error that ended the follower, if any
     exit_code: int = 0
@@ -98,9 +98,9 @@ class Cluster:
             time.sleep(POLL_SECONDS)
 
     def _send(self, command: _Command) -> int:
-        self._store.set(f"order/{(number := next(self._command_numbers))}", command.model_dump_json())
+        self._store.set(f"command/{(number := next(self._command_numbers))}", command.model_dump_json())
         for follower in self._followers:
-            follower.order = number
+            follower.command_number = number
         return number
 
 
@@ -110,11 +110,11 @@ class _Follower:
     def __init__(self, store: Any, rank: int) -> None:
         self._store = store
         self.rank = rank
-        self.order = -1
+        self.command_number = -1
         self._beats, self._stale_polls = -1, 0
 
     def has_joined(self) -> bool:
-        return bool(self._store.check([f"word/{self.rank}"])) and bool(self._heartbeat())
+        return bool(self._store.check([f"heartbeat/{self.rank}"])) and bool(self._heartbeat())
 
     def has_left(self) -> bool:
         return bool(self._store.check([f"left/{self.rank}"]))
@@ -124,7 +124,7 @@ class _Follower:
         self._beats, self._stale_polls = heartbeat.beats, self._stale_polls + 1 if heartbeat.beats == self._beats else 0
         if self._stale_polls * POLL_SECONDS > _TIMEOUT_SECONDS or (self._stale_polls and self.has_left()):
             raise self._lost_error()
-        return heartbeat.report if heartbeat.order == self.order else NodeReport()
+        return heartbeat.report if heartbeat.command_number == self.command_number else NodeReport()
 
     def require_alive(self) -> None:
         beats, deadline = self._heartbeat().beats, time.monotonic() + _EXIT_TIMEOUT_SECONDS
@@ -140,7 +140,7 @@ class _Follower:
         self._store.set(f"stack/{self.rank}", str(rank))
 
     def _heartbeat(self) -> _Heartbeat:
-        heartbeat = _Heartbeat.model_validate_json(self._store.get(f"word/{self.rank}"))
+        heartbeat = _Heartbeat.model_validate_json(self._store.get(f"heartbeat/{self.rank}"))
         if heartbeat.error:
             raise LowresError(heartbeat.error, where=f"node {self.rank}", exit_code=heartbeat.exit_code)
         return heartbeat
@@ -167,14 +167,14 @@ def follow(address: NodeAddress, runs: Sequence[RunFolder], preflight: Callable[
     store, beats = _open_store(address), count()
 
     def send_heartbeat(**fields: Any) -> None:
-        store.set(f"word/{address.rank}", _Heartbeat(beats=next(beats), **fields).model_dump_json())
+        store.set(f"heartbeat/{address.rank}", _Heartbeat(beats=next(beats), **fields).model_dump_json())
 
     def run_command(number: int, command: _Command) -> None:
         preflight(plan := _wait_for_plan(command, runs, send_heartbeat))
         launch = prepare_launch(plan, plan.run.path, address._replace(port=command.port))
         with start_local_workers(launch, command.pause_after) as node:
             while not store.check([f"end/{number}"]):
-                send_heartbeat(order=number, report=node.report())
+                send_heartbeat(command_number=number, report=node.report())
                 if store.check([key := f"stack/{address.rank}"]):
                     node.ask_for_stack(int(store.get(key)))
                     store.delete_key(key)
@@ -186,10 +186,10 @@ def follow(address: NodeAddress, runs: Sequence[RunFolder], preflight: Callable[
         try:
             preflight(None)
             for number in count():
-                while not store.check([f"order/{number}"]):
+                while not store.check([f"command/{number}"]):
                     send_heartbeat()
                     time.sleep(POLL_SECONDS)
-                if not (command := _Command.model_validate_json(store.get(f"order/{number}"))).output_dir:
+                if not (command := _Command.model_validate_json(store.get(f"command/{number}"))).output_dir:
                     break
                 run_command(number, command)
         except LowresError as error:

@@ -54,7 +54,7 @@ def check_gpus(profile: Profile) -> Iterator[CheckResult]:
     yield CheckResult("GPUs", "ok", count)
     used = gpus[: profile.devices]
     for number, gpu in enumerate(used):
-        yield _check_gpu(f"GPU {number}", gpu, profile, cuda.built_for())
+        yield _check_gpu(f"GPU {number}", gpu, profile, cuda.built_architectures())
     if profile.devices > 1:
         yield _check_peer_access(used)
         yield _check_shared_memory()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lowres.config.loading import ProfileFile
 from lowres.config.settings import Settings
 from lowres.config.sizes import format_bytes
-from lowres.data.shards import room_under
+from lowres.data.shards import cache_space
 from lowres.engines.registry import engine_spec
 from lowres.engines.spec import FP32
 from lowres.errors import ExitCode, LowresError
@@ -21,7 +21,7 @@ from lowres.launch.machine.checks import (
     check_library,
 )
 from lowres.plan.plan import Plan
-from lowres.run.checkpoints import KEPT
+from lowres.run.checkpoints import CHECKPOINTS_KEPT
 
 
 def require_machine(source: ProfileFile, note: Callable[[str], None] = print) -> ProfileFile:
@@ -39,13 +39,13 @@ def require_machine_for_script(source: ProfileFile, settings: Settings, note: Ca
     _raise_or_warn([*results, *map(check_library, libraries_for(settings))], source.name, note)
 
 
-def require_room(plan: Plan, note: Callable[[str], None]) -> None:
+def require_resources(plan: Plan, note: Callable[[str], None]) -> None:
     """Check the host memory, disk space, libraries and compiler that the plan needs."""
     weights = FP32 * plan.parameters.trainable
     checkpoint = weights * (1 + len(plan.optimizer_spec.moments))
     results = [
         check_host_memory(plan.memory.host_bytes or 0),
-        check_disk(plan.run.path, weights, weights + (KEPT + 1) * checkpoint),
+        check_disk(plan.run.path, weights, weights + (CHECKPOINTS_KEPT + 1) * checkpoint),
         *map(check_library, [*libraries_for(plan), *plan.stage.trackers]),
         *([check_compiler(plan.device)] if plan.compile else []),
     ]
@@ -72,7 +72,7 @@ def _raise_or_warn(results: Iterable[CheckResult], profile: str, note: Callable[
 def cache_shortfall(plan: Plan) -> str | None:
     """Return a note for the user if the encoder cache does not fit on disk, and otherwise None."""
     folder = locations.encoder_cache()
-    room = room_under(folder)
+    room = cache_space(folder)
     if not plan.cache_bytes or plan.cache_bytes <= room:
         return None
     # Counting the clips that are already cached needs torch, so it is done only when space is short.

@@ -41,7 +41,7 @@ _NCCL_ADVICE = (
 
 
 def check_training(source: ProfileFile, note: Callable[[str], None]) -> Iterator[CheckResult]:
-    """Yield one result for each of `ways_to_check`. This points the process's cache at a temporary folder."""
+    """Yield one result for each of `profile_variants`. This points the process's cache at a temporary folder."""
     silence_transformers()
     if source.profile.nodes > 1:
         note("only this node's devices are checked, and not the network between nodes")
@@ -53,7 +53,7 @@ def check_training(source: ProfileFile, note: Callable[[str], None]) -> Iterator
         stage = load_stage(stage_file).stage
         start = _save_starting_weights(stage, source.profile.tuning, RunFolder(start_folder))
         expected = plain_loop.train(stage, start)
-        for number, variant in enumerate(ways_to_check(source.profile)):
+        for number, variant in enumerate(profile_variants(source.profile)):
             file = load_stage(stage_file, [f"init_from={start_folder}", f"output_dir={Path(folder, str(number))}"])
             plan = plan_stages([file], replace(source, profile=variant), rehearse=False, dry_run=False)[0].plan
             topic = f"training on {plan.processes} ({plan.summary}{', compiled' * plan.compile})"
@@ -73,7 +73,7 @@ def check_training(source: ProfileFile, note: Callable[[str], None]) -> Iterator
                 yield CheckResult(topic, "error", f"it failed: {reason}", _advice(plan))
 
 
-def ways_to_check(profile: Profile) -> list[Profile]:
+def profile_variants(profile: Profile) -> list[Profile]:
     """Return variants of the profile: its fastest settings, then a few that together cover its other values."""
 
     def values(settings: Settings) -> set[tuple[str, object]]:
@@ -119,7 +119,7 @@ def _train(plan: Plan) -> Result:
     launch.write()
     if oom := run_workers(launch, time_limit=stall_seconds(_TIMEOUT_SECONDS)):
         # These models are tiny, so a failed allocation more likely means a broken library.
-        raise LowresError(oom.cause or oom.described, exit_code=ExitCode.RUN_FAILED)
+        raise LowresError(oom.cause or oom.summary, exit_code=ExitCode.RUN_FAILED)
     steps = [line for line in metrics_log.read(plan.run.metrics) if "event" not in line]
     losses, norms = ([float(line[key] or "nan") for line in steps] for key in ("loss", "grad_norm"))
     return Result(load_file(plan.run.weights), losses, norms)

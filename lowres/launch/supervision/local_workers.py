@@ -25,7 +25,7 @@ _LOG_BYTES = 10_000
 class NodeReport(Schema):
     statuses: list[RankStatus] = Field(default=[])
     alive: list[int] = Field(default=[])  # the ranks that are running
-    held: list[int] = Field(default=[])  # the ranks that are suspended, or blocked on disk I/O
+    blocked: list[int] = Field(default=[])  # the ranks that are suspended, or blocked on disk I/O
     exited: bool = False  # whether accelerate has exited
     stop_signals: list[int] = Field(default=[])  # the signals that this node's launcher has received
     log: str = ""  # the end of what accelerate and torchrun printed, once they have exited
@@ -82,7 +82,9 @@ class _LocalNode:
             # Read the statuses again: a worker may have written its last one and exited meanwhile.
             statuses=[it for it in read_statuses(self._folder) if it.rank in {status.rank for status in seen}],
             alive=[rank for rank, state in states.items() if state],
-            held=[rank for rank, state in states.items() if state in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)],
+            blocked=[
+                rank for rank, state in states.items() if state in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)
+            ],
             exited=exited,
             stop_signals=list(self._stop_signals),
             log=self._log_tail() if exited else "",

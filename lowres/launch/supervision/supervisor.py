@@ -19,13 +19,13 @@ RunPlan = Callable[[Plan, int], OomReport | None]
 
 def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this_node) -> None:
     if latest_state(plan.run) is None:
-        plan.run.forget_unsaved()
+        plan.run.remove_unsaved_logs()
     restarts = 0
     while oom := run(plan, 0):
         smaller, how = _reduce_memory(plan, oom)
         if restarts == MAX_RESTARTS:
             smaller, how = None, f"{MAX_RESTARTS} restarts have not helped"
-        say(f"step {oom.step}: {oom.described}; {how}")
+        say(f"step {oom.step}: {oom.summary}; {how}")
         event = {"event": "oom", **oom.model_dump(), "restart": smaller is not None}
         metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
         if smaller is None:
@@ -69,7 +69,7 @@ def _final_oom_error(plan: Plan, oom: OomReport, say: Callable[[str], None], run
         fixes.insert(0, "run `lowres doctor --train`, since a badly installed CUDA library gives this error too")
     kept = f"the run is saved at step {state.progress.step}, and the same command resumes it. " if state else ""
     return LowresError(
-        f"{oom.described}:{first_few(oom.rows)}",
+        f"{oom.summary}:{first_few(oom.rows)}",
         where=shown(plan.run.path),
         fix=f"{kept}Try one of these:{first_few(fixes)}",
         exit_code=ExitCode.WRONG_MACHINE,

@@ -34,7 +34,7 @@ def run_workers(
     with start_local_workers(launch, pause_after) as local:
         _watch([local, *others], time_limit)
         last = _combined_report([local, *others])
-    return verdict(last.statuses, _dead_without_error(last), last.stop_signals, last.log)
+    return interpret_exit(last.statuses, _dead_without_error(last), last.stop_signals, last.log)
 
 
 def run_on_this_node(plan: Plan, pause_after: int) -> OomReport | None:
@@ -50,7 +50,7 @@ def _combined_report(nodes: Sequence[Node]) -> NodeReport:
     return NodeReport(
         statuses=[] if unstarted else [status for report in reports for status in report.statuses],
         alive=[] if unstarted else [rank for report in reports for rank in report.alive],
-        held=[rank for report in reports for rank in report.held],
+        blocked=[rank for report in reports for rank in report.blocked],
         exited=bool(unstarted) or all(report.exited for report in reports),
         # A scheduler signals every node, which must count as one signal.
         stop_signals=max((report.stop_signals for report in reports), key=len),
@@ -87,7 +87,7 @@ def _watch(nodes: Sequence[Node], time_limit: float) -> None:
 def _raise_stalled(nodes: Sequence[Node], report: NodeReport, timeout: float) -> None:
     # Blame a suspended or blocked rank first: it may have as many heartbeats as the ranks that wait for it.
     working = [status for status in report.statuses if status.state == "working"]
-    stuck = min(working, key=lambda status: (status.rank not in report.held, status.beats, status.time))
+    stuck = min(working, key=lambda status: (status.rank not in report.blocked, status.beats, status.time))
     for node in nodes:
         node.ask_for_stack(stuck.rank)
     time.sleep(_SETTLE_SECONDS)
@@ -101,7 +101,7 @@ def _raise_stalled(nodes: Sequence[Node], report: NodeReport, timeout: float) ->
 _LOG_LINES = 20
 
 
-def verdict(
+def interpret_exit(
     statuses: list[RankStatus], killed: list[RankStatus], stop_signals: list[int], log: str
 ) -> OomReport | None:
     """Return None on success, or the OOM report; otherwise raise. `log` is accelerate's and torchrun's output."""

@@ -34,7 +34,7 @@ class EncoderFamily(ABC):
         """Compute the module's input for these waveforms, as a padded batch."""
 
     @abstractmethod
-    def blank_features(self, count: int, samples: int) -> Tensor:
+    def dummy_features(self, count: int, samples: int) -> Tensor:
         """Return zeros in the shape that `features` would give. Needs only config.json."""
 
     @abstractmethod

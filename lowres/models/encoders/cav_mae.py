@@ -104,13 +104,13 @@ class CavMae(EncoderFamily):
         return _TOKENS
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        batch = self.blank_features(len(waves), 0)
+        batch = self.dummy_features(len(waves), 0)
         for row, wave in zip(batch, waves, strict=True):
             values = torch.from_numpy(fbank(wave))
             row[:, : values.shape[1]] = values
         return (batch - _MEAN) / _DEVIATION
 
-    def blank_features(self, count: int, samples: int) -> Tensor:
+    def dummy_features(self, count: int, samples: int) -> Tensor:
         return torch.zeros(count, _BINS, _FRAMES)
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:

@@ -60,13 +60,13 @@ class WhisperLayers(Whisper):
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
         """Compute the mels and pad them with zeros. Whisper itself pads the audio instead."""
-        batch = self.blank_features(len(waves), 0)
+        batch = self.dummy_features(len(waves), 0)
         for row, wave in zip(batch, waves, strict=True):
             mels = self.mels(wave, max(len(wave), _FFT_SAMPLES))
             row[:, : mels.shape[1]] = mels
         return batch
 
-    def blank_features(self, count: int, samples: int) -> Tensor:
+    def dummy_features(self, count: int, samples: int) -> Tensor:
         return torch.zeros(count, self.config.num_mel_bins, self._times * _POOL_SIZE * MELS_PER_FRAME)
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:

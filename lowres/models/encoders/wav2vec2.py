@@ -62,12 +62,12 @@ class Wav2Vec2(PretrainedEncoder):
         return length
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        batch = self.blank_features(len(waves), max(map(len, waves)))
+        batch = self.dummy_features(len(waves), max(map(len, waves)))
         for row, wave in zip(batch, waves, strict=True):
             row[: len(wave)] = self._extractor(wave, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_values[0]
         return batch
 
-    def blank_features(self, count: int, samples: int) -> Tensor:
+    def dummy_features(self, count: int, samples: int) -> Tensor:
         return torch.zeros(count, max(samples, self._min_samples))
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:

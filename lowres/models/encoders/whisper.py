@@ -68,7 +68,7 @@ class Whisper(PretrainedEncoder):
         return _frames(samples)
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        batch = self.blank_features(len(waves), max(map(len, waves)))
+        batch = self.dummy_features(len(waves), max(map(len, waves)))
         for row, wave in zip(batch, waves, strict=True):
             mels = self.mels(wave, self._window(len(wave)))
             row[:, : mels.shape[1]] = mels
@@ -79,7 +79,7 @@ class Whisper(PretrainedEncoder):
             wave, sampling_rate=SAMPLE_RATE, max_length=padded_to, return_tensors="pt"
         ).input_features[0]
 
-    def blank_features(self, count: int, samples: int) -> Tensor:
+    def dummy_features(self, count: int, samples: int) -> Tensor:
         return torch.zeros(count, self.config.num_mel_bins, _frames(self._window(samples)) * MELS_PER_FRAME)
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:

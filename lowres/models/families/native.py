@@ -97,13 +97,13 @@ class Tower(PretrainedEncoder):
         return self.source.load(AutoFeatureExtractor, "preprocessor_config.json")
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        batch = self.blank_features(len(waves), max(map(len, waves)))
+        batch = self.dummy_features(len(waves), max(map(len, waves)))
         for row, wave in zip(batch, waves, strict=True):
             length = self.mel_frames(len(wave))
             row[:, :length] = self.mels(wave)[:, :length]
         return batch
 
-    def blank_features(self, count: int, samples: int) -> Tensor:
+    def dummy_features(self, count: int, samples: int) -> Tensor:
         return torch.zeros(count, self.config.num_mel_bins, self.mel_frames(samples))
 
     def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:

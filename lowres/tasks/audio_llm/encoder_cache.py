@@ -66,10 +66,10 @@ class EncoderCache:
         return read_clip(entry)
 
     def collate(self, read: Sequence[np.ndarray]) -> Clips:
-        return self._builder.heard(read)
+        return self._builder.clips_from_waves(read)
 
     def dummy_inputs(self, sizes: Sizes, count: int) -> Clips:
-        return self._builder.blank_clips(count, sizes[0], Settings(device="cpu"))
+        return self._builder.dummy_clips(count, sizes[0], Settings(device="cpu"))
 
     def compute(self, module: nn.Module, inputs: Clips) -> Tensor:
         return module(inputs.values, inputs.samples).to(TORCH_DTYPES[self._dtype])

@@ -17,7 +17,7 @@ from lowres.models.chat import ChatFormat
 from lowres.models.composed import ComposedModel
 from lowres.models.model_builder import ModelBuilder
 from lowres.tasks.protocol import Collator, MetricSum
-from lowres.tasks.text_metrics import compared
+from lowres.tasks.text_metrics import score_answer
 
 
 class Answer(NamedTuple):
@@ -47,11 +47,11 @@ class AnswerGenerator:
     def __init__(self, task: Collator[AudioTextBatch], builder: ModelBuilder, stage: Stage) -> None:
         self._task, self._builder = task, builder
         self._max_tokens = stage.data.max_tokens
-        self.metrics: Sequence[str] = stage.eval.from_answers
+        self.metrics: Sequence[str] = stage.eval.generation_metrics
 
     def largest_pass(self, model: nn.Module, batch: AudioTextBatch) -> object:
         assert isinstance(model, ComposedModel)
-        return model.fill_cache(batch)
+        return model.fill_kv_cache(batch)
 
     def longest(self, sizes: Sizes) -> Sizes:
         # The longest question may be in one batch with the longest answer.
@@ -92,5 +92,5 @@ class AnswerGenerator:
         ]
 
     def score(self, record: dict[str, Any]) -> dict[str, MetricSum]:
-        sums = compared(self._builder.chat.without_heading(record["reference"]), record["prediction"])
+        sums = score_answer(self._builder.chat.without_heading(record["reference"]), record["prediction"])
         return {name: sums[name] for name in self.metrics}

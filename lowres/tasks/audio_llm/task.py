@@ -123,7 +123,7 @@ class AudioLlmTask:
                 yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
         if stage.encoder_lora and "encoder" not in stage.train:
             yield "`encoder_lora` is ignored, since `train` does not list the encoder"
-        if engine_spec(settings).shards_weights and stage.data.eval and stage.eval.from_answers:
+        if engine_spec(settings).shards_weights and stage.data.eval and stage.eval.generation_metrics:
             yield "ZeRO-3 gathers every weight for each token of an answer; `eval.metrics: [loss]` is much quicker"
 
     def cache(self, settings: Settings) -> EncoderCache | None:
@@ -164,13 +164,13 @@ class AudioLlmTask:
         builder, row_clips = self.builder, [clips_of(example) for example in examples]
         numbers = {clip: number for number, clip in enumerate(dict.fromkeys(chain.from_iterable(row_clips)))}
         if not numbers:  # every module must still run, or under ZeRO the other ranks would wait for this one
-            clips = builder.blank_clips(1, 0, self._model_settings(settings))
+            clips = builder.dummy_clips(1, 0, self._model_settings(settings))
         elif self._stage.data.features:
-            clips = builder.encoded([self._features(clip, settings) for clip in numbers])
+            clips = builder.clips_from_frames([self._features(clip, settings) for clip in numbers])
         elif cache := self.cache(settings):
-            clips = builder.encoded([cache.frames(clip) for clip in numbers])
+            clips = builder.clips_from_frames([cache.frames(clip) for clip in numbers])
         else:
-            clips = builder.heard([read_clip(clip) for clip in numbers])
+            clips = builder.clips_from_waves([read_clip(clip) for clip in numbers])
         rows = [([numbers[it] for it in used], row["pieces"]) for used, row in zip(row_clips, examples, strict=True)]
         return builder.batch(clips, len(builder.chat.before_audio), rows, settings)
 
@@ -181,7 +181,7 @@ class AudioLlmTask:
         opening = min(context, len(self.builder.chat.before_audio)) if context else 0
         pieces = [[0] * opening + [AUDIO] * clips + [0] * (context - opening), [0] * targets]
         rows = [(range(row * clips, (row + 1) * clips), pieces) for row in range(count)]
-        audio = self.builder.blank_clips(count * clips, samples, self._model_settings(settings))
+        audio = self.builder.dummy_clips(count * clips, samples, self._model_settings(settings))
         return self.builder.batch(audio, opening, rows, settings)
 
     def loss(self, model: nn.Module, batch: AudioTextBatch) -> Tensor:

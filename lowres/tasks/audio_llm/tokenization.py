@@ -62,7 +62,7 @@ class _RowTokenizer:
         return text_format(self._rules.chat)
 
     def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens:
-        (pieces, asked), too_long = self._chat.spell(row), None
+        (pieces, asked), too_long = self._chat.tokenize(row), None
         length, (limit, cause) = sum(map(len, pieces)) - len(clips), self._limit(clips)
         if length > limit:
             too_long = f"the text has {length} tokens, chat template included, and {cause}"

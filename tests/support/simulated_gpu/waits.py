@@ -14,7 +14,7 @@ UNAVOIDABLE = {
 }
 # The CTC recipe runs the stock wav2vec 2.0 encoder, which asks once a pass whether any frame is padding.
 _STOCK_CTC_MASK = ("ctc_task.py", "listen"), ("transformers/masking_utils.py", "_ignore_bidirectional_mask_sdpa")
-_PASSES = {("torch/nn/modules/module.py", "_call_impl"), ("lowres/train/step.py", "add_gradient")}
+_PASSES = {("torch/nn/modules/module.py", "_call_impl"), ("lowres/train/step.py", "forward_backward")}
 # These decode text, for which they need the values.
 _DECODING = {("lowres/models/composed.py", "_answer"), ("_task.py", "metrics")}
 
