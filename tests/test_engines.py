@@ -30,7 +30,7 @@ AS_EXACT_AS_FP32 = 3e-5
 
 BF16, FP16, NF4, INT8 = {"dtype": "bf16"}, {"dtype": "fp16"}, {"quantization": "nf4"}, {"quantization": "int8"}
 ADAMW, EIGHT_BITS, PAGED = ({"optimizer": name} for name in ("adamw", "adamw_8bit", "paged_adamw_8bit"))
-WHOLE, CHECKPOINTS_KEPT, SOME = ({"gradient_checkpointing": value} for value in (True, False, 0.5))
+WHOLE, KEPT, SOME = ({"gradient_checkpointing": value} for value in (True, False, 0.5))
 SELECTIVE, FULL = {"selective_checkpointing": True}, {"tuning": "full"}
 OFFLOAD, OFFLOAD_ALL = {"offload": "optimizer"}, {"offload": "parameters"}
 UNCACHED, PADDED = {"encoder_cache": False}, {"packing": False}
@@ -42,11 +42,11 @@ SHIPPED = ADAMW | AUTO
 # fmt: off
 EXACT = [
     ("one",                 "",                      "gentle",      SHIPPED),  # the plan of the profile `cpu`
-    ("one zero3",           "ddp zero1 zero2",       "lora",        BY_1 | CHECKPOINTS_KEPT),
+    ("one zero3",           "ddp zero1 zero2",       "lora",        BY_1 | KEPT),
     ("ddp",                 "one zero1 zero2 zero3", "lora",        BY_1 | WHOLE),
-    ("zero1",               "one ddp zero2 zero3",   "lora",        BY_2 | CHECKPOINTS_KEPT),
+    ("zero1",               "one ddp zero2 zero3",   "lora",        BY_2 | KEPT),
     ("zero2",               "one ddp zero1 zero3",   "lora",        BY_2 | WHOLE),
-    ("ddp zero3",           "one zero1 zero2",       "lora",        BY_8 | CHECKPOINTS_KEPT),
+    ("ddp zero3",           "one zero1 zero2",       "lora",        BY_8 | KEPT),
     ("one",                 "ddp zero1 zero2 zero3", "lora",        BY_8 | WHOLE),
     # So little memory that steps are split by their examples' sizes.
     ("ddp zero2",           "one zero3",             "lora",        AUTO | {"memory": "1.4MiB"}),

@@ -1,20 +1,25 @@
 """What `lowres launch` makes of each mishap of its workers. The manual's page on recovery lists them."""
 
 import errno
+import json
 import os
 import re
 import signal
+from contextlib import ExitStack
 
 import pytest
+import torch
 
 from lowres.errors import LowresError
+from lowres.launch.cluster import multinode
 from lowres.launch.supervision.supervisor import MAX_RESTARTS, supervise
+from lowres.launch.training import prepare_run_folder
 from lowres.run.checkpoints import newest_first
 from lowres.run.folder import RunFolder
 from lowres.run.lock import locked
 from lowres.run.rank_status import OomReport
 from tests.support.mishaps import STEPS, assert_learnt_the_line, in_workers, line_stage, mishap
-from tests.support.project import log_lines, set_flags
+from tests.support.project import final_weights, log_lines, set_flags
 from tests.support.running import Running, are_gone
 
 ENGINES = {
@@ -221,3 +226,42 @@ def test_a_file_system_without_locks_gets_a_note(launch, monkeypatch, capsys):
     monkeypatch.setattr("fcntl.flock", no_locks)
     with locked(launch.run, "launcher"):
         assert "cannot be locked" in capsys.readouterr().err
+
+
+def test_a_stop_that_comes_while_a_rank_reports_a_crash_is_not_taken_for_a_kill(launch, tmp_path):
+    stopping = "import os, traceback; traceback.format_exc = lambda: os.kill(os.getpid(), 15) or ''"
+    assert "stopped by SIGTERM" in launch(in_workers(tmp_path, stopping) | mishap("crash", step=2), code=143)
+
+
+def test_a_checkpoint_in_several_files_resumes(launch, tmp_path):
+    small_files = in_workers(tmp_path, "from lowres.train import checkpoints; checkpoints._FILE_BYTES = 1")
+    launch(small_files | mishap("SIGTERM", step=2), optimizer="adamw", code=143)
+    assert len(newest_first(launch.run)[0].tensor_files) == 3
+    launch(optimizer="adamw")
+    assert launch.events("resume", "changes") == [[]]
+    resumed = final_weights(launch.run.path)
+    launch(stage={"output_dir": "undisturbed"}, optimizer="adamw")
+    assert resumed["weight"].equal(final_weights(tmp_path / "undisturbed")["weight"])
+
+
+def test_a_launch_waits_for_the_workers_of_a_killed_launcher(launch, monkeypatch):
+    with ExitStack() as workers:
+        workers.enter_context(locked(launch.run, "workers"))
+        launch.run.metrics.touch()
+        monkeypatch.setattr("time.sleep", lambda _: workers.close())
+        prepare_run_folder(launch.run, print, restart=True)
+    assert not launch.run.metrics.exists()
+
+
+def test_a_node_that_goes_silent_is_given_up():
+    store = torch.distributed.HashStore()
+    follower = multinode._Follower(store, rank=1)
+
+    def poll(beats):
+        for beat in beats:
+            store.set("heartbeat/1", json.dumps({"beats": beat}))
+            follower.report()
+
+    poll(range(1000))
+    with pytest.raises(LowresError, match="node 1 has stopped answering"):
+        poll([1000] * 1000)
