@@ -180,6 +180,7 @@ def _settle_in(environment, cwd, own_paths):
     torch.default_generator.seed()
     sys.path[:] = [*_python_path(), *own_paths]
     importlib.invalidate_caches()
+    sys.modules.pop("sitecustomize", None)  # the server has that of the test which started it
     site.execsitecustomize()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
