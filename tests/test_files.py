@@ -2,9 +2,12 @@
 
 import codecs
 import gzip
+import os
 
 import pytest
 
+from lowres.config.stage import Source
+from lowres.data.manifest import manifests_in
 from lowres.errors import LowresError
 from lowres.files.atomic import atomic_write, cache_file
 from lowres.files.text import numbered_lines
@@ -60,3 +63,8 @@ def test_a_cache_that_cannot_be_written_says_how_to_move_it(tmp_path):
 def test_each_unicode_encoding_reads_alike(tmp_path, encoding, mark, pack):
     (tmp_path / "file").write_bytes(pack(f"{mark}text: grüß\r\n音声\r\n".encode(encoding)))
     assert list(numbered_lines(tmp_path / "file")) == [(1, "text: grüß\n"), (2, "音声\n")]
+
+
+def test_a_pattern_may_match_a_name_that_is_not_utf_8(tmp_path):
+    (path := tmp_path / os.fsdecode(b"caf\xe9.jsonl")).touch()
+    assert [source.path for source in manifests_in(Source(path=str(tmp_path / "*.jsonl")))] == [str(path)]

@@ -20,9 +20,10 @@ class Schema(BaseModel):
     auto_values: ClassVar[Mapping[str, Any]] = {}  # for each key that takes `auto`
 
     def changed(self, **values: Any) -> Self:
-        """Return a copy with these values. Unlike with `model_copy`, an unknown name or value is an error."""
-        checked = self.model_validate(dict(self) | values)
-        return self.model_copy(update={name: getattr(checked, name) for name in values})  # keeps `model_fields_set`
+        """Return a copy with these values. Unlike with `model_copy`, an unknown name is an error."""
+        if unknown := values.keys() - type(self).model_fields.keys():
+            raise ValueError(f"{type(self).__name__} has no field {', '.join(unknown)}")
+        return self.model_copy(update=values)
 
 
 def as_list(value: Any) -> Any:

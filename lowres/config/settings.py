@@ -1,7 +1,7 @@
 """The settings of a run, with one value for each choice, and the combinations that cannot work."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from lowres.config.gpus import BF16_CAPABILITY, Gpu
 from lowres.config.optimizers import OPTIMIZERS, Optimizer, OptimizerSpec
@@ -37,6 +37,10 @@ class Settings(Schema):
     # No profile turns these two off; the benchmark does, to measure them.
     shared_prefixes: bool = True
     background_loading: bool = True
+
+    def changed(self, **values: Any) -> Self:
+        """Return a copy with these values. An unknown name or value is an error."""
+        return self.model_validate(dict(self) | values)
 
     def reset(self, *names: str) -> Self:
         """Return a copy in which these settings have their default values."""

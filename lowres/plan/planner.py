@@ -152,8 +152,9 @@ def _without_quantization(profile: Profile) -> Profile:
 
 def _rehearsal_profile(profile: Profile, chosen: Settings) -> Profile:
     """Return a CPU profile with the settings that were chosen for the GPUs, and micro-batches that fit this host."""
-    kept = {key: getattr(chosen, key) for key, values in profile.allowed.items() if len(values) > 1}
-    kept["micro_batch_size"] = profile.micro_batch_size
+    # For these keys the profile's value stays, so that the planner decides again and gives its notes.
+    decided_again = ("micro_batch_size", "encoder_cache", "packing")
+    kept = {key: getattr(chosen, key) for key in profile.allowed if key not in decided_again}
     for key in ("gradient_checkpointing", "selective_checkpointing"):  # the host may need it where the GPUs do not
         kept[key] = True if getattr(chosen, key) else getattr(profile, key)
     return profile.changed(**kept | {"device": "cpu", "dtype": "fp32", "memory": "auto"})
