@@ -235,7 +235,7 @@ def test_memory_stays_flat_and_a_leak_is_named(fit, project):
 
 
 def test_fragmentation_is_told_from_a_full_device():
-    assert "4.0 GiB lies unused" in fragmentation_warning(live=12 * 2**30, reserved=16 * 2**30)
+    assert "4.0 GiB is reserved but unused" in fragmentation_warning(live=12 * 2**30, reserved=16 * 2**30)
     assert fragmentation_warning(live=15 * 2**30, reserved=16 * 2**30) is None
 
 

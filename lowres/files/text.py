@@ -58,7 +58,7 @@ def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
             binary.seek(0)
             yield io.TextIOWrapper(binary, encoding, errors="surrogateescape")
     except UnicodeError as error:
-        raise LowresError(f"cannot decode it: {error}", where=shown(path), fix=_SAVE_AS_UTF8) from error
+        raise LowresError("it is not text in UTF-8, UTF-16 or UTF-32", where=shown(path), fix=_SAVE_AS_UTF8) from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise LowresError(f"the gzip file is damaged: {error}", where=shown(path), fix="copy it again") from error
     except OSError as error:

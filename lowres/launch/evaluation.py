@@ -58,7 +58,7 @@ def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scra
         data = stage.data.model_dump()
         model_keys = stage.model_dump(include={"task", "task_args"}) if record.task else model_keys
     elif record.task:
-        raise DamagedError(run.path / PLAN_FILE, "it says where the task is")
+        raise DamagedError(run.path / PLAN_FILE, "it is needed to find the task's code")
     values = model_keys | {
         "init_from": str(run.path),
         "data": data | {"train": str(run.path)},  # a placeholder; `data.eval` replaces it below

@@ -33,7 +33,7 @@ def with_checkpoint_imported(file: StageFile) -> tuple[StageFile, list[str]]:
             fix="give the `output_dir` of an earlier stage; a model's folder goes under `model`",
         )
     files = stamps(sorted(path.iterdir()) if path.is_dir() else [path])
-    key = digest([stage.model.model_dump(), stage.lora.model_dump(include={"alpha", "dropout"}), *files])
+    key = digest([stage.model.model_dump(), stage.lora.model_dump(exclude={"rank", "targets"}), *files])
     run = RunFolder(locations.cache() / "imported" / key)
     with locked(run, "launcher", _LOCK_TIMEOUT_SECONDS):
         if not run.finished:

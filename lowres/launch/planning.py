@@ -135,7 +135,7 @@ def _notes_on_state(plan: Plan, parent: StageOutput | None, restart: bool) -> It
     if plan.parent and parent is None:
         yield (
             f"there is no finished run in {shown(plan.parent.path)} yet, so its tensors are not checked; "
-            "list that stage first for a command that works once it has run"
+            "list that stage before this one, so that the printed command is valid"
         )
     if restart:
         return
@@ -144,6 +144,6 @@ def _notes_on_state(plan: Plan, parent: StageOutput | None, restart: bool) -> It
     elif plan.run.finished:
         return
     elif state := latest_state(plan.run):
-        yield f"the run in {shown(plan.run.path)} has a checkpoint of step {state.progress.step}, and resumes"
+        yield f"the run in {shown(plan.run.path)} has a checkpoint of step {state.progress.step}, and will resume"
     elif plan.run.metrics.exists():
         yield f"the unfinished run in {shown(plan.run.path)} has no checkpoint, so training starts at step 1"

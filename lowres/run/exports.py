@@ -32,7 +32,7 @@ def require_trust(record: ModelRecord, path: Path, *, trusted: bool) -> None:
     """Refuse to run the code that a record names unless the user trusts it, since the folder may come from anyone."""
     if (record.model.trust_remote_code or record.task) and not trusted:
         raise LowresError(
-            f"this run names the code of `{record.task}`" if record.task else "this model runs code that comes with it",
+            f"this run executes the task `{record.task}`" if record.task else "this model runs code that comes with it",
             where=shown(path),
             fix="if you trust that, pass --trust-remote-code, or `trust_remote_code=True` to `lowres.load`",
         )

@@ -133,7 +133,7 @@ class Predictor(Collator[B], Protocol[B]):
 class TaskOptions(NamedTuple):
     """What only some tasks have. Each default means that the task does without."""
 
-    max_micro_batch: int = 512  # for `micro_batch_size: auto`; a larger one makes a device no busier
+    max_micro_batch: int = 512  # for `micro_batch_size: auto`; a larger one is no faster
     uniform_layers: bool = False  # similar modules in a list run one after another, so a trace may fold them
     measurable: bool = False  # if the step cannot be traced, the planner may load the weights and run it
     higher_is_better: tuple[str, ...] = ()
@@ -144,7 +144,7 @@ class TaskOptions(NamedTuple):
     cache: Callable[[Settings], Cache | None] = lambda _: None
     # With `packing`: the part of an example that a micro-batch computes once for all the examples that have it.
     shared_prefix: Callable[[Example], SharedPrefix] | None = None
-    # For rows of sizes, and each stage key that limits a length: the lowest value that would let each row pass.
+    # Given rows of sizes, maps each stage key that limits a length to the value that each row needs.
     limits: Callable[[np.ndarray], dict[str, np.ndarray]] = lambda _: {}
     # Notes for the plan, given its settings and the output of `init_from`.
     notes: Callable[[Settings, StageOutput | None], Iterable[str]] = lambda *_: ()

@@ -14,8 +14,8 @@ def fragmentation_warning(live: int | None, reserved: int | None) -> str | None:
     if not live or not reserved or reserved < _FRAGMENTED * live:
         return None
     return (
-        f"warning: {format_bytes(reserved - live)} lies unused between {format_bytes(live)} of tensors; this is "
-        "fragmentation, not a leak, so keep `expandable_segments:True` in PYTORCH_CUDA_ALLOC_CONF"
+        f"warning: {format_bytes(reserved - live)} is reserved but unused, with {format_bytes(live)} in tensors; "
+        "this is fragmentation, not a leak, so keep `expandable_segments:True` in PYTORCH_CUDA_ALLOC_CONF"
     )
 
 

@@ -95,7 +95,7 @@ def _check_peer_access(gpus: list[Gpu]) -> CheckResult:
     if not any(re.search(r"RTX [45]0[5-9]0", gpu.name) for gpu in gpus):
         return CheckResult("P2P", "ok", "no known trouble with these cards")
     text = "peer-to-peer copies can hang on these cards, so a launch sets NCCL_P2P_DISABLE=1"
-    return CheckResult("P2P", "warning", text, "set it to 0 to keep them", {"NCCL_P2P_DISABLE": "1"})
+    return CheckResult("P2P", "warning", text, "set NCCL_P2P_DISABLE=0 to keep these copies", {"NCCL_P2P_DISABLE": "1"})
 
 
 def _check_shared_memory() -> CheckResult:

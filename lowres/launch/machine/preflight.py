@@ -85,6 +85,6 @@ def cache_shortfall(plan: Plan) -> str | None:
     if needed <= room:
         return None
     return (
-        f"the encoder cache needs {format_bytes(needed)} more, and can have {format_bytes(room)} in {folder}, "
+        f"the encoder cache needs {format_bytes(needed)} more, but only {format_bytes(room)} is available in {folder}, "
         "so clips are encoded on the fly; XDG_CACHE_HOME moves the cache, and `lowres cache clear` empties it"
     )

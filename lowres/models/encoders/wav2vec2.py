@@ -29,7 +29,7 @@ class ClipByClip(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.stock.feature_extractor.training = False  # or it would set `requires_grad` on its input, which may fail
+        self.stock.feature_extractor.training = False  # otherwise it sets `requires_grad` on its input, and may fail
         return self
 
     def forward(self, features: Tensor, samples: Sequence[int]) -> Tensor:
