@@ -225,7 +225,7 @@ def test_a_changed_stage_is_refused_unless_it_restarts(runs):
         file = load_stage(runs.project.folder / "refused.yaml", changes)
         return plan_stages([file], load_profile("cpu"), rehearse=False, dry_run=False, **options)[0]
 
-    assert "resumes" in planned("save_steps=3", "save_minutes=1", "data.eval=null").notes[-1]
+    assert "will resume" in planned("save_steps=3", "save_minutes=1", "data.eval=null").notes[-1]
     with pytest.raises(LowresError, match=r"`learning_rate` is 0.5 \(it was 0.001\)(.|\n)*--restart"):
         planned("learning_rate=0.5")
     with pytest.raises(LowresError, match="training data has changed"):
