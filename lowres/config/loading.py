@@ -67,6 +67,9 @@ def stage_from(path: Path, document: Document, assignments: Sequence[str], *, ne
         stage.require_model_or_task()
         if stage.data.features and stage.model.architecture != "ltu-as":
             raise LowresError("`data.features` is for `architecture: ltu-as`", key="data.features", fix="remove it")
+        if stage.eval.patience and not (stage.eval.steps and stage.data.eval):
+            problem = "`eval.patience` counts evaluations during training, and this stage has none"
+            raise LowresError(problem, key="eval.patience", fix="set both `data.eval` and `eval.steps`")
         _resolve_paths(document, need_data)
         _resolve_task(document)
     return StageFile(path, Stage.model_validate(document.values), document)
@@ -158,7 +161,7 @@ def model_name_or_folder(written: str, base: Path, key: str | None = None) -> st
     path = absolute(written, base)
     if path.is_dir():
         return str(path)
-    if written.startswith((".", "/", "~")) or written.count("/") > 1 or path.exists():
+    if written.startswith((".", "/", "~")) or written.partition("@")[0].count("/") > 1 or path.exists():
         raise LowresError(f"there is no model folder {shown(path)}", key=key, fix=_advice_for_path(path))
     return written
 

@@ -154,6 +154,7 @@ class EvalSpec(Schema):
     steps: PositiveInt | None = None
     metrics: OneOrMore[Metric] = Field(default=list(get_args(Metric)))
     best: Name = "loss"
+    patience: PositiveInt | None = None
 
     @property
     def generation_metrics(self) -> list[Metric]:
