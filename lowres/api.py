@@ -10,18 +10,18 @@ if TYPE_CHECKING:
 
 
 def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: bool = False) -> "TrainedModel":
-    """Load a finished run, or a composed model's export, onto the first GPU if there is one.
+    """Load a run, a checkpoint or a composed model's export, onto the first GPU if there is one.
 
     The result has `generate(audio, prompt=None, *, max_new_tokens=None)`.
     """
     from lowres.libraries import built_in_kernels_only
     from lowres.run.exports import find_trained
 
-    record, weights = find_trained(Path(path), trusted=trust_remote_code)
+    saved = find_trained(Path(path), warnings.warn, trusted=trust_remote_code)
     with built_in_kernels_only():
         from lowres.inference.model import TrainedModel, settings_for
 
-        return TrainedModel(record, weights, settings_for(record, warnings.warn, cpu=cpu))
+        return TrainedModel(saved.record, saved, settings_for(saved.record, warnings.warn, cpu=cpu))
 
 
 def training_arguments(kind: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:

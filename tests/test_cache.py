@@ -94,7 +94,7 @@ def test_whatever_changes_the_frames_changes_their_key(project):
         place(),
         place(dtype="fp16"),
         place(model={"encoder_window": "trim"}),
-        *(place(entry._replace(**{name: 2})) for name in Clip._fields[1:]),
+        *(place(entry._replace(**{name: 2})) for name in ("samples", "start", "channel", "speed")),
     ]
     for path in (clip, encoder / "model.safetensors"):
         # Changed in place, with its size and its date as they were.
@@ -150,6 +150,7 @@ def test_only_the_clips_that_are_missing_and_used_need_room(project, monkeypatch
     cache = cache_of(project.stage())
     for entry in cache.entries(whole.examples_used())[:6]:
         cache.frames(entry)
+    cache.shards.flush()
     assert cache_shortfall(whole) is None
 
 
@@ -173,6 +174,7 @@ def test_with_no_room_a_launch_encodes_on_the_fly(project, tmp_path, from_the_st
 def test_the_command_shows_and_clears_it_under_a_running_reader(project):
     cache, entry = cache_of(project.stage()), Clip(str(project.assets / "0.wav"), 1)
     frames = cache.frames(entry)
+    cache.shards.flush()
     assert "whisper, fp32, full window: 1 clip" in project.lowres("cache", "show").stdout
     assert "removed" in project.lowres("cache", "clear").stdout
     assert not shard_files()

@@ -21,15 +21,15 @@ from lowres.run import metrics_log
 from lowres.run.checkpoints import Progress, latest_state, newest_first
 from lowres.run.folder import RunFolder
 from lowres.tasks.protocol import TaskOptions
+from lowres.train.best_weights import save_final
 from lowres.train.checkpoints import find_checkpoint, restore_optimizer
 from lowres.train.control import Control
 from lowres.train.job import Job
-from lowres.train.loop import train
+from lowres.train.loop import Saver, train
 from lowres.train.memory_warnings import fragmentation_warning
 from lowres.train.probe import probe
 from lowres.train.reporting import Reporter
 from lowres.train.step import learning_rate
-from lowres.train.weights import save_final
 from tests.support.project import log_lines
 
 
@@ -97,9 +97,10 @@ def fit(project):
             if saved:
                 restore_optimizer(job, saved)
             print(*warnings)
-            train(job, saved.state.progress if saved else Progress())
+            progress = saved.state.progress if saved else Progress()
+            progress = train(job, progress, Saver(job, progress))
             if final:
-                save_final(job)
+                save_final(job, progress.step)
         return model.weight.item()
 
     yield fit

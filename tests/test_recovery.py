@@ -12,8 +12,8 @@ import torch
 
 from lowres.errors import LowresError
 from lowres.launch.cluster import multinode
+from lowres.launch.restarting import set_runs_aside
 from lowres.launch.supervision.supervisor import MAX_RESTARTS, supervise
-from lowres.launch.training import prepare_run_folder
 from lowres.run.checkpoints import newest_first
 from lowres.run.folder import RunFolder
 from lowres.run.lock import locked
@@ -197,7 +197,7 @@ safetensors.numpy.serialize_file = spoiling
 
 def test_a_checkpoint_that_reads_back_wrong_is_not_kept_and_training_goes_on(launch, tmp_path):
     assert "what was read back differs" in launch(in_workers(tmp_path, SPOILING_DISK), "zero3", {"save_steps": 2})
-    assert (launch.events("checkpoint_failed"), launch.saved()) == ([2, 4], [])
+    assert (launch.events("checkpoint_failed"), launch.saved()) == ([2, 4, 4], [])
     assert_learnt_the_line(launch.run.path)
 
 
@@ -249,7 +249,7 @@ def test_a_launch_waits_for_the_workers_of_a_killed_launcher(launch, monkeypatch
         workers.enter_context(locked(launch.run, "workers"))
         launch.run.metrics.touch()
         monkeypatch.setattr("time.sleep", lambda _: workers.close())
-        prepare_run_folder(launch.run, print, restart=True)
+        set_runs_aside([launch.run], None, print)
     assert not launch.run.metrics.exists()
 
 

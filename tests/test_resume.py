@@ -9,6 +9,7 @@ import torch
 
 from lowres.config.loading import load_profile, load_stage
 from lowres.errors import LowresError
+from lowres.launch.earlier_run import Mode
 from lowres.launch.planning import plan_stages
 from lowres.run.checkpoints import latest_state
 from lowres.run.folder import RunFolder
@@ -216,8 +217,9 @@ def test_a_file_that_goes_bad_in_mid_run_obeys_bad_rows_on_any_engine(runs):
 
 def test_answers_that_cannot_be_saved_do_not_cost_the_training(runs):
     run = RunFolder(runs("undisturbed").with_name("unsaved"))
-    assert "cannot save the predictions" in (run.path / "error.txt").read_text()
-    assert latest_state(run).progress.step == 2
+    assert [line["step"] for line in log_lines(run.path, "predictions_failed")] == [2]
+    assert [line["step"] for line in log_lines(run.path, "eval")] == [2, 4, 6]
+    assert run.finished
 
 
 def test_a_changed_stage_is_refused_unless_it_restarts(runs):
@@ -230,4 +232,4 @@ def test_a_changed_stage_is_refused_unless_it_restarts(runs):
         planned("learning_rate=0.5")
     with pytest.raises(LowresError, match="training data has changed"):
         planned(f"data.train={runs.project.assets / 'eval.jsonl'}")
-    assert planned("learning_rate=0.5", restart=True).plan.fits
+    assert planned("learning_rate=0.5", mode=Mode.RESTART).plan.fits

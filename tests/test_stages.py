@@ -7,6 +7,7 @@ from lowres.errors import LowresError
 from lowres.launch.planning import plan_stages
 from lowres.launch.stage_order import check_sequence
 from lowres.run.folder import RunFolder
+from lowres.run.own_files import remove_unsaved_logs
 from tests.support.project import FIXED
 
 
@@ -101,5 +102,5 @@ def test_a_fresh_start_removes_only_what_a_run_has_logged(tmp_path):
     for name in names:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    RunFolder(tmp_path).remove_unsaved_logs()
+    remove_unsaved_logs(RunFolder(tmp_path))
     assert [name for name in names if (tmp_path / name).exists()] == names[2:]

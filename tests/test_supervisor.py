@@ -60,7 +60,7 @@ def test_kills_at_any_moment_change_nothing_even_with_dropout(project):
     assert len(log_lines(plan.run.path, "resume")) == 3
     assert [line["step"] for line in log_lines(plan.run.path)] == list(range(1, 151))
     torch.testing.assert_close(final_weights(plan.run.path), final_weights(undisturbed.run.path), rtol=0, atol=1e-5)
-    assert sorted(path.name for path in plan.run.checkpoints.iterdir()) == ["step-144", "step-148"]
+    assert sorted(path.name for path in plan.run.checkpoints.iterdir()) == ["step-148", "step-150"]
 
 
 @pytest.mark.parametrize(

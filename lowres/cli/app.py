@@ -21,6 +21,7 @@ from lowres.cli.report import report
 from lowres.cli.run import run
 from lowres.cli.schema import schema
 from lowres.errors import LowresError
+from lowres.files.streams import never_failing
 from lowres.libraries import built_in_kernels_only
 from lowres.version import __version__
 
@@ -49,6 +50,8 @@ def lowres(
     """Fine-tune audio-LLMs on small GPUs."""
     if context.invoked_subcommand != "run":  # a user's script chooses its own kernels
         context.with_resource(built_in_kernels_only())
+    if context.invoked_subcommand in ("launch", "eval"):
+        sys.stderr = never_failing(sys.stderr)
 
 
 def main() -> None:

@@ -35,7 +35,7 @@ def compare(
     if not sources:
         raise refusals[0][1]
     sources.sort(key=lambda source: (source.profile.device, source.profile.world_size, source.profile.memory_bytes))
-    rows = [_row(plan) for plan in plan_on_profiles(file, sources, no_data=no_data)]
+    rows = [_row(plan) for plan in plan_on_profiles(file, sources, note, no_data=no_data)]
     print_table(["profile", "fits", "needs", "has", "micro-batch", "runs as"], rows)
     for name, reason in refusals:
         note(f"`{name}` is left out: {reason.problem}")

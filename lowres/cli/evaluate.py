@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -10,14 +9,15 @@ import typer
 
 from lowres.cli.options import Assignments, Run, Trusted
 from lowres.cli.output import note, print_table, say
-from lowres.errors import LowresError
-from lowres.files.atomic import write_errors
+from lowres.errors import ExitCode, LowresError
+from lowres.files.atomic import temporary_folder, write_errors
 from lowres.files.locations import absolute, shown
 from lowres.launch.evaluation import plan_evaluation
+from lowres.launch.predictions_file import predictions_file
 from lowres.launch.supervision.supervisor import supervise
 from lowres.run import metrics_log
 from lowres.run.exports import require_trust
-from lowres.run.folder import RunFolder
+from lowres.run.saved_model import open_saved
 
 
 def evaluate(
@@ -30,26 +30,35 @@ def evaluate(
     assignments: Assignments = None,
 ) -> None:
     """Evaluate a trained run: loss, WER, CER and exact match, or its task's own metrics."""
-    folder = RunFolder.of_finished(absolute(run)).require_finished()
-    record = folder.read_record()
-    require_trust(record, folder.path, trusted=trusted)
-    with tempfile.TemporaryDirectory(prefix="lowres-") as scratch:
+    saved = open_saved(absolute(run), note)
+    require_trust(saved.record, saved.path, trusted=trusted)
+    with temporary_folder() as scratch:
         overrides = [*([f"data.eval={data}"] if data else []), *(assignments or ())]
-        plan = plan_evaluation(folder, record, profile, overrides, Path(scratch), note)
-        name = Path(plan.stage.data.sources("eval")[0].path).name.partition(".")[0].replace("*", "")
-        saved = absolute(predictions or folder.predictions(0).with_name(f"{name}.jsonl"))
-        if any(saved == Path(source.path) for source in plan.stage.data.sources("eval")):
+        plan = plan_evaluation(saved, profile, overrides, scratch, note)
+        manifests = [Path(source.path) for source in plan.stage.data.sources("eval")]
+        if predictions and absolute(predictions) in manifests:
             problem = "the predictions would overwrite the evaluation data"
-            raise LowresError(problem, where=shown(saved), fix="give --predictions another file")
+            raise LowresError(problem, where=shown(absolute(predictions)), fix="give --predictions another file")
         supervise(plan, say)
-        metrics = metrics_log.events(plan.run.metrics, "eval")[-1]["metrics"]
+        events, answers = list(metrics_log.events(plan.run.metrics, "eval")), plan.run.predictions(0)
+        if not events:
+            raise _unsaved("the metrics", scratch)
+        metrics = events[-1]["metrics"]
         if as_json:
             print(json.dumps(metrics), flush=True)
         else:
             rows = [[name, "not finite" if value is None else f"{value:.4f}"] for name, value in metrics.items()]
             print_table(["metric", "value"], rows)
-        _copy_if_exists(plan.run.predictions(0), saved)
-        _copy_if_exists(plan.run.skipped, saved.with_suffix(".skipped.jsonl"))
+        if any(metrics_log.events(plan.run.metrics, "predictions_failed")):
+            raise _unsaved("the predictions", scratch)
+        target = absolute(predictions) if predictions else predictions_file(saved, manifests[0], answers)
+        _copy_if_exists(answers, target)
+        _copy_if_exists(plan.run.skipped, target.with_suffix(".skipped.jsonl"))
+
+
+def _unsaved(what: str, scratch: Path) -> LowresError:
+    fix = "point TMPDIR at a writable folder with free space"
+    return LowresError(f"{what} could not be saved", where=str(scratch.parent), fix=fix, exit_code=ExitCode.RUN_FAILED)
 
 
 def _copy_if_exists(source: Path, target: Path) -> None:

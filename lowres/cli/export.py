@@ -20,7 +20,7 @@ def export(
     trusted: Trusted = False,
 ) -> None:
     """Export a trained model to a folder that works without the run folder."""
-    record, weights = find_trained(run, trusted=trusted)
+    saved = find_trained(run, note, trusted=trusted)
     folder = absolute(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LowresError("something is there already", where=shown(folder), fix="name a new or empty folder")
@@ -34,12 +34,12 @@ def export(
     try:
         with atomic_write(folder) as partial:
             partial.mkdir(parents=True)
-            exporting.export(record, weights, partial, merge=merge)
+            exporting.export(saved, partial, merge=merge)
     except (OSError, SafetensorError) as error:
         fix = "check that there is room there, and that the base models can be reached"
         raise LowresError(
             f"cannot export: {error}", where=shown(folder), fix=fix, exit_code=ExitCode.RUN_FAILED
         ) from error
-    if record.quantization != "none" and record.model.pretrained:
+    if (record := saved.record).quantization != "none" and record.model.pretrained:
         note(f"it was trained with the LLM in {record.quantization}, so answers may differ with the unquantized LLM")
     print(shown(folder))

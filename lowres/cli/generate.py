@@ -23,7 +23,8 @@ def generate(
     trusted: Trusted = False,
 ) -> None:
     """Print the model's answer for each clip, one per line."""
-    record, weights = find_trained(run, trusted=trusted)
+    saved = find_trained(run, note, trusted=trusted)
+    record = saved.record
     if prompt is None and record.prompt is None:
         raise LowresError("the stage has no `data.prompt` to use", fix='pass --prompt TEXT, or --prompt "" for none')
     lengths = [whole(clip).samples for clip in audio]
@@ -37,7 +38,7 @@ def generate(
     for clip, samples in zip(audio, lengths, strict=True):
         check_clip_length(samples, builder, shown(clip), note)
     warnings.filterwarnings("ignore", ".*so it is cut")  # the loop above has already printed this
-    model = TrainedModel(record, weights, settings_for(record, note, cpu=cpu))
+    model = TrainedModel(record, saved, settings_for(record, note, cpu=cpu))
     for clip in audio:
         answer = model.answer(clip, prompt, max_new_tokens)
         print("\\n".join(answer.text.splitlines()), flush=True)

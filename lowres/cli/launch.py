@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -17,16 +18,19 @@ from lowres.launch.cluster import slurm
 from lowres.launch.cluster.multinode import follow, lead_cluster
 from lowres.launch.cluster.placement import find_address
 from lowres.launch.configs import NodeAddress, prepare_launch, scratch_folder
+from lowres.launch.earlier_run import DifferentRunError, Mode, will_train
 from lowres.launch.fetch import go_offline_if_fetched
 from lowres.launch.machine.preflight import cache_shortfall, require_machine, require_resources
 from lowres.launch.planning import PlannedStage, plan_stages
+from lowres.launch.restarting import command_digest, runs_of, set_runs_aside
 from lowres.launch.stage_order import check_sequence
 from lowres.launch.supervision.watchdog import stall_seconds
-from lowres.launch.training import Training, prepare_run_folder
+from lowres.launch.training import Training
 from lowres.plan.explain import does_not_fit_error
 from lowres.plan.plan import Plan
-from lowres.run.folder import RunFolder
-from lowres.run.lock import locked
+from lowres.run.folder import DamagedError, RunFolder
+from lowres.run.own_files import is_log
+from lowres.run.restarts import RESTART_FILE, forget_restart, were_restarted
 
 
 def launch(
@@ -40,6 +44,9 @@ def launch(
     restart: Annotated[
         bool, typer.Option("--restart", help="Set each stage's earlier run aside, and start over.")
     ] = False,
+    extend: Annotated[
+        bool, typer.Option("--extend", help="Train a finished or stopped run on, to larger epochs or max_steps.")
+    ] = False,
     for_slurm: Annotated[bool, typer.Option("--slurm", help="Plan, and print an sbatch script.")] = False,
     submit: Annotated[bool, typer.Option("--submit", help="Submit that script, and print the job's id.")] = False,
     node_rank: NodeRank = None,
@@ -50,7 +57,9 @@ def launch(
     for flag, given in {"--dump": dump, "--json": as_json, "--no-data": no_data}.items():
         if given and not dry_run:
             raise LowresError(f"{flag} is for a dry run", fix="add --dry-run")
-    batch = for_slurm or submit
+    if restart and extend:
+        raise LowresError("--restart starts over, and --extend goes on", fix="leave one out")
+    batch, mode = for_slurm or submit, Mode.RESTART if restart else Mode.EXTEND if extend else Mode.RESUME
     if batch and (dry_run or node_rank is not None):
         raise LowresError("--dry-run and --node-rank do not go with Slurm's script", fix="--slurm alone trains nothing")
     if for_slurm and restart and not submit:
@@ -65,45 +74,57 @@ def launch(
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SIGUSR1 asks for a checkpoint, and there is none to save yet
     go_offline_if_fetched([file.stage for file in files], note)
     if dry_run:
-        planned = plan_stages(files, source, rehearse=cpu, dry_run=True, no_data=no_data, restart=restart)
+        planned = plan_stages(files, source, rehearse=cpu, dry_run=True, no_data=no_data, mode=mode)
         show_plans(planned, dump, address, as_json=as_json)
         if too_large := next((stage for stage in planned if stage.plan.fits is False), None):
             raise does_not_fit_error(too_large.plan, shown(too_large.file.path))
     elif batch:
         flags = [f"--profile={profile}", *(f"--set={text}" for text in assignments or ()), *["--cpu"] * cpu]
+        flags += ["--extend"] * extend
         flags += [f"--main-node={main_node}"] if main_node else []
         requested = source.profile.changed(device="cpu") if cpu else source.profile
         script = slurm.sbatch_script(requested, f"lowres-{stages[0].stem}", [*flags, "--", *map(str, stages)])
-        for stage in _plan_or_refuse(files, source, cpu, restart):
+        for stage in _plan_or_refuse(files, source, cpu, mode):
             stage.announce(say, note)
-        print(_submit(script, files, restart) if submit else script.removesuffix("\n"))
+        if restart:
+            set_runs_aside(runs_of(files), None, note)
+        print(slurm.submit(script) if submit else script.removesuffix("\n"))
     elif address.rank:
         _follow(files, source, address, cpu)
     else:
         with lead_cluster(address, source.profile.nodes) as cluster:
+            command = command_digest(files, source, rehearse=cpu) if restart else None
             source = source if cpu else require_machine(source, note)
-            for stage in _plan_or_refuse(files, source, cpu, restart):
-                Training(source, cluster, cpu, say, note).train_if_unfinished(stage, restart=restart)
+            planned = (
+                _plan_and_restart(files, source, cpu, command) if command else _plan_or_refuse(files, source, cpu, mode)
+            )
+            for stage in planned:
+                Training(source, cluster, cpu, say, note).train_if_unfinished(stage)
+            for run in runs_of(files):
+                forget_restart(run)
 
 
-def _plan_or_refuse(files: list[StageFile], source: ProfileFile, rehearse: bool, restart: bool) -> list[PlannedStage]:
-    planned = plan_stages(files, source, rehearse=rehearse, dry_run=False, restart=restart)
+def _plan_or_refuse(files: list[StageFile], source: ProfileFile, rehearse: bool, mode: Mode) -> list[PlannedStage]:
+    planned = plan_stages(files, source, rehearse=rehearse, dry_run=False, mode=mode)
     for stage in planned:
-        if stage.plan.fits is False and (restart or not stage.plan.run.finished):
+        if stage.plan.fits is False and will_train(stage.plan, mode):
             stage.announce(say, note)
             raise does_not_fit_error(stage.plan, shown(stage.file.path))
     return planned
 
 
-def _runs(files: list[StageFile]) -> list[RunFolder]:
-    return [RunFolder(Path(file.stage.output_dir)) for file in files]
-
-
-def _submit(script: str, files: list[StageFile], restart: bool) -> str:
-    for run in _runs(files) if restart else ():
-        with locked(run, "launcher"):
-            prepare_run_folder(run, note, restart=True)
-    return slurm.submit(script)
+def _plan_and_restart(files: list[StageFile], source: ProfileFile, rehearse: bool, command: str) -> list[PlannedStage]:
+    if were_restarted(runs := runs_of(files), command):
+        with suppress(DifferentRunError, DamagedError):  # the data or a model has changed since
+            planned = _plan_or_refuse(files, source, rehearse, Mode.RESUME)
+            marker = shown(runs[0].path / RESTART_FILE)
+            note(
+                f"this --restart was interrupted and nothing has changed, so it resumes; delete {marker} to start over"
+            )
+            return planned
+    planned = _plan_or_refuse(files, source, rehearse, Mode.RESTART)
+    set_runs_aside(runs, command, note)
+    return planned
 
 
 def _follow(files: list[StageFile], source: ProfileFile, address: NodeAddress, rehearse: bool) -> None:
@@ -114,13 +135,13 @@ def _follow(files: list[StageFile], source: ProfileFile, address: NodeAddress, r
             require_machine(source, note)
 
     say(f"node {address.rank}: following node 0, at {address.host_and_port}, which logs the run")
-    raise typer.Exit(follow(address, _runs(files), preflight))
+    raise typer.Exit(follow(address, runs_of(files), preflight))
 
 
 def show_plans(planned: list[PlannedStage], dump: Path | None, address: NodeAddress, *, as_json: bool) -> None:
     for stage in planned:
         folder = _dump_folder(stage, planned, dump)
-        if RunFolder(folder).metrics.exists():
+        if is_log(RunFolder(folder).metrics):
             problem = f"{shown(folder)} holds a run, whose configs would be lost"
             raise LowresError(problem, fix="give --dump another folder")
         prepared = prepare_launch(stage.plan, folder, address)

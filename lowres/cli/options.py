@@ -16,7 +16,7 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a stage key, or profile.KEY. Repeatable."),
 ]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The output_dir of a finished stage.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A stage's output_dir, or one of its checkpoints.")]
 Trusted = Annotated[
     bool, typer.Option("--trust-remote-code", help="Allow the run's custom model code, or its task's code, to run.")
 ]

@@ -19,7 +19,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file about a run and the stages before it, and print its path."""
-    folders = [RunFolder.of_finished(absolute(run)) for run in runs]
+    folders = [RunFolder.of(absolute(run)) for run in runs]
     stages = read_histories(folders, note)
     from lowres.report.page import render  # matplotlib is slow to import
 

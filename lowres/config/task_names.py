@@ -22,12 +22,16 @@ class TaskName(NamedTuple):
 
     def resolve(self, base: Path) -> "TaskName":
         folder = absolute(self.folder or ".", base)
-        path = folder / self.module.replace(".", "/")
-        if path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file():
+        if self.is_in(folder):
             return self._replace(folder=folder)
         if self.folder:
+            path = folder / self.module.replace(".", "/")
             raise LowresError(f"there is no file {shown(path)}.py", key="task", fix="check the path")
         return self
+
+    def is_in(self, folder: Path) -> bool:
+        path = folder / self.module.replace(".", "/")
+        return path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file()
 
     @property
     def short(self) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
-from lowres.data.decoders import AudioError, AudioHeader, opened
+from lowres.data.decoders import AudioError, AudioHeader, are_usable, opened
 
 SAMPLE_RATE = 16_000
 # Extra samples to read on each side of a segment, so that it is resampled as it would be in the whole recording.
@@ -22,11 +22,14 @@ class Clip(NamedTuple):
     start: int = 0
     channel: int | None = None  # None mixes all channels down to mono
     speed: float = 1.0
+    # The file's checksum when it was checked, and the `stamp_id` that it had then. Both are 0 if it was not.
+    content: int = 0
+    stamp: int = 0
 
     @property
     def within_file(self) -> list[float | None]:
         """The start, channel and speed, which identify the clip within its file. Empty if all are the defaults."""
-        return list(self[2:]) if self[2:] != (0, None, 1.0) else []
+        return list(self[2:5]) if self[2:5] != (0, None, 1.0) else []
 
 
 def read_header(path: Path) -> AudioHeader:
@@ -58,8 +61,10 @@ def read_clip(clip: Clip) -> np.ndarray:
     if (clip.channel or 0) >= frames.shape[1]:
         raise AudioError(path, f"it has no channel {clip.channel}")
     wave = frames.mean(axis=1) if clip.channel is None else np.ascontiguousarray(frames[:, clip.channel])
-    if not len(wave) or not np.isfinite(wave).all():
-        raise AudioError(path, "its samples are missing or not finite")
+    if not len(wave):
+        raise AudioError(path, "its samples are missing")
+    if not are_usable(wave):
+        raise AudioError(path, "it has samples that are not finite, or over 4e9 where 1 is full scale")
     if rate != SAMPLE_RATE:
         wave = soxr.resample(wave, rate, SAMPLE_RATE)
     wave = wave[clip.start - first :][: clip.samples]

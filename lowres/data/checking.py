@@ -1,7 +1,7 @@
 """Check a stage's data. `lowres data check` shows the result, and every launch starts with this check."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +11,7 @@ from lowres.data.examples import RowTokenizer
 from lowres.data.index import Index, IndexPart, store
 from lowres.data.indexing import Indexed, indexed
 from lowres.data.manifest import manifests_in
+from lowres.data.recording_tables import EarlierCheck
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.stamps import digest
@@ -34,6 +35,14 @@ class CheckedData:
     def fingerprint(self) -> str:
         parts = [manifest.fingerprint for manifest in self.manifests]
         return parts[0] if self.weights == [1] else digest([parts, self.weights])[:16]
+
+    @property
+    def content(self) -> str:
+        return digest([[manifest.content for manifest in self.manifests], self.weights])
+
+    @property
+    def mostly_gone_bad(self) -> bool:
+        return 2 * sum(it.gone_bad for it in self.manifests) > sum(it.usable_files for it in self.manifests)
 
     @property
     def notes(self) -> list[str]:
@@ -62,12 +71,17 @@ def check(
     tokenizer_digest: str,
     *,
     keeps_text: bool = False,
+    earlier: Path | None = None,
 ) -> CheckedData:
-    """Check and index one split's manifests. The text of the `eval` split is kept even without `keeps_text`."""
+    """Check and index one split's manifests. The text of the `eval` split is kept even without `keeps_text`.
+
+    With a run's `earlier` table of recordings, the rows are those that were usable when that run began.
+    """
     require_unweighted(spec, split)
     sources = [manifest for source in spec.sources(split) for manifest in manifests_in(source)]
     keeps_text |= split == "eval"
-    manifests = [indexed(source, spec, tokenizer, tokenizer_digest, keeps_text=keeps_text) for source in sources]
+    index = partial(indexed, spec=spec, tokenizer=tokenizer, tokenizer_digest=tokenizer_digest, keeps_text=keeps_text)
+    manifests = [index(it, earlier=EarlierCheck(earlier, at) if earlier else None) for at, it in enumerate(sources)]
     return CheckedData(spec, manifests, [source.weight for source in sources])
 
 

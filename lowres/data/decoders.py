@@ -21,6 +21,9 @@ _LENGTH_UNKNOWN = 2**30  # a program that writes to a pipe states a size of abou
 _ID3_HEADER = 10
 # The frame that states an MP3's length comes first after its tags.
 _MP3_HEADER = 256
+# Some float files are scaled like 32-bit integers. Far above that, a spectrogram's squares overflow.
+_MAX_AMPLITUDE = 2**32
+_SCANNED_FRAMES = 2**20
 
 
 class AudioError(LowresError):
@@ -34,6 +37,12 @@ class AudioHeader(NamedTuple):
     frames: int
     rate: int
     channels: int
+    has_bad_samples: bool = False  # somewhere in the file; see `are_usable`
+
+
+def are_usable(samples: np.ndarray) -> bool:
+    """Whether all the samples are finite, and small enough to compute with."""
+    return bool((np.abs(samples) <= _MAX_AMPLITUDE).all())
 
 
 class _Sndfile:
@@ -48,7 +57,9 @@ class _Sndfile:
         cut_short = mismatch and 1.01 * int(mismatch[2]) < int(mismatch[1]) < _LENGTH_UNKNOWN
         if cut_short or (file.frames > 0 and not len(self.read(file.frames - 1, 1))):
             raise ValueError("it ends before its header says")
-        return AudioHeader(file.frames, self.rate, file.channels)
+        starts = range(0, file.frames, _SCANNED_FRAMES) if file.subtype in ("FLOAT", "DOUBLE") else ()
+        usable = all(are_usable(self.read(start, _SCANNED_FRAMES)) for start in starts)
+        return AudioHeader(file.frames, self.rate, file.channels, not usable)
 
     def read(self, start: int, count: int) -> np.ndarray:
         self._file.seek(min(start, self._file.frames))
@@ -64,7 +75,10 @@ class _Ffmpeg:
         self._blocks = chain([first], (block for block, _ in blocks))
 
     def header(self) -> AudioHeader:
-        return AudioHeader(sum(map(len, self._blocks)), self.rate, self._channels)
+        frames, usable = 0, True
+        for block in self._blocks:
+            frames, usable = frames + len(block), usable and are_usable(block)
+        return AudioHeader(frames, self.rate, self._channels, not usable)
 
     def read(self, start: int, count: int) -> np.ndarray:
         kept, at = [np.zeros((0, self._channels), "float32")], 0

@@ -19,6 +19,7 @@ from lowres.data.rows import AudioSource, BadRowError, Row, Segment
 
 _CLIP = pa.struct(
     {"path": pa.string(), "samples": pa.int64(), "start": pa.int64(), "channel": pa.int16(), "speed": pa.float64()}
+    | {"content": pa.int64(), "stamp": pa.int64()}
 )
 COLUMNS = pa.schema(
     {
@@ -69,7 +70,9 @@ class ParsedChunk(NamedTuple):
 
 class ExampleChunk(NamedTuple):
     examples: pa.RecordBatch
-    content: bytes  # the examples' content, which is hashed for the fingerprint
+    # The examples' text with their clips' file names, and with their clips' checksums. Each is hashed.
+    by_name: bytes
+    by_content: bytes
     problems: list[Problem]
 
 
@@ -79,14 +82,17 @@ class _RowAudio(NamedTuple):
     clips: list[Clip]
     group: int
     lengths: tuple[int, int]  # the samples in all the clips, and in the longest
-    identity: list[Any]  # the clips' file names and positions, for the fingerprint
+    by_name: str  # the start of a JSON list, with the clips' file names and positions
+    by_content: str  # the files' checksums, and the clips' positions
     problem: tuple[str, Kind] | None
 
     @classmethod
     def of(cls, clips: list[Clip], problem: tuple[str, Kind] | None) -> "_RowAudio":
         lengths = [clip.samples for clip in clips]
-        identity = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
-        return cls(clips, _group_id(clips), (sum(lengths), max(lengths, default=0)), identity, problem)
+        names = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
+        by_name = json.dumps(names)[:-1] + ", " * bool(names)
+        by_content = str([(clip.content, clip.samples, *clip.within_file) for clip in clips])
+        return cls(clips, _group_id(clips), (sum(lengths), max(lengths, default=0)), by_name, by_content, problem)
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,9 @@ class ExampleMaker:
         recordings = dict(zip(parsed.origins, found, strict=True))
         segment_lists, rows = pickle.loads(parsed.rows)
         all_audio = [self._resolve_audio(segments, recordings) for segments in segment_lists]
-        examples, content, problems = [], [], list(parsed.problems)
+        examples, problems = [], list(parsed.problems)
+        by_name: list[str] = []
+        by_content: list[str] = []
         for number, at, text in rows:
             row = Row(segment_lists[at], *text)
             audio, tokens = self._tokenize(row, all_audio[at])
@@ -129,10 +137,13 @@ class ExampleMaker:
                 sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1
                 original = _last_exchange(row, tokens) if self.keeps_text else (None, None)
                 examples.append((number, audio.clips, tokens.pieces, group, *sizes, tokens.asked, *original))
-                content.append(json.dumps([*audio.identity, *_fingerprint_text(row), tokens.targets]))
+                rest = json.dumps([*_fingerprint_text(row), tokens.targets])[1:]
+                by_name += audio.by_name, rest
+                by_content += audio.by_content, rest
         columns = [pa.array([example[at] for example in examples], kind) for at, kind in enumerate(COLUMNS.types)]
         problems.sort(key=lambda problem: (problem.file != self.file, problem.row))
-        return ExampleChunk(pa.record_batch(columns, schema=COLUMNS), "".join(content).encode(), problems)
+        batch = pa.record_batch(columns, schema=COLUMNS)
+        return ExampleChunk(batch, "".join(by_name).encode(), "".join(by_content).encode(), problems)
 
     def _resolve_audio(
         self, segments: tuple[Segment, ...], recordings: dict[AudioSource, Recording | str]

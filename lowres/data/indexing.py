@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -21,9 +22,10 @@ from lowres.data.index import FORMAT_VERSION, Index
 from lowres.data.manifest import Manifest, Record, files_of, open_manifest
 from lowres.data.pool import Pool
 from lowres.data.problems import Problem, Problems
+from lowres.data.recording_tables import EarlierCheck, Found, as_it_was, read_table, write_table
 from lowres.data.recordings import AudioFinder, Probe, Recording
 from lowres.data.rows import AudioSource
-from lowres.errors import LowresError, counted
+from lowres.errors import LowresError, counted, first_few
 from lowres.files import locations
 from lowres.files.atomic import cache_file
 from lowres.files.locations import shown
@@ -35,6 +37,7 @@ _CHUNK_CHARACTERS = 4_000_000
 _PROBES_AT_A_TIME = 32
 _SECONDS_BETWEEN_REPORTS = 10
 _AUDIO_STAMPS = ".audio.jsonl"
+_RECORDINGS = ".recordings.arrow"
 # The cache key has every key of `data` but these, which do not affect an index or enter the key in another form.
 _NOT_IN_THE_KEY = {"train", "eval", "bad_rows", "group_by_audio", "too_long", "max_tokens", *Source.model_fields}
 
@@ -47,7 +50,11 @@ class Indexed(Schema):
     table: str  # an Arrow file of its examples
     table_bytes: int
     rows: int
-    fingerprint: str  # of the examples' content; it does not depend on where their files are
+    fingerprint: str  # of the examples' text, and their clips' file names and lengths
+    content: str  # of the examples' text and audio
+    recordings: str = ""  # the table of its audio files
+    usable_files: int = 0
+    gone_bad: int = 0  # of the usable files, those that an earlier check vouches for
     problems: Problems
     notes: list[str]
 
@@ -60,19 +67,27 @@ def is_current(index: Path) -> bool:
 
 
 def indexed(
-    source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, tokenizer_digest: str, *, keeps_text: bool
+    source: Source,
+    spec: DataSpec,
+    tokenizer: RowTokenizer | None,
+    tokenizer_digest: str,
+    *,
+    keeps_text: bool,
+    earlier: EarlierCheck | None = None,
 ) -> Indexed:
     """Return a manifest's index from the cache, or build it if it is missing or out of date."""
     options = source.model_dump(exclude={"weight"}), spec.model_dump(exclude=_NOT_IN_THE_KEY)
     versions = FORMAT_VERSION, __version__, tokenizer_digest
-    key = digest([versions, options, keeps_text, spec.too_long == "truncate", *stamps(files_of(source))])
+    files = [*stamps(files_of(source)), earlier and (earlier.manifest, *stamps([earlier.table]))]
+    key = digest([versions, options, keeps_text, spec.too_long == "truncate", *files])
     record = locations.indexes() / f"{key}.json"
     with suppress(OSError, ValueError):
         known = Indexed.model_validate_json(record.read_bytes())
-        intact = Path(known.table).stat().st_size == known.table_bytes and Path(known.problems.listing).exists()
+        intact = Path(known.table).stat().st_size == known.table_bytes
+        intact &= Path(known.problems.listing).exists() and Path(known.recordings).exists()
         if intact and _audio_is_unchanged(known.table):
             return known
-    built = _build(source, spec, tokenizer, keeps_text)
+    built = _build(source, spec, tokenizer, keeps_text, earlier)
     with cache_file(record) as file:
         file.write(json.dumps(built.model_dump()).encode())
     return built
@@ -99,14 +114,16 @@ class _Tools(NamedTuple):
     def parse(self, records: list[tuple[int, Record] | Problem]) -> ParsedChunk:
         return self.maker.parse(records)
 
-    def probe(self, origins: list[AudioSource]) -> list[Probe]:
-        return [self.finder.probe(origin) for origin in origins]
+    def probe(self, origins: list[tuple[AudioSource, Recording | str | None]]) -> list[Probe]:
+        return [self.finder.probe(origin, known) for origin, known in origins]
 
     def make(self, parsed: ParsedChunk, found: list[Recording | str]) -> ExampleChunk:
         return self.maker.make(parsed, found)
 
 
-def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps_text: bool) -> Indexed:
+def _build(
+    source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps_text: bool, earlier: EarlierCheck | None
+) -> Indexed:
     manifest = open_manifest(source)
     folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
     truncate, features_shape = spec.too_long == "truncate", tokenizer.features_shape if tokenizer else None
@@ -117,7 +134,9 @@ def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps
     # Use a unique name, so that a run which is reading an older index is not disturbed.
     stem = locations.indexes() / uuid.uuid4().hex
     table, listing, audio_stamps = (stem.with_suffix(end) for end in (".arrow", ".problems.jsonl", _AUDIO_STAMPS))
-    problems, fingerprint, rows = Problems(listing=str(listing)), hashlib.sha256(), 0
+    problems, fingerprint, content, rows = Problems(listing=str(listing)), hashlib.sha256(), hashlib.sha256(), 0
+    # The manifest's last check is kept, so that an edit of the manifest or the stage does not read all the audio again.
+    last_check = locations.indexes() / f"{digest([FORMAT_VERSION, __version__, source.path])}{_RECORDINGS}"
     chunks = _chunks(manifest)
     first = list(islice(chunks, 2))
     with (
@@ -127,16 +146,19 @@ def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps
         cache_file(audio_stamps) as stamps_file,
         pa.ipc.new_file(table_file, COLUMNS) as writer,
     ):
-        prober = _Prober(pool, stamps_file)
+        prober = _Prober(pool, stamps_file, read_table(last_check) or {}, earlier)
         parsed = pool.map(_Tools.parse, ((chunk,) for chunk in chain(first, chunks)))
         pieces = pool.map(_Tools.make, ((part, prober.find(part.origins)) for part in parsed))
         for piece in _report_progress(pieces, manifest):
             writer.write_batch(piece.examples)
-            fingerprint.update(piece.content)
+            fingerprint.update(piece.by_name)
+            content.update(piece.by_content)
             rows += piece.examples.num_rows
             for problem in piece.problems:
                 problems.add(problem)
                 listing_file.write(json.dumps(problem._asdict()).encode() + b"\n")
+    for path in (stem.with_suffix(_RECORDINGS), *[last_check] * (earlier is None)):
+        write_table(path, prober.found)
     elsewhere = [
         f"found {counted(count, 'audio file')} from {folder}"
         for folder, count in prober.folders.items()
@@ -149,8 +171,19 @@ def _build(source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps
         table_bytes=table.stat().st_size,
         rows=rows,
         fingerprint=fingerprint.hexdigest()[:16],
+        content=content.hexdigest()[:32],
+        recordings=str(stem.with_suffix(_RECORDINGS)),
+        usable_files=sum(isinstance(found, Recording) for found in prober.found.values()),
+        gone_bad=len(prober.gone_bad),
         problems=problems,
-        notes=manifest.notes + elsewhere,
+        notes=manifest.notes + elsewhere + _note_on_gone_bad(prober.gone_bad),
+    )
+
+
+def _note_on_gone_bad(paths: list[str]) -> list[str]:
+    listed = first_few([shown(Path(path)) for path in paths])
+    return [f"rows are skipped for {counted(len(paths), 'file')} that went bad after this run began:{listed}"] * bool(
+        paths
     )
 
 
@@ -167,22 +200,27 @@ def _chunks(manifest: Manifest) -> Iterator[list[tuple[int, Record] | Problem]]:
 
 
 class _Prober:
-    """Finds audio files and reads their headers. Each file is probed once, however many rows name it."""
+    """Finds audio files and reads them. Each file is probed once, however many rows name it."""
 
-    def __init__(self, pool: Pool, stamps_file: BinaryIO) -> None:
+    def __init__(self, pool: Pool, stamps_file: BinaryIO, last_check: Found, earlier: EarlierCheck | None) -> None:
         self._pool = pool
         self._stamps_file = stamps_file
-        self._known: dict[AudioSource, Recording | str] = {}
+        self._last_check = last_check
+        self._restore = earlier and partial(as_it_was, earlier=read_table(*earlier))
+        self.found: dict[AudioSource, Recording | str] = {}
+        self.gone_bad: list[str] = []
         self.folders: Counter[Path] = Counter()
 
     def find(self, origins: list[AudioSource]) -> list[Recording | str]:
-        new = [origin for origin in origins if origin not in self._known]
+        new = [(origin, self._last_check.get(origin)) for origin in origins if origin not in self.found]
         batches = ((new[at : at + _PROBES_AT_A_TIME],) for at in range(0, len(new), _PROBES_AT_A_TIME))
-        for origin, probe in zip(new, chain.from_iterable(self._pool.map(_Tools.probe, batches)), strict=True):
-            self._known[origin] = probe.found
+        for (origin, _), probe in zip(new, chain.from_iterable(self._pool.map(_Tools.probe, batches)), strict=True):
+            self.found[origin] = found = self._restore(probe, origin) if self._restore else probe.found
+            if isinstance(found, Recording) and found != probe.found:
+                self.gone_bad.append(found.path)
             self._stamps_file.writelines(json.dumps(stamp).encode() + b"\n" for stamp in probe.stamps)
             self.folders.update([probe.folder] if probe.folder else [])
-        return [self._known[origin] for origin in origins]
+        return [self.found[origin] for origin in origins]
 
 
 def _report_progress(pieces: Iterable[ExampleChunk], manifest: Manifest) -> Iterator[ExampleChunk]:

@@ -7,13 +7,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_header
+from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_clip, read_header
 from lowres.data.decoders import AudioError, AudioHeader
 from lowres.data.embedded_audio import run_audio_command
-from lowres.data.features import features_name, require_shape
+from lowres.data.features import features_name, read_features, require_shape
 from lowres.data.rows import AudioSource, BadRowError, Segment
+from lowres.files.checksums import file_checksum
 from lowres.files.locations import shown
-from lowres.files.stamps import stamps
+from lowres.files.stamps import short_id, stamp_id, stamps
 
 # Stated lengths may be off by this much, because manifests round their times and codecs add padding.
 _TOLERANCE_SAMPLES = SAMPLE_RATE // 10
@@ -26,11 +27,14 @@ _ALWAYS_STALE = ("", -1)
 class Recording(NamedTuple):
     path: str
     header: AudioHeader
+    content: int  # a checksum of the file
+    stamp: int
 
 
 class Probe(NamedTuple):
     found: Recording | str  # or the reason why the audio is unusable
     stamps: list  # of the paths that the result depends on
+    path: str  # where the file is, or should be
     folder: Path | None = None  # the folder in which a relative path was found
 
 
@@ -42,17 +46,16 @@ class AudioFinder:
     features: str | None = None  # a folder of `.npz` files that stand in for the audio
     features_shape: list[int] | None = None
 
-    def probe(self, origin: AudioSource) -> Probe:
-        """Find a source's audio file and read its header. A failure is returned as a message, not raised."""
-        watched, folder = [], None
+    def probe(self, origin: AudioSource, known: Recording | str | None = None) -> Probe:
+        """Find a source's file and read it, unless it is `known` and unchanged. A failure is returned, not raised."""
+        watched, folder, path = [], None, Path()
         try:
             if self.features:
                 path = Path(self.features, features_name(origin.text))
                 watched = list(stamps([path]))
                 require_shape(path, self.features_shape)
-                return Probe(Recording(str(path), _FEATURES_HEADER), watched)
-            if origin.is_command:
-                path = self._run(origin.text)
+            elif origin.is_command:
+                watched = list(stamps([path := self._run(origin.text)]))
             else:
                 tried = self._candidates(origin.text)
                 hit = next((candidate for candidate in tried if os.path.exists(candidate)), None)  # noqa: PTH110
@@ -60,13 +63,22 @@ class AudioFinder:
                 # Also watch the earlier candidates, which may appear later, and a link, whose target may change.
                 watched = list(stamps(dict.fromkeys([*takewhile(lambda it: it != hit, tried), hit or path, path])))
                 folder = tried[hit] if hit else None
-            return Probe(Recording(str(path), read_header(path)), watched or list(stamps([path])), folder)
+            return Probe(self._read(path, known), watched, str(path), folder)
         except AudioError as error:
-            return Probe(f"{error.problem}: {error.path}", watched)
+            return Probe(f"{error.problem}: {error.path}", watched, str(path))
         except BadRowError as error:
-            return Probe(str(error), [_ALWAYS_STALE] if origin.is_command and self.allow_commands else [])
+            return Probe(str(error), [_ALWAYS_STALE] if origin.is_command and self.allow_commands else [], str(path))
         except (OSError, ValueError, RuntimeError) as error:
-            return Probe(f"the audio is not a usable path ({error})", [])
+            return Probe(f"the audio is not a usable path ({error})", [], str(path))
+
+    def _read(self, path: Path, known: Recording | str | None) -> Recording:
+        stamp = stamp_id(path)
+        if isinstance(known, Recording) and known.stamp == stamp:
+            return known._replace(path=str(path))
+        if self.features and self.features_shape:
+            read_features(path, self.features_shape)
+        header = _FEATURES_HEADER if self.features else read_header(path)
+        return Recording(str(path), header, short_id(file_checksum(path)), stamp)
 
     def _run(self, command: str) -> Path:
         if not self.allow_commands:
@@ -91,7 +103,17 @@ def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | N
     """Return a segment's clip, and a warning if the row states the wrong length."""
     if isinstance(recording, str):
         raise BadRowError(recording)
-    path, header = recording
+    clip, warning = _locate_clip(segment, recording)
+    if recording.header.has_bad_samples:  # they may lie outside this segment
+        try:
+            read_clip(clip)
+        except AudioError as error:
+            raise BadRowError(f"{error.problem}: {error.path}") from error
+    return clip, warning
+
+
+def _locate_clip(segment: Segment, recording: Recording) -> tuple[Clip, str | None]:
+    path, header, *identity = recording
     if path.endswith(".npz") and segment.offset is not None:
         raise BadRowError("a segment cannot be cut from features")
     total = count_samples(header, segment.speed)
@@ -105,7 +127,7 @@ def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | N
         warning = (
             f"the duration is given as {segment.duration:g} s, and the file lasts {_seconds(total)}" if wrong else None
         )
-        return Clip(path, total, 0, channel, segment.speed), warning
+        return Clip(path, total, 0, channel, segment.speed, *identity), warning
     start = round(segment.offset * SAMPLE_RATE)
     if not 0 <= start < total:
         raise BadRowError(f"the segment starts at {segment.offset:g} s, and the file lasts {_seconds(total)}")
@@ -114,7 +136,7 @@ def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | N
     end = total if stated is None else start + stated
     wrong = end > total + _TOLERANCE_SAMPLES
     warning = f"the segment ends at {_seconds(end)}, and the file at {_seconds(total)}" if wrong else None
-    return Clip(path, min(end, total) - start, start, channel, segment.speed), warning
+    return Clip(path, min(end, total) - start, start, channel, segment.speed, *identity), warning
 
 
 def _seconds(samples: int) -> str:

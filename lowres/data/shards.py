@@ -44,12 +44,12 @@ class Shards:
         self.damaged = 0  # the number of damaged shards that were found and removed
         self._opened: set[Path] = set()
         self._entries: dict[str, tuple[_Shard, str]] = {}
-        self._pending: dict[str, np.ndarray] = {}
+        self._pending: dict[str, np.ndarray] = {}  # by key
         self._pending_bytes = 0
         self._pending_since = 0.0
 
     def __contains__(self, key: str) -> bool:
-        return key in self._entries
+        return key in self._entries or key in self._pending
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -72,6 +72,8 @@ class Shards:
 
     def get(self, key: str) -> np.ndarray | None:
         """Return a key's value, or None if it is absent or damaged."""
+        if (pending := self._pending.get(key)) is not None:
+            return pending
         if (entry := self._entries.get(key)) is None:
             return None
         shard, name = entry
@@ -83,10 +85,10 @@ class Shards:
         return None
 
     def put(self, key: str, value: np.ndarray) -> None:
-        """Add an entry. It can be read after `flush` and `refresh`."""
+        """Add an entry. Other processes can read it after `flush` and their own `refresh`."""
         if not self._pending:
             self._pending_since = time.monotonic()
-        self._pending[_name(key, value)] = value
+        self._pending[key] = value
         self._pending_bytes += value.nbytes
         if self._pending_bytes >= SHARD_BYTES or time.monotonic() - self._pending_since >= SHARD_SECONDS:
             self.flush()
@@ -99,7 +101,8 @@ class Shards:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_abandoned()
             with atomic_write(self.folder / f"{uuid.uuid4().hex}.safetensors") as partial:
-                save_file(pending, partial, metadata=self.about | {"format_version": FORMAT_VERSION})
+                named = {_name(key, value): value for key, value in pending.items()}
+                save_file(named, partial, metadata=self.about | {"format_version": FORMAT_VERSION})
         except (OSError, SafetensorError) as error:
             raise LowresError(
                 f"cannot write the encoder cache: {error}",
@@ -107,6 +110,7 @@ class Shards:
                 fix="point XDG_CACHE_HOME at a writable folder with room, or pass `--set profile.encoder_cache=false`",
                 exit_code=ExitCode.RUN_FAILED,
             ) from error
+        self.refresh()
 
     def _remove_damaged(self, path: Path) -> None:
         with suppress(OSError):

@@ -1,7 +1,8 @@
-"""Write files and folders so that they appear whole or not at all, and explain a write that fails."""
+"""Write files and folders so that they appear whole or not at all, and explain an access that fails."""
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -47,12 +48,30 @@ def cache_file(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def temporary_folder() -> Iterator[Path]:
+    with write_errors(Path(os.environ.get("TMPDIR", "/tmp")), "point TMPDIR at a writable folder with free space"):
+        folder = tempfile.TemporaryDirectory(prefix="lowres-", ignore_cleanup_errors=True)
+    with folder:
+        yield Path(folder.name).resolve()
+
+
+@contextmanager
 def write_errors(path: Path, fix: str, what: str = "there") -> Iterator[None]:
     """Turn an OSError into an error for the user, about writing to `path`."""
     try:
         yield
     except OSError as error:
         raise LowresError(f"cannot write {what}: {error.strerror or error}", where=shown(path), fix=fix) from error
+
+
+@contextmanager
+def read_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError into an error for the user, about reading `path`."""
+    try:
+        yield
+    except OSError as error:
+        fix = "check that it is there, and that you may read it"
+        raise LowresError(f"cannot read it: {error.strerror or error}", where=shown(path), fix=fix) from error
 
 
 def _remove(path: Path) -> None:

@@ -1,15 +1,33 @@
-"""Record what `lowres fetch` has downloaded, so that later commands do not need to contact the Hub."""
+"""Find a model's files, in its folder or in the Hugging Face cache, and record what `lowres fetch` has downloaded."""
 
 import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from lowres.files import locations
 from lowres.files.atomic import cache_file
 from lowres.files.stamps import digest
 
 OFFLINE_VARIABLE = "HF_HUB_OFFLINE"
+
+
+class Location(NamedTuple):
+    """A model's folder or Hub repository, and the revision, as the libraries take them."""
+
+    path: str
+    revision: str | None = None
+
+    @classmethod
+    def parse(cls, name: str) -> "Location":
+        """Parse a folder, a Hub name, or `NAME@REVISION`."""
+        repository, _, revision = name.partition("@")
+        return cls(name) if Path(name).is_absolute() else cls(repository, revision or None)
+
+
+def at_commit(name: str, commit: str) -> str:
+    return f"{Location.parse(name).path}@{commit}"
 
 
 def _record_path(name: str) -> Path:
@@ -21,31 +39,41 @@ def record_fetch(name: str, files: list[str]) -> None:
         file.write(json.dumps({"format_version": 1, "files": files}).encode())
 
 
-def is_fetched(name: str) -> bool:
+def _fetched_files(name: str) -> list[Path] | None:
     with suppress(OSError, ValueError, KeyError):
-        return all(Path(file).exists() for file in json.loads(_record_path(name).read_bytes())["files"])
-    return False
+        files = list(map(Path, json.loads(_record_path(name).read_bytes())["files"]))
+        return files if all(map(Path.exists, files)) else None
+    return None
 
 
-def model_location(name: str) -> str:
+def is_fetched(name: str) -> bool:
+    return _fetched_files(name) is not None
+
+
+def model_location(name: str) -> Location:
     """Return where to load a model from: its folder in the Hub's cache if it was fetched, and otherwise its name.
 
     Unlike setting HF_HUB_OFFLINE, this also works in a process that has already imported the libraries.
     """
-    wants_hub = os.environ.get(OFFLINE_VARIABLE, "1").upper() not in ("1", "ON", "YES", "TRUE")
-    files = model_files(name) if not wants_hub and is_fetched(name) else []
-    return str(files[0].parent) if files else name
+    given = Location.parse(name)
+    if os.environ.get(OFFLINE_VARIABLE, "1").upper() in ("1", "ON", "YES", "TRUE"):
+        for fetched in (name, given.path):
+            # In the Hub's cache, a folder is named by its commit.
+            if (files := _fetched_files(fetched)) and (fetched == name or files[0].parent.name == given.revision):
+                return Location(str(files[0].parent))
+    return given
 
 
 def model_files(name: str) -> list[Path]:
     """Return the files in a model's folder or, for a Hub name, the files that have been downloaded so far."""
-    folder = Path(name)
+    location = model_location(name)
+    folder = Path(location.path)
     if not folder.is_absolute():
         from huggingface_hub import try_to_load_from_cache
 
         config = None
         with suppress(ValueError):  # a malformed name, which planning will report
-            config = try_to_load_from_cache(name, "config.json")
+            config = try_to_load_from_cache(location.path, "config.json", revision=location.revision)
         if not isinstance(config, str):
             return []
         folder = Path(config).parent

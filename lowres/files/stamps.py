@@ -17,6 +17,16 @@ def stamps(paths: Iterable[Path]) -> Iterator[Any]:
             yield str(path)
 
 
+def stamp_id(path: Path) -> int:
+    """Return a number that changes when the file's stamp does."""
+    return short_id(hashlib.blake2b(repr(next(stamps([path]))).encode()).hexdigest())
+
+
+def short_id(hexadecimal: str) -> int:
+    """Return the first 60 bits of a hash, which fit a table's integer column."""
+    return int(hexadecimal[:15], 16)
+
+
 def digest(items: Iterable[Any]) -> str:
     hasher = hashlib.sha256()
     for item in items:

@@ -1,4 +1,4 @@
-"""Export a finished run as a folder to share: a composed model, a merged native model, or a peft adapter."""
+"""Export a trained model as a folder to share: a composed model, a merged native model, or a peft adapter."""
 
 import re
 import shutil
@@ -9,20 +9,22 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from peft import LoraConfig
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError
-from lowres.files.hub_cache import model_location
+from lowres.files.hub_cache import Location, model_location
 from lowres.inference.model_card import model_card
 from lowres.models.families.native import Native
 from lowres.models.model_builder import ModelBuilder
 from lowres.models.pretrained import SMALL_FILES
 from lowres.run.exports import EXPORT_FILE
 from lowres.run.folder import FORMAT_VERSION, WEIGHTS_FILE, ModelRecord
+from lowres.run.saved_model import SavedModel
+from lowres.train.weights import tensors_of
 
 _SMALL_FILES = (*SMALL_FILES, "*.py")
 _WEIGHTS = ("model{}.safetensors", "pytorch_model{}.bin")
@@ -30,8 +32,9 @@ _ADAPTER_PREFIX = "base_model.model."
 _LORA_A = ".lora_A.weight"
 
 
-def export(record: ModelRecord, weights: Path, folder: Path, *, merge: bool) -> None:
-    builder, tensors = ModelBuilder.of(record), load_file(weights)
+def export(saved: SavedModel, folder: Path, *, merge: bool) -> None:
+    record = saved.record
+    builder, tensors = ModelBuilder.of(record), tensors_of(saved)
     if not isinstance(builder.family, Native):
         _export_composed(builder, record, tensors, folder, merge=merge)
     elif merge:
@@ -49,7 +52,7 @@ def _export_composed(
     if merge and record.quantization != "none":
         problem = f"it was trained with the LLM in {record.quantization}, so merging would give a different model"
         raise LowresError(problem, fix="leave out --merge")
-    for key, name in record.model.sources.items():
+    for key, name in builder.spec.sources.items():
         _copy_model_files(name, folder / key, with_weights=not (merge and key == "llm"))
     if merge:
         llm = builder.llm.source.model(AutoModelForCausalLM, builder.llm.config, "auto")
@@ -61,7 +64,9 @@ def _export_composed(
     relative = record.model.changed(**{key: key for key in record.model.sources})
     learnt = {"seed": record.learnt.get("seed", 0)}
     exported = record.changed(model=relative, lora=None if merge else record.lora, learnt=learnt)
-    (folder / EXPORT_FILE).write_text(exported.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    # An export holds its own models, so it needs nothing that later versions of the record added.
+    text = exported.changed(format_version=1).model_dump_json(indent=2, exclude={"contents", "stopped_by_patience"})
+    (folder / EXPORT_FILE).write_text(text + "\n", encoding="utf-8")
 
 
 def _export_merged(family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -87,8 +92,10 @@ def _export_adapter(family: Native, record: ModelRecord, tensors: dict[str, Tens
         stock[f"{layer}.lora_B.weight"] = torch.zeros(config.intermediate_size, 1)
         specs[layer] = LoraSpec(rank=1)
     default = list(specs.values())[-1]
+    base_model, revision = Location.parse(family.source.name)
     LoraConfig(
-        base_model_name_or_path=family.source.name,
+        base_model_name_or_path=base_model,
+        revision=revision,
         target_modules="|".join(map(re.escape, specs)),
         r=default.rank,
         lora_alpha=default.alpha,  # type: ignore[arg-type]
@@ -125,9 +132,9 @@ def _copy_model_files(name: str, folder: Path, *, with_weights: bool) -> None:
     """Copy a model's files from its folder or the Hub. If its weights exist in two formats, take the safetensors."""
 
     def matching(patterns: tuple[str, ...]) -> list[Path]:
-        source = Path(model_location(name))
-        if not source.is_absolute():
-            source = Path(snapshot_download(name, allow_patterns=list(patterns)))
+        location = model_location(name)
+        if not (source := Path(location.path)).is_absolute():
+            source = Path(snapshot_download(location.path, revision=location.revision, allow_patterns=list(patterns)))
         return [path for pattern in patterns for path in source.glob(pattern)]
 
     kinds = ((kind.format(""), kind.format("-*"), kind.format("") + ".index.json") for kind in _WEIGHTS)

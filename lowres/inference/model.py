@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import safe_open
 
 from lowres.config.settings import Dtype, Settings
 from lowres.data.audio import SAMPLE_RATE, read_clip, whole
@@ -18,8 +17,9 @@ from lowres.files.locations import shown
 from lowres.models.batches import Questions
 from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
-from lowres.run.folder import ModelRecord, read_shapes
+from lowres.run.folder import ModelRecord
 from lowres.run.lineage import require_match
+from lowres.run.saved_model import SavedModel
 from lowres.tasks.audio_llm.generation import Answer, answers
 
 Audio = str | PathLike[str] | np.ndarray
@@ -39,7 +39,7 @@ def settings_for(record: ModelRecord, note: Callable[[str], None], *, cpu: bool)
 
 
 class TrainedModel:
-    def __init__(self, record: ModelRecord, weights: Path | None, settings: Settings) -> None:
+    def __init__(self, record: ModelRecord, weights: SavedModel | None, settings: Settings) -> None:
         """Build the model and load `weights`. If that is None, the model stays untrained."""
         self._record, self._settings = record, settings
         self._builder = ModelBuilder.of(record)
@@ -49,10 +49,10 @@ class TrainedModel:
         self._model.to(self._device).eval()
         if weights:
             parameters = by_stored_name(self._model)
-            require_match(read_shapes(weights), parameters, shown(weights))
-            with safe_open(weights, framework="pt") as file, torch.no_grad():
-                for name in file.keys():  # noqa: SIM118
-                    parameters[name].copy_(file.get_tensor(name))
+            require_match(weights.shapes, parameters, shown(weights.path))
+            with torch.no_grad():
+                for name, values in weights.tensors():
+                    parameters[name].copy_(torch.from_numpy(values))
 
     def generate(self, audio: Audio, prompt: str | None = None, *, max_new_tokens: int | None = None) -> str:
         """Generate an answer, by greedy decoding, for an audio file or for mono samples at 16 kHz."""

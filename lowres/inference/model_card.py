@@ -3,15 +3,17 @@
 import json
 from pathlib import Path
 
+from lowres.files.hub_cache import Location
+from lowres.run.base_models import pinned
 from lowres.run.folder import ModelRecord
 from lowres.version import __version__
 
-_SETTINGS = ("train", "tuning", "lora.rank", "lora.alpha", "batch_size", "epochs", "max_steps", "learning_rate")
+_SETTINGS = ("train", "tuning", "lora.rank", "lora.alpha", "batch_size", "epochs", "max_steps", "step", "learning_rate")
 
 
 def model_card(record: ModelRecord, *, merged: bool) -> str:
     """Return the README's text. The user's values are JSON in a code block, so they are never read as Markdown."""
-    names = list(record.model.sources.values())
+    names = list(pinned(record.model, record.contents).sources.values())
     on_hub = [name for name in names if not Path(name).is_absolute()]
     library = "lowres" if not record.model.pretrained else "transformers" if merged else "peft"
     facts = {
@@ -24,7 +26,7 @@ def model_card(record: ModelRecord, *, merged: bool) -> str:
     settings = "\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())
     lines = [
         *("---", f"library_name: {library}", "pipeline_tag: audio-text-to-text"),
-        *([f"base_model: {json.dumps(on_hub)}"] if on_hub else []),
+        *([f"base_model: {json.dumps([Location.parse(name).path for name in on_hub])}"] if on_hub else []),
         *("---", "", f"# An audio-LLM fine-tuned with lowres {__version__}", "", *_indented(_USAGE[library]), ""),
         *("Its last stage:", "", *_indented(settings), ""),
         "The licences of the models that it was made from, and of its training data, still apply.",

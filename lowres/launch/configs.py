@@ -16,11 +16,12 @@ from ruamel.yaml import YAML
 from lowres.engines.registry import engine_spec
 from lowres.engines.spec import EngineSpec
 from lowres.files import locations
-from lowres.files.atomic import write_errors
+from lowres.files.atomic import cache_file
 from lowres.files.locations import shown
 from lowres.libraries import library_environment
 from lowres.plan.plan import Plan
-from lowres.run.folder import ACCELERATE_FILE, DEEPSPEED_FILE, PLAN_FILE
+from lowres.run.folder import ACCELERATE_FILE, PLAN_FILE, RunFolder
+from lowres.run.own_files import write_configs
 
 DEFAULT_PORT = 29600
 
@@ -55,11 +56,11 @@ class Launch:
         return "\n".join([*configs, f"# environment and command\n{self.shell_line}\n"])
 
     def write(self) -> None:
-        with write_errors(self.folder, "choose a writable folder"):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / DEEPSPEED_FILE).unlink(missing_ok=True)
-            for name, text in self.files.items():
-                (self.folder / name).write_text(text, encoding="utf-8")
+        if PLAN_FILE in self.files:
+            return write_configs(RunFolder(self.folder), self.files)
+        for name, text in self.files.items():  # a script's configs go into a scratch folder
+            with cache_file(self.folder / name) as file:
+                file.write(text.encode())
 
 
 def scratch_folder(content: str) -> Path:
@@ -75,6 +76,10 @@ def prepare_launch(plan: Plan, folder: Path, address: NodeAddress | None = None)
     launch = prepare_program(engine, folder, engine_files, program, address or NodeAddress())
     files = {PLAN_FILE: plan.model_dump_json(indent=2) + "\n"} | launch.files
     return replace(launch, files=files, environment=launch.environment | library_environment())
+
+
+def config_names(plan: Plan) -> list[str]:
+    return list(prepare_launch(plan, plan.run.path).files)
 
 
 def prepare_program(

@@ -12,55 +12,60 @@ from lowres.files.locations import shown
 from lowres.launch.fetch import go_offline_if_fetched
 from lowres.launch.machine.preflight import cache_shortfall, require_machine
 from lowres.launch.planning import plan_stages, without_cache
+from lowres.launch.training import keep_initial
 from lowres.plan.explain import does_not_fit_error
 from lowres.plan.plan import Plan
-from lowres.run.folder import PLAN_FILE, DamagedError, ModelRecord, RunFolder, read_stored
+from lowres.run.base_models import located
+from lowres.run.folder import PLAN_FILE, DamagedError, ModelRecord
+from lowres.run.moved import stored_stage
+from lowres.run.saved_model import SavedModel
 
 # Enough rows for any profile's largest micro-batch on many ranks.
 _ROWS_IN_A_STEP = 1024
 
 
 def plan_evaluation(
-    run: RunFolder,
-    record: ModelRecord,
+    saved: SavedModel,
     profile: str | None,
     assignments: Sequence[str],
     scratch: Path,
     note: Callable[[str], None],
 ) -> Plan:
     """Plan the evaluation of a run. Memory is planned as for training the projector, which needs at least as much."""
-    file = _stage(run, record, assignments, scratch)
+    record, file = saved.record, _stage(saved, assignments, scratch, note)
     go_offline_if_fetched([file.stage], note)
     source = require_machine(_profile(profile, record, assignments, note), note)
-    (planned,) = plan_stages([file], source, rehearse=False, dry_run=False)
+    (planned,) = plan_stages([file], source, rehearse=False, dry_run=False, opened={saved.path: saved})
     if shortfall := cache_shortfall(planned.plan):
         planned = without_cache(planned, source, shortfall, rehearse=False)
     plan = planned.plan
     if plan.fits is False:
-        raise does_not_fit_error(plan, shown(run.path))
+        raise does_not_fit_error(plan, shown(saved.path))
     for text in dict.fromkeys(plan.data_notes):
         note(text)
     if plan.dtype != record.dtype:
         note(f"trained in {record.dtype}, evaluated in {plan.dtype}")
+    keep_initial(planned)
     return plan.changed(only_evaluates=True)
 
 
-def _stage(run: RunFolder, record: ModelRecord, assignments: Sequence[str], scratch: Path) -> StageFile:
+def _stage(saved: SavedModel, assignments: Sequence[str], scratch: Path, note: Callable[[str], None]) -> StageFile:
     """Build a stage that starts from the run, and has the evaluation data as its training data."""
+    run, stage = saved.run, stored_stage(saved.run)
+    record = located(saved.record, stage, note, skipped=[text.partition("=")[0].strip() for text in assignments])
     data: dict[str, Any] = {
         "prompt": record.prompt,
         "max_tokens": record.max_tokens,
         "max_seconds": record.learnt["data.max_seconds"],
     }
     model_keys: dict[str, Any] = {"model": record.model.model_dump(), "train": "projector"}
-    if stored := next((path for folder in (run.path, run.final) if (path := folder / PLAN_FILE).exists()), None):
-        stage = read_stored(Plan, stored).stage
+    if stage:
         data = stage.data.model_dump()
         model_keys = stage.model_dump(include={"task", "task_args"}) if record.task else model_keys
-    elif record.task:
-        raise DamagedError(run.path / PLAN_FILE, "it is needed to find the task's code")
+    elif record.task or (run.path / PLAN_FILE).exists():
+        raise DamagedError(run.path / PLAN_FILE, "it is needed to find the stage's data and task")
     values = model_keys | {
-        "init_from": str(run.path),
+        "init_from": str(saved.path),
         "data": data | {"train": str(run.path)},  # a placeholder; `data.eval` replaces it below
         "batch_size": _ROWS_IN_A_STEP,
         "max_steps": 1,

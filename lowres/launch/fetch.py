@@ -9,7 +9,10 @@ from lowres.config.loading import StageFile
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.errors import counted
-from lowres.files.hub_cache import OFFLINE_VARIABLE, is_fetched, record_fetch
+from lowres.files.hub_cache import OFFLINE_VARIABLE, at_commit, is_fetched, record_fetch
+from lowres.run.base_models import recorded_commit
+from lowres.run.changes import saved_record
+from lowres.run.folder import RunFolder
 from lowres.tasks.user.loading import locating_task_errors
 
 
@@ -22,10 +25,16 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
     silence_transformers()
     stage = file.stage
     with file.document.locating_errors(), locating_task_errors(stage):
+        # A run that has begun, and a stage that starts from one, keep to that run's commits.
+        folders = [RunFolder.of(Path(path)) for path in (stage.output_dir, stage.init_from) if path]
+        records = list(map(saved_record, folders))
         for key, name in stage.model.sources.items():
             if name in _downloads(stage):
-                say(f"fetching {name}")
-                record_fetch(name, source_of(stage.model, key).download())
+                commit = recorded_commit(key, name, records)
+                say(f"fetching {(wanted := at_commit(name, commit) if commit else name)}")
+                files = source_of(stage.model.changed(**{key: wanted}), key).download()
+                for fetched in (name, at_commit(name, Path(files[0]).parent.name)):
+                    record_fetch(fetched, files)
         task = open_task(stage)
         if stage.task:
             # Only the task's own code knows what it downloads, so its model is built once.

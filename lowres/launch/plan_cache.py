@@ -15,6 +15,7 @@ from lowres.files.atomic import cache_file
 from lowres.files.hub_cache import model_files
 from lowres.files.stamps import digest, stamps
 from lowres.plan.plan import Plan
+from lowres.run.folder import ModelRecord
 from lowres.run.lineage import StageOutput
 
 _LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "soundfile")
@@ -22,7 +23,14 @@ _LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "soundfile")
 
 class CachedPlan:
     def __init__(
-        self, stage: Stage, source: ProfileFile, parent: StageOutput | None, *, rehearse: bool, no_data: bool
+        self,
+        stage: Stage,
+        source: ProfileFile,
+        parent: StageOutput | None,
+        earlier: ModelRecord | None,
+        *,
+        rehearse: bool,
+        no_data: bool,
     ) -> None:
         sources = [] if no_data else [*stage.data.sources("train"), *stage.data.sources("eval")]
         package = Path(__file__).parents[1]
@@ -33,6 +41,7 @@ class CachedPlan:
                 [source.name, source.profile.model_dump(), rehearse, no_data],
                 source.profile.changed(device="cpu", memory="auto").memory_bytes,
                 parent and [parent.record.model_dump(), parent.shapes],
+                earlier and earlier.model_dump(),
                 [version(library) for library in _LIBRARIES],
                 *stamps([*sorted(package.rglob("*.py")), *sorted(package.rglob("*.csv")), *known_profiles().values()]),
                 *stamps(path for source in sources for each in manifests_in(source) for path in files_of(each)),

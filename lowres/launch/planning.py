@@ -1,6 +1,6 @@
 """Plan all stages of a launch first, so that a mistake in the last is found before any training."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING
 from lowres.config.loading import ProfileFile, StageFile
 from lowres.config.settings import Tuning
 from lowres.config.stage import Stage
-from lowres.errors import LowresError, first_few
 from lowres.files.locations import shown
+from lowres.launch.configs import config_names
+from lowres.launch.earlier_run import Mode, changes, notes_on_earlier_run, require_same_run, will_train
 from lowres.launch.ltu_import import with_checkpoint_imported
+from lowres.launch.parents import find_parent, parent_path
 from lowres.launch.plan_cache import CachedPlan
 from lowres.libraries import heavy_imports
 from lowres.plan.explain import describe
 from lowres.plan.plan import Plan
-from lowres.run.checkpoints import latest_state
-from lowres.run.folder import RunFolder
-from lowres.run.lineage import StageOutput, differences, encoder_in_use, lora_in_use
+from lowres.run.base_models import local_contents, pinned, recorded_commit
+from lowres.run.changes import saved_record
+from lowres.run.folder import RECORD_FILE, ModelRecord, RunFolder
+from lowres.run.lineage import StageOutput, encoder_in_use, lora_in_use
+from lowres.run.own_files import require_no_clash
+from lowres.run.saved_model import SavedModel, no_weights_error, open_saved
 from lowres.tasks.user.loading import locating_task_errors
 
 if TYPE_CHECKING:
@@ -30,6 +35,7 @@ class PlannedStage:
     file: StageFile
     plan: Plan
     notes: list[str]  # the plan's notes, and notes about the run folder's current state
+    parent: SavedModel | None = None  # the weights of `init_from`, unless this launch has yet to train them
 
     @property
     def summary(self) -> str:
@@ -48,88 +54,92 @@ def plan_stages(
     rehearse: bool,
     dry_run: bool,
     no_data: bool = False,
-    restart: bool = False,
+    mode: Mode = Mode.RESUME,
+    opened: Mapping[Path, SavedModel] | None = None,
 ) -> list[PlannedStage]:
-    outcomes: dict[Path, StageOutput] = {}
+    """Plan the stages in order. `opened` has weights to use for an `init_from`, by its path."""
+    outcomes = {path: StageOutput.of(saved) for path, saved in (opened or {}).items()}
     planned = []
     for given in files:
         with given.document.locating_errors(), locating_task_errors(given.stage):
-            file, imported = with_checkpoint_imported(given)
-            parent = _parent(file, outcomes)
-            reusable = dry_run and not file.stage.task  # a user's task may have changed its code
-            cache = CachedPlan(file.stage, source, parent, rehearse=rehearse, no_data=no_data) if reusable else None
+            file, notes = with_checkpoint_imported(given)
+            stage, run = file.stage, RunFolder(Path(file.stage.output_dir))
+            if run.finished and not (run.final / RECORD_FILE).exists():  # that folder may be the user's
+                require_no_clash(run, ())
+            earlier = None if mode is Mode.RESTART else saved_record(run)
+            parent = find_parent(stage, outcomes, notes.append, resumes=earlier is not None)
+            if stage.init_from and not (parent or dry_run):
+                raise no_weights_error(Path(stage.init_from), "init_from")
+            reusable = dry_run and not stage.task  # a user's task may have changed its code
+            cache = CachedPlan(stage, source, parent, earlier, rehearse=rehearse, no_data=no_data) if reusable else None
             cached = cache.read() if cache else None
-            planner = partial(make_planner, file.stage, source.profile.tuning, parent, no_data=no_data)
+            planner = partial(make_planner, stage, source.profile.tuning, parent, no_data=no_data, earlier=earlier)
             plan, outcome = cached or planner().plan(source, rehearse=rehearse)
             if cache and not cached:
                 cache.write(plan, outcome)
+            saved = parent.saved if parent else None
+            plan = plan.starting_from(saved).changed(extends_run=mode is Mode.EXTEND)
             if not dry_run:
-                _require_launchable(plan, restart)
-            kept = plan.run.finished and not restart and not _changes(plan)
-            outcomes[plan.run.path] = StageOutput.of(plan.run) if kept else outcome
-            planned.append(PlannedStage(file, plan, [*imported, *plan.notes, *_notes_on_state(plan, parent, restart)]))
+                _require_launchable(plan, mode)
+            kept = not will_train(plan, mode) and not changes(plan)
+            outcomes[run.path] = StageOutput.of(open_saved(run.path, notes.append)) if kept else outcome
+            notes += [*plan.notes, *_notes_on_state(plan, parent, mode)]
+            planned.append(PlannedStage(file, plan, notes, saved))
     return planned
 
 
 def without_cache(stage: PlannedStage, source: ProfileFile, reason: str, *, rehearse: bool) -> PlannedStage:
-    """Plan a stage again without the encoder cache. Its `init_from` stage must have finished."""
+    """Plan a stage again without the encoder cache. Its `init_from` must have its weights."""
     uncached = replace(source, profile=source.profile.changed(encoder_cache=False))
-    (planned,) = plan_stages([stage.file], uncached, rehearse=rehearse, dry_run=False)
+    mode = Mode.EXTEND if stage.plan.extends_run else Mode.RESUME
+    opened = {parent_path(stage.file.stage.init_from or ""): stage.parent} if stage.parent else None
+    (planned,) = plan_stages([stage.file], uncached, rehearse=rehearse, dry_run=False, mode=mode, opened=opened)
     return replace(planned, notes=[reason, *planned.notes])
 
 
-def plan_on_profiles(file: StageFile, sources: Sequence[ProfileFile], *, no_data: bool) -> list[Plan]:
+def plan_on_profiles(
+    file: StageFile, sources: Sequence[ProfileFile], note: Callable[[str], None], *, no_data: bool
+) -> list[Plan]:
     with file.document.locating_errors(), locating_task_errors(file.stage):
         file, _ = with_checkpoint_imported(file)
-        parent = _parent(file, {})
+        parent = find_parent(file.stage, {}, note, resumes=False)
         tunings = dict.fromkeys(source.profile.tuning for source in sources)
         planners = {tuning: make_planner(file.stage, tuning, parent, no_data=no_data) for tuning in tunings}
         return [planners[source.profile.tuning].plan(source, with_advice=False)[0] for source in sources]
 
 
-def make_planner(stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool) -> "Planner":
+def make_planner(
+    stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool, earlier: ModelRecord | None = None
+) -> "Planner":
     # These take seconds to import, and a repeated dry run does not need them.
     with heavy_imports():
-        from lowres.models.pretrained import silence_transformers
+        from lowres.models.pretrained import silence_transformers, source_of
         from lowres.plan.planner import Planner
         from lowres.tasks.registry import open_task
 
     silence_transformers()
-    task = open_task(stage, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
-    return Planner(task, stage, tuning, parent, no_data=no_data)
+    contents, records = local_contents(stage), [earlier, parent.record if parent else None]
+    for key, name in stage.model.sources.items():
+        if not Path(name).is_absolute():
+            contents[f"model.{key}"] = recorded_commit(key, name, records) or source_of(stage.model, key).commit()
+    at_commits = stage.changed(model=pinned(stage.model, contents))
+    task = open_task(at_commits, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
+    return Planner(task, stage, tuning, parent, contents, no_data=no_data, earlier=earlier)
 
 
-def _parent(file: StageFile, outcomes: dict[Path, StageOutput]) -> StageOutput | None:
-    if not file.stage.init_from:
-        return None
-    run = RunFolder.of_finished(Path(file.stage.init_from))
-    return outcomes.get(run.path) or (StageOutput.of(run) if run.finished else None)
-
-
-def _changes(plan: Plan) -> list[str]:
-    """List how the stage differs from the run in its output folder, if that run has saved anything."""
-    if plan.run.finished:
-        return differences(plan.run.read_record().learnt, plan.record.learnt)
-    state = latest_state(plan.run)
-    return differences(state.record.learnt, plan.record.learnt) if state else []
-
-
-def _require_launchable(plan: Plan, restart: bool) -> None:
+def _require_launchable(plan: Plan, mode: Mode) -> None:
     from lowres.models.pretrained import source_of
 
-    if (restart or not plan.run.finished) and plan.fits is not False:
+    if will_train(plan, mode) and plan.fits is not False:
+        require_no_clash(plan.run, config_names(plan))
         for key in plan.stage.model.sources:
             if not (key == "encoder" and plan.stage.data.features):
                 source_of(plan.stage.model, key).require_weights()
-    if not restart and (changes := _changes(plan)):
-        raise LowresError(
-            f"{shown(plan.run.path)} holds a run of a different stage:{first_few(changes)}",
-            key="output_dir",
-            fix="pass --restart, which sets that run aside, or choose another `output_dir`",
-        )
+    if mode is not Mode.RESTART:
+        require_same_run(plan)
 
 
-def _notes_on_state(plan: Plan, parent: StageOutput | None, restart: bool) -> Iterator[str]:
+def _notes_on_state(plan: Plan, parent: StageOutput | None, mode: Mode) -> Iterator[str]:
     if plan.train_data is None:
         yield "the command needs a plan made with the data, so leave out --no-data before you paste it"
     if plan.parent and parent is None:
@@ -137,13 +147,5 @@ def _notes_on_state(plan: Plan, parent: StageOutput | None, restart: bool) -> It
             f"there is no finished run in {shown(plan.parent.path)} yet, so its tensors are not checked; "
             "list that stage before this one, so that the printed command is valid"
         )
-    if restart:
-        return
-    if changes := _changes(plan):
-        yield f"{shown(plan.run.path)} holds a different run, so a launch would need --restart:{first_few(changes)}"
-    elif plan.run.finished:
-        return
-    elif state := latest_state(plan.run):
-        yield f"the run in {shown(plan.run.path)} has a checkpoint of step {state.progress.step}, and will resume"
-    elif plan.run.metrics.exists():
-        yield f"the unfinished run in {shown(plan.run.path)} has no checkpoint, so training starts at step 1"
+    if mode is not Mode.RESTART:
+        yield from notes_on_earlier_run(plan, mode)

@@ -7,7 +7,9 @@ from lowres.config.loading import ProfileFile, StageFile
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.launch.ltu_import import is_external_checkpoint
+from lowres.launch.parents import parent_path
 from lowres.run.folder import RunFolder
+from lowres.run.saved_model import has_weights, no_weights_error
 
 
 def check_sequence(files: Sequence[StageFile], source: ProfileFile, *, dry_run: bool) -> None:
@@ -17,7 +19,7 @@ def check_sequence(files: Sequence[StageFile], source: ProfileFile, *, dry_run: 
             _check_tuning(file, source)
             _check_output(outputs[position], outputs[:position])
             if file.stage.init_from and not is_external_checkpoint(Path(file.stage.init_from)):
-                parent = RunFolder.of_finished(Path(file.stage.init_from))
+                parent = parent_path(file.stage.init_from)
                 _check_parent(parent, outputs[:position], outputs[position:], dry_run)
 
 
@@ -38,23 +40,20 @@ def _check_output(output: Path, earlier: list[Path]) -> None:
         raise LowresError(f"{shown(output)} is a file", key="output_dir", fix="name a folder")
 
 
-def _check_parent(parent: RunFolder, earlier: list[Path], later: list[Path], dry_run: bool) -> None:
-    if parent.path in later:
+def _check_parent(parent: Path, earlier: list[Path], later: list[Path], dry_run: bool) -> None:
+    run = RunFolder.of(parent)
+    if run.path in later or any(run == RunFolder(output).best for output in later):
         raise LowresError(
-            f"`init_from` is {shown(parent.path)}, the `output_dir` of this stage or of a later one",
+            f"`init_from` is in {shown(run.home.path)}, the `output_dir` of this stage or of a later one",
             key="init_from",
             fix="give each stage its own `output_dir`, and list the stages in order",
         )
-    if any(parent == RunFolder(output).best for output in earlier):
+    if any(run == RunFolder(output).best for output in earlier) or (run.path in earlier and parent != run.path):
         raise LowresError(
-            "which weights are the best is only known once their stage has finished",
+            "a stage's best weights and its checkpoints are only known once it has been trained",
             key="init_from",
             fix="launch that stage first, and then this one by itself",
         )
     # A dry run may look at a later stage before the earlier ones exist.
-    if parent.path not in earlier and not parent.finished and not dry_run:
-        raise LowresError(
-            f"there is no finished run in {shown(parent.path)}",
-            key="init_from",
-            fix="launch that stage first, or list it before this one",
-        )
+    if not (parent in earlier or has_weights(parent) or RunFolder(later[0]).initial.finished or dry_run):
+        raise no_weights_error(parent, "init_from")

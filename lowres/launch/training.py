@@ -1,22 +1,22 @@
 """Train one planned stage: lock its run folder, check the machine, and supervise the workers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowres.config.loading import ProfileFile
 from lowres.errors import ExitCode, LowresError
 from lowres.files.locations import shown
 from lowres.launch.cluster.multinode import Cluster
+from lowres.launch.earlier_run import Mode, notes_on_skipping, require_same_run, will_train
 from lowres.launch.machine.preflight import cache_shortfall, require_resources
+from lowres.launch.parents import parent_path
 from lowres.launch.planning import PlannedStage, without_cache
+from lowres.launch.restarting import ORPHAN_TIMEOUT_SECONDS
 from lowres.launch.supervision.supervisor import supervise
 from lowres.launch.task_check import warnings_on_task
 from lowres.plan.explain import does_not_fit_error
-from lowres.run.folder import RunFolder
 from lowres.run.lock import locked
-
-# How long to wait for the workers of a killed launcher to exit.
-_ORPHAN_TIMEOUT_SECONDS = 5
+from lowres.run.saved_model import open_saved
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,23 @@ class Training:
     say: Callable[[str], None]
     note: Callable[[str], None]
 
-    def train_if_unfinished(self, stage: PlannedStage, *, restart: bool) -> None:
-        run = stage.plan.run
+    def train_if_unfinished(self, stage: PlannedStage) -> None:
+        run, mode = stage.plan.run, Mode.EXTEND if stage.plan.extends_run else Mode.RESUME
+        if stage.plan.stage.init_from and not stage.parent:  # this launch has just trained it
+            parent = open_saved(parent_path(stage.plan.stage.init_from), self.note)
+            stage = replace(stage, plan=stage.plan.starting_from(parent), parent=parent)
+            with stage.file.document.locating_errors():
+                require_same_run(stage.plan)
         # A finished run is not locked, since its folder may be read-only.
-        if restart or not run.finished:
+        if will_train(stage.plan, mode):
             with locked(run, "launcher"):
-                prepare_run_folder(run, self.note, restart=restart)
-                if not run.finished:
+                with locked(run, "workers", ORPHAN_TIMEOUT_SECONDS):
+                    unfinished = will_train(stage.plan, mode)  # another launch may have finished it meanwhile
+                if unfinished:
                     return self._train_with_or_without_cache(stage)
-        return self.say(f"{shown(stage.file.path)} has finished already, in {shown(run.path)}: skipped")
+        self.say(f"{shown(stage.file.path)} has finished already, in {shown(run.path)}: skipped")
+        for text in notes_on_skipping(stage.plan):
+            self.note(text)
 
     def _train_with_or_without_cache(self, stage: PlannedStage) -> None:
         # Disk space is checked only now, because earlier stages use some too.
@@ -57,12 +65,14 @@ class Training:
         for text in warnings_on_task(stage.file, plan):
             self.note(text)
         self.cluster.wait_for_all(self.say)
+        keep_initial(stage)
         supervise(plan, self.say, self.cluster.run)
         self.say(f"{name} finished: {shown(plan.run.weights)}")
 
 
-def prepare_run_folder(run: RunFolder, note: Callable[[str], None], *, restart: bool) -> None:
-    """Wait for old workers to exit, and with `restart` move the earlier run aside. Needs the launcher lock."""
-    with locked(run, "workers", _ORPHAN_TIMEOUT_SECONDS):
-        if restart and (old := run.set_aside()):
-            note(f"the earlier run is now in {shown(old)}")
+def keep_initial(stage: PlannedStage) -> None:
+    """Copy a checkpoint that the stage starts from now, since a running job may delete it before the workers start."""
+    from lowres.train.weights import keep_initial_weights
+
+    if stage.parent:
+        keep_initial_weights(stage.plan.run, stage.parent)

@@ -23,6 +23,7 @@ from lowres.models.compiling import compile_layers
 from lowres.models.composed import ComposedModel
 from lowres.models.families.registry import find_family
 from lowres.models.lora import add_lora, leave_casting_to_autocast, usual_targets, with_targets
+from lowres.run.base_models import pinned
 from lowres.run.folder import ModelRecord, TrainedEncoder
 
 # Whisper's sinusoidal position table, and a vector that only SpecAugment would use.
@@ -41,7 +42,7 @@ class ModelBuilder:
 
     @classmethod
     def of(cls, record: ModelRecord) -> "ModelBuilder":
-        return cls(record.model, record.lora, record.encoder)
+        return cls(pinned(record.model, record.contents), record.lora, record.encoder)
 
     @cached_property
     def chat(self) -> ChatFormat:

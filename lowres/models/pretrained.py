@@ -17,6 +17,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -25,10 +26,10 @@ from transformers.utils import cached_file
 
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
-from lowres.files.hub_cache import model_location
+from lowres.files.hub_cache import Location, model_location
 from lowres.libraries import silence_bitsandbytes
+from lowres.run.base_models import weight_files
 
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*")
 
 
@@ -39,16 +40,22 @@ class Pretrained:
     trusted: bool = False  # whether the model's own code may be run
 
     @property
-    def location(self) -> str:
+    def location(self) -> Location:
         return model_location(self.name)
+
+    def commit(self) -> str:
+        """Return the commit that this Hub name stands for. The Hub's cache names each folder by its commit."""
+        with self._load_errors("config.json"):
+            return Path(_file(self.location, "config.json")).parent.name
 
     def config(self) -> PreTrainedConfig:
         """Load the config, and let transformers pick SDPA. The file may ask for FlashAttention, which a V100 lacks."""
         return self.load(AutoConfig, "config.json", attn_implementation=None)
 
     def load(self, auto_class: Any, what: str, **options: Any) -> Any:
+        path, revision = self.location
         with self._load_errors(what):
-            return auto_class.from_pretrained(self.location, trust_remote_code=self.trusted, **options)
+            return auto_class.from_pretrained(path, revision=revision, trust_remote_code=self.trusted, **options)
 
     def model(
         self,
@@ -61,7 +68,8 @@ class Pretrained:
         """Load the model with its weights. Only those named in `unused` may be missing from its files."""
         with self._load_errors("weights"):
             model, report = model_class.from_pretrained(
-                self.location,
+                self.location.path,
+                revision=self.location.revision,
                 config=config,
                 dtype=dtype,
                 output_loading_info=True,
@@ -96,12 +104,14 @@ class Pretrained:
     def download(self) -> list[str]:
         """Download the small files, and the weights in one format. Return the paths of the config and weights."""
         with self._load_errors("files"):
-            folder = snapshot_download(self.name, allow_patterns=[*SMALL_FILES, *["*.py"] * self.trusted])
-            return [str(Path(folder) / "config.json"), *_weight_files(self.name, lambda _: True)]
+            name, revision = Location.parse(self.name)
+            patterns = [*SMALL_FILES, *["*.py"] * self.trusted]
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            return [str(folder / "config.json"), *_weight_files(Location(name, folder.name), lambda _: True)]
 
     def require_weights(self) -> None:
         folder = Path(self.name)
-        if folder.is_absolute() and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+        if folder.is_absolute() and not weight_files(folder):
             fix = "add model.safetensors; only a dry run works without weights"
             raise LowresError(f"{self.name} holds no weights", key=self.key, fix=fix)
 
@@ -121,8 +131,11 @@ class Pretrained:
 
     def _explain_hub_error(self, error: BaseException | None) -> tuple[str, str] | None:
         """Return the reason and the fix for a Hub error, which transformers may have wrapped in its own."""
+        page = f"https://huggingface.co/{Location.parse(self.name).path}"
         if isinstance(error, GatedRepoError):
-            return "it is gated", f"accept its terms at https://huggingface.co/{self.name}, then run `hf auth login`"
+            return "it is gated", f"accept its terms at {page}, then run `hf auth login`"
+        if isinstance(error, RevisionNotFoundError):
+            return "the Hub has no such revision", f"after the `@`, give a branch, tag or commit of {page}"
         if isinstance(error, RepositoryNotFoundError):
             return "the Hub has no such model", "check the name, or run `hf auth login` if it is private"
         if isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled):
@@ -136,15 +149,19 @@ def source_of(spec: ModelSpec, key: str) -> Pretrained:
     return Pretrained(spec.sources[key], f"model.{key}", spec.trust_remote_code)
 
 
-def _weight_files(location: str, wanted: Callable[[str], object]) -> list[str]:
+def _file(location: Location, name: str) -> str:
+    return cached_file(location.path, name, revision=location.revision) or ""
+
+
+def _weight_files(location: Location, wanted: Callable[[str], object]) -> list[str]:
     cause = None
     for name in ("model.safetensors", "pytorch_model.bin"):
         with suppress(OSError):
-            return [cached_file(location, name) or ""]
+            return [_file(location, name)]
         try:
-            index = json.loads(Path(cached_file(location, f"{name}.index.json") or "").read_bytes())
+            index = json.loads(Path(_file(location, f"{name}.index.json")).read_bytes())
             files = {file for tensor, file in index["weight_map"].items() if wanted(tensor)}
-            return [cached_file(location, file) or "" for file in sorted(files)]
+            return [_file(location, file) for file in sorted(files)]
         except OSError as error:
             cause = cause or error
     raise OSError("it has no complete model.safetensors or pytorch_model.bin") from cause

@@ -25,7 +25,8 @@ class PythonTokenizer:
     def __init__(self, model: str, trusted: bool) -> None:
         from transformers import AutoTokenizer
 
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model_location(model), trust_remote_code=trusted)
+        path, revision = model_location(model)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=trusted)
 
     def ids(self, text: str, plain: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids

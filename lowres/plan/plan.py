@@ -1,5 +1,6 @@
 """The schema of plan.json, which holds everything that a worker needs."""
 
+import math
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -12,8 +13,11 @@ from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.data.batching import MemoryBudget
 from lowres.data.index import Example, Index
-from lowres.data.order import steps_of
+from lowres.data.order import count_steps, steps_of
+from lowres.run.base_models import pinned
+from lowres.run.changes import LENGTH_KEYS, changes_since
 from lowres.run.folder import ModelRecord, RunFolder
+from lowres.run.saved_model import SavedModel
 
 
 class ParameterCounts(Schema):
@@ -44,10 +48,12 @@ class PlannedData(Schema):
     index: str
     examples: int  # in an epoch
     fingerprint: str = ""
+    recordings: list[str] = Field(default=[])  # for each manifest, the table of its audio files
 
 
 class Plan(Settings):
-    format_version: Literal[1, 2] = 2  # 2 adds `compile`, `flash_attention` and `clips_at_a_time`
+    # 2 adds `compile`, `flash_attention` and `clips_at_a_time`; 3 adds `extends_run` and the data's `recordings`.
+    format_version: Literal[1, 2, 3] = 3
     profile: str
     fits: bool | None = None
     parameters: ParameterCounts
@@ -58,6 +64,7 @@ class Plan(Settings):
     answers_at_a_time: int = 1  # on each rank, in evaluation
     clips_at_a_time: int = 1  # on each rank, while the encoder cache is filled
     only_evaluates: bool = False  # for `lowres eval`: evaluate the model of `init_from`, and train nothing
+    extends_run: bool = False  # with `--extend`: the run in the folder may have been shorter, and may have finished
     may_checkpoint: bool = False  # the profile and the model allow checkpointing every layer after an OOM
     rejected: list[str] = Field(default=[])  # faster settings, and why they were not chosen
     advice: list[str] = Field(default=[])  # if it does not fit, changes that would make it fit
@@ -82,10 +89,39 @@ class Plan(Settings):
         if self.eval_data:
             yield from Index(Path(self.eval_data.index)).one_of_each_group()
 
+    def starting_from(self, parent: SavedModel | None) -> "Plan":
+        """Return the plan with the checksum of `init_from`, which is only known once that stage has been trained."""
+        contents = self.record.contents | ({"init_from": parent.checksum} if parent else {})
+        return self.changed(record=self.record.changed(contents=contents))
+
+    def changes_since(self, before: ModelRecord) -> dict[str, str]:
+        """Describe each key whose change keeps this plan from going on with the run that saved `before`."""
+        allowed = LENGTH_KEYS if self.extends_run and self._steps_beyond(before) >= 0 else ()
+        return {key: text for key, text in changes_since(before, self.record, self.run).items() if key not in allowed}
+
+    def is_longer_than(self, before: ModelRecord) -> bool:
+        return self._steps_beyond(before) > 0
+
+    def goes_on_from(self, final: ModelRecord) -> bool:
+        """Whether this plan extends a finished run: it has more steps, or more patience than ended that run."""
+        more_patience = (self.stage.eval.patience or math.inf) > (final.stopped_by_patience or math.inf)
+        return self.extends_run and (self.is_longer_than(final) or more_patience)
+
+    def _steps_beyond(self, before: ModelRecord) -> int:
+        if not (self.steps and self.train_data):
+            return 0
+        shorter = self.stage.changed(**{key: before.learnt.get(key) for key in LENGTH_KEYS})
+        return self.steps - count_steps(shorter, self.train_data.examples)
+
+    @property
+    def pinned_stage(self) -> Stage:
+        """The stage, with each Hub model at the commit that the run is made from."""
+        return self.stage.changed(model=pinned(self.stage.model, self.record.contents))
+
     @property
     def run(self) -> RunFolder:
         return RunFolder(Path(self.stage.output_dir))
 
     @property
     def parent(self) -> RunFolder | None:
-        return RunFolder.of_finished(Path(self.stage.init_from)) if self.stage.init_from else None
+        return RunFolder.of(Path(self.stage.init_from)) if self.stage.init_from else None

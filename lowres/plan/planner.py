@@ -1,6 +1,8 @@
 """Make a plan from a stage and a profile, without a GPU and without loading weights."""
 
+from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,9 @@ from lowres.plan.plan_warnings import plan_warnings
 from lowres.plan.trace.model_size import quantized_weights
 from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
-from lowres.run.lineage import StageOutput, changes_from_parent, make_record, require_match
+from lowres.run.changes import changes_from_parent
+from lowres.run.folder import ModelRecord, RunFolder
+from lowres.run.lineage import StageOutput, make_record, require_match
 from lowres.tasks.protocol import TaskProtocol, changed_by_training
 
 _META = torch.device("meta")
@@ -31,9 +35,18 @@ class Planner:
     """Plans one stage on any profile with this `tuning`. The profiles share its data check and its traces."""
 
     def __init__(
-        self, task: TaskProtocol[Any], stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool
+        self,
+        task: TaskProtocol[Any],
+        stage: Stage,
+        tuning: Tuning,
+        parent: StageOutput | None,
+        contents: Mapping[str, str],
+        *,
+        no_data: bool,
+        earlier: ModelRecord | None = None,
     ) -> None:
-        self._task, self._stage, self._parent = task, stage, parent
+        """`contents` identify the stage's models. `earlier` is the record of the run that this one would resume."""
+        self._task, self._stage, self._parent, self._contents = task, stage, parent, contents
         model = task.build(Settings(device="cpu", tuning=tuning), _META)
         tensors = task.stored_tensors(model)
         parameters = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
@@ -45,11 +58,21 @@ class Planner:
         if parent:
             require_match(parent.shapes, tensors, "`init_from`")
             self._shapes |= parent.shapes
-        self._train_data = None if no_data else _require_usable(self._task.read("train"))
+        self._train_data = None if no_data else _require_usable(self._read_training_data(earlier))
         self._eval_data = _require_usable(self._task.read("eval")) if stage.data.eval and not no_data else None
         self._traces = TraceCache(task, [data.index for data in (self._train_data, self._eval_data) if data])
         quantizable = quantized_weights(model, "nf4")
         self._can_quantize = not (parent and any(tensors[name] in quantizable for name in parent.shapes))
+
+    def _read_training_data(self, earlier: ModelRecord | None) -> CheckedData:
+        """Read the data. If the earlier run's differs only in files that went bad or were mended, keep to its rows."""
+        data = self._task.read("train")
+        if earlier and self._stage.data.bad_rows == "skip" and not _was_trained_on(earlier, data):
+            restored = self._task.read("train", RunFolder(Path(self._stage.output_dir)).recordings)
+            # So many bad files more likely mean a disk that is not mounted.
+            if _was_trained_on(earlier, restored) and not restored.mostly_gone_bad:
+                return restored
+        return data
 
     def plan(
         self, source: ProfileFile, *, rehearse: bool = False, with_advice: bool = True
@@ -70,7 +93,7 @@ class Planner:
         if train_data and self._eval_data and (shared := overlapping_rows(train_data.index, self._eval_data.index)):
             notes.append(note_on_overlap(shared))
         notes += [*fitted.notes, *plan_warnings(stage, settings, steps), *self._task.options.notes(settings, parent)]
-        notes += changes_from_parent(stage, settings, parent) if parent else []
+        notes += changes_from_parent(stage, settings, self._contents, parent) if parent else []
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
             notes.append(
                 f"a clip has {self._rows_per_clip:.1f} rows on average; "
@@ -78,6 +101,9 @@ class Planner:
             )
         fingerprint = train_data.fingerprint if train_data else None
         record = make_record(stage, settings, fingerprint, parent, self._task.options.recorded)
+        record = record.changed(
+            contents={**self._contents, **({"data.train": train_data.content} if train_data else {})}
+        )
         plan = Plan(
             **settings.model_dump(),
             profile=source.name,
@@ -137,6 +163,11 @@ class Planner:
         )
 
 
+def _was_trained_on(record: ModelRecord, data: CheckedData) -> bool:
+    content = record.contents.get("data.train")
+    return content == data.content if content else record.learnt.get("data.train") == data.fingerprint
+
+
 def _require_usable(data: CheckedData) -> CheckedData:
     if error := data.refusal():
         raise error
@@ -163,4 +194,10 @@ def _rehearsal_profile(profile: Profile, chosen: Settings) -> Profile:
 def _planned_data(data: CheckedData | None) -> PlannedData | None:
     if not data:
         return None
-    return PlannedData(index=str(data.index.path), examples=epoch_length(data.index), fingerprint=data.fingerprint)
+    recordings = [manifest.recordings for manifest in data.manifests if manifest.recordings]
+    return PlannedData(
+        index=str(data.index.path),
+        examples=epoch_length(data.index),
+        fingerprint=data.fingerprint,
+        recordings=recordings,
+    )

@@ -8,11 +8,12 @@ from typing import Literal
 
 from lowres.config.schema import Schema
 from lowres.files.locations import shown
-from lowres.run.folder import DamagedError, ModelRecord, RunFolder, read_stored
+from lowres.run.folder import CHECKPOINT_NAME, DamagedError, ModelRecord, RunFolder, read_stored
 
 STATE_FILE = "state.json"
 TENSOR_FILES = "tensors-*.safetensors"
 CHECKPOINTS_KEPT = 2
+WEIGHT = "weight"  # the tensors are named `weight/NAME` and `MOMENT/NAME`
 
 
 class Counters(Schema):
@@ -27,14 +28,16 @@ class Progress(Schema):
     step: int = 0  # with the stage, this gives the position in the data and in the schedule
     overflows: int = 0
     overflows_running: int = 0  # consecutive steps that overflowed
+    evaluations_since_best: int = 0  # in a checkpoint, without the evaluation of its own step
 
 
 class State(Schema):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # 2 adds `needs_init_from` and `progress.evaluations_since_best`
     progress: Progress
     counters: Counters
     record: ModelRecord
     checksums: dict[str, int]
+    needs_init_from: bool = True  # `init_from` has tensors that this stage does not train, and so does not save
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,13 @@ class Checkpoint:
     @classmethod
     def at(cls, run: RunFolder, step: int) -> "Checkpoint":
         return cls(run.checkpoints / f"step-{step}")
+
+    @staticmethod
+    def is_named(path: Path) -> bool:
+        """Whether `path` names a checkpoint, which need not exist."""
+        return bool(re.fullmatch(CHECKPOINT_NAME, path.name)) and (
+            path.parent.name == "checkpoints" or (path / STATE_FILE).exists()
+        )
 
     @property
     def step(self) -> int:
@@ -71,7 +81,7 @@ class Checkpoint:
 
 
 def newest_first(run: RunFolder) -> list[Checkpoint]:
-    paths = [path for path in run.checkpoints.glob("step-*") if re.fullmatch(r"step-[1-9]\d*", path.name)]
+    paths = [path for path in run.checkpoints.glob("step-*") if re.fullmatch(CHECKPOINT_NAME, path.name)]
     return sorted(map(Checkpoint, paths), key=lambda checkpoint: -checkpoint.step)
 
 

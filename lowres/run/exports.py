@@ -1,31 +1,36 @@
-"""Find a trained model's record and weights, in a run folder or in an export in lowres's own format."""
+"""Open a trained model for use: from a run, a checkpoint, or an export in lowres's own format."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from lowres.errors import LowresError
 from lowres.files.locations import absolute, shown
-from lowres.run.folder import RECORD_FILE, WEIGHTS_FILE, ModelRecord, RunFolder, read_stored
+from lowres.run.base_models import located
+from lowres.run.folder import WEIGHTS_FILE, ModelRecord, RunFolder, read_stored
+from lowres.run.moved import stored_stage
+from lowres.run.saved_model import SavedModel, open_saved
 
 EXPORT_FILE = "lowres.json"
 
 
-def find_trained(path: Path, *, trusted: bool) -> tuple[ModelRecord, Path]:
+def find_trained(path: Path, note: Callable[[str], None], *, trusted: bool) -> SavedModel:
+    """Open an audio-LLM's trained weights. Their record names the base models where these are now."""
     path = absolute(path)
-    if not (path / EXPORT_FILE).exists():
-        final = RunFolder.of_finished(path).require_finished().final
-        record, weights = read_stored(ModelRecord, final / RECORD_FILE), final / WEIGHTS_FILE
+    if (path / EXPORT_FILE).exists():
+        record = read_stored(ModelRecord, path / EXPORT_FILE)
+        record = record.changed(model=record.model.changed(**{key: str(path / key) for key in record.model.sources}))
+        saved = SavedModel.of_files(path, RunFolder(path), record, [path / WEIGHTS_FILE])
     else:
-        record, weights = read_stored(ModelRecord, path / EXPORT_FILE), path / WEIGHTS_FILE
-        inside = {key: str(path / key) for key in record.model.sources}
-        record = record.changed(model=record.model.changed(**inside))
-    if record.task:
+        saved = open_saved(path, note)
+    if saved.record.task:
         raise LowresError(
-            f"this is a run of the task `{record.task}`, and only audio-LLMs answer prompts or are exported",
+            f"this is a run of the task `{saved.record.task}`, and only audio-LLMs answer prompts or are exported",
             where=shown(path),
-            fix=f"load {shown(weights)} into the model that the task builds, as docs/tasks.md shows",
+            fix=f"load {shown(saved.run.weights)} into the model that the task builds, as docs/tasks.md shows",
         )
-    require_trust(record, path, trusted=trusted)
-    return record, weights
+    require_trust(saved.record, path, trusted=trusted)
+    return replace(saved, record=located(saved.record, stored_stage(saved.run), note))
 
 
 def require_trust(record: ModelRecord, path: Path, *, trusted: bool) -> None:

@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import shutil
+import re
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, Field, ValidationError
 
 from lowres.config.schema import Schema
 from lowres.config.settings import Dtype, Quantization
@@ -24,6 +22,8 @@ DEEPSPEED_FILE = "deepspeed.json"
 WEIGHTS_FILE = "weights.safetensors"
 RECORD_FILE = "model.json"
 BEST_FILE = "best.json"
+CHECKPOINT_NAME = r"step-[1-9]\d*"
+_SET_ASIDE = "set-aside"
 
 Shapes = dict[str, tuple[int, ...]]
 M = TypeVar("M", bound=BaseModel)
@@ -44,7 +44,7 @@ class TrainedEncoder(Schema):
 class ModelRecord(Schema):
     """Everything needed to rebuild the model that the trained tensors belong to."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # 2 adds `contents` and `stopped_by_patience`
     model: ModelSpec
     lora: LoraSpec | None = None
     encoder: TrainedEncoder | None = None
@@ -54,6 +54,13 @@ class ModelRecord(Schema):
     max_tokens: int
     # Everything that affects the training result, by dotted key. It shows whether a stage has changed since it ran.
     learnt: dict[str, Any]
+    # For the keys of `learnt` that name files: a checksum of their content, or a Hub model's commit.
+    contents: dict[str, str] = Field(default={})
+    stopped_by_patience: int | None = None  # the `eval.patience` that ended the run early
+
+    def at_step(self, step: int) -> "ModelRecord":
+        """Return the record for the weights of this step, whose fingerprint differs from the final weights'."""
+        return self.changed(learnt=self.learnt | {"step": step})
 
     @property
     def task(self) -> str | None:
@@ -61,7 +68,9 @@ class ModelRecord(Schema):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.learnt, sort_keys=True).encode()).hexdigest()[:16]
+        # The checksum of `init_from` is left out, because a stage is planned before that is known.
+        contents = {f"content of {key}": value for key, value in self.contents.items() if key != "init_from"}
+        return hashlib.sha256(json.dumps(self.learnt | contents, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -69,9 +78,23 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def of_finished(cls, path: Path) -> "RunFolder":
-        """Return the run at `path`. The path may also be the run's `final` folder, which users often give."""
+    def of(cls, path: Path) -> "RunFolder":
+        """Return the run at `path`, which may also be one of its checkpoints, or its `final` folder."""
+        if path.parent.name == "checkpoints" and re.fullmatch(CHECKPOINT_NAME, path.name):
+            return cls(path.parent.parent)
         return cls(path.parent if path.name == "final" and (path / WEIGHTS_FILE).exists() else path)
+
+    @property
+    def home(self) -> "RunFolder":
+        """The `output_dir` that this folder was made in. It is the same, but for `best`, `initial` and `set-aside`."""
+        if self.path.parent.name == _SET_ASIDE:
+            return RunFolder(self.path.parent.parent)
+        outer = RunFolder(self.path.parent)
+        return outer.home if self in (outer.best, outer.initial) and not (self.path / PLAN_FILE).exists() else self
+
+    @property
+    def set_aside(self) -> Path:
+        return self.path / _SET_ASIDE
 
     @property
     def metrics(self) -> Path:
@@ -88,6 +111,16 @@ class RunFolder:
     def best(self) -> "RunFolder":
         """The best weights. The folder is laid out like a finished run, so it can be used wherever a run can."""
         return RunFolder(self.path / "best")
+
+    @property
+    def initial(self) -> "RunFolder":
+        """A copy of the weights of `init_from`, if that is a checkpoint, which its own run will soon delete."""
+        return RunFolder(self.path / "initial")
+
+    @property
+    def recordings(self) -> Path:
+        """The lengths and checksums of the training audio, as it was when the run began."""
+        return self.path / "recordings.arrow"
 
     @property
     def tensorboard(self) -> Path:
@@ -109,48 +142,8 @@ class RunFolder:
     def finished(self) -> bool:
         return self.final.exists()
 
-    def set_aside(self) -> Path | None:
-        """Move the run, if there is one, into a subfolder. Whatever else the folder holds stays."""
-        configs = [self.path / name for name in (PLAN_FILE, ACCELERATE_FILE, DEEPSPEED_FILE)]
-        # `final` goes last, so that a kill cannot leave a finished run looking unfinished.
-        logged = [
-            path for path in (self.predictions(0).parent, self.best.path, self.tensorboard) if self.metrics.exists()
-        ]
-        parts = [path for path in (self.checkpoints, self.metrics, self.skipped, *logged, self.final) if path.exists()]
-        if not parts:
-            return None
-        target = next(path for number in count(1) if not (path := self.path / "set-aside" / str(number)).exists())
-        target.mkdir(parents=True)
-        for path in [*filter(Path.exists, configs), *parts]:
-            path.rename(target / path.name)
-        return target
-
-    def remove_unsaved_logs(self) -> None:
-        """Remove the logs and best weights of a run that saved no checkpoint. The user's own files are kept."""
-        if (self.best.final / BEST_FILE).exists():
-            shutil.rmtree(self.best.final)
-        for path in (self.metrics, self.skipped, *self.predictions(0).parent.glob("step-[0-9]*.jsonl")):
-            path.unlink(missing_ok=True)
-
-    def require_finished(self) -> "RunFolder":
-        if not self.finished:
-            fix = "give the `output_dir` of a stage that has ended"
-            raise LowresError("there is no finished run here", where=shown(self.path), fix=fix)
-        return self
-
     def read_record(self) -> ModelRecord:
         return read_stored(ModelRecord, self.final / RECORD_FILE)
-
-    def read_shapes(self) -> Shapes:
-        return read_shapes(self.weights)
-
-
-def read_shapes(weights: Path) -> Shapes:
-    try:
-        with safe_open(weights, framework="numpy") as file:
-            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise DamagedError(weights, str(error)) from error
 
 
 def read_stored(schema: type[M], path: Path) -> M:

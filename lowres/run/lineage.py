@@ -1,7 +1,7 @@
 """What a stage inherits through `init_from`, and the record that shows whether a stage has changed."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,11 @@ from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import LoraSpec, Stage
 from lowres.config.task_names import TaskName
 from lowres.errors import LowresError, counted, first_few
-from lowres.run.folder import ModelRecord, RunFolder, Shapes, TrainedEncoder
+from lowres.run.folder import ModelRecord, Shapes, TrainedEncoder
+from lowres.run.saved_model import SavedModel
 
-_DEFAULTS_FOR_OLD_RECORDS = {"data.group_by_audio": False}
 # These are only recorded when they are set, so that a stage without them keeps its fingerprint.
-_ONLY_IF_SET = (
+ONLY_IF_SET = (
     "model.architecture", "model.pretrained", "model.trust_remote_code", "encoder_lora", "learning_rates", "task",
 )  # fmt: skip
 
@@ -24,10 +24,11 @@ class StageOutput:
 
     record: ModelRecord
     shapes: Shapes
+    saved: SavedModel | None = None  # None until the stage has been trained
 
     @classmethod
-    def of(cls, run: RunFolder) -> "StageOutput":
-        return cls(run.read_record(), run.read_shapes())
+    def of(cls, saved: SavedModel) -> "StageOutput":
+        return cls(saved.record, saved.shapes, saved)
 
 
 def lora_in_use(stage: Stage, tuning: Tuning, parent: StageOutput | None) -> LoraSpec | None:
@@ -57,14 +58,6 @@ def _merge_lora(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> L
                 fix=f"set it to {getattr(inherited, key):g}",
             )
     return lora
-
-
-def changes_from_parent(stage: Stage, settings: Settings, parent: StageOutput) -> Iterator[str]:
-    """Yield notes on changes that keep the inherited tensors' shapes, but alter their meaning."""
-    before = _flattened(parent.record.model.model_dump(), "model.") | {"quantization": parent.record.quantization}
-    now = _flattened(stage.model.model_dump(), "model.") | {"quantization": settings.quantization}
-    for change in differences(before, now):
-        yield f"unlike in `init_from`, {change}; the inherited tensors will have to adapt"
 
 
 def make_record(
@@ -100,25 +93,13 @@ def _training_config(
     }
     if "encoder" not in stage.train:
         values["encoder_lora"] = None
-    return {key: value for key, value in _flattened(values, "").items() if value or not key.startswith(_ONLY_IF_SET)}
+    return {key: value for key, value in flattened(values, "").items() if value or not key.startswith(ONLY_IF_SET)}
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Describe each changed value. Keys that only one side has are ignored, since a later release may add keys."""
-    unset = {key: None for key in (*before, *now) if key.startswith(_ONLY_IF_SET)}
-    before, now = unset | _DEFAULTS_FOR_OLD_RECORDS | before, unset | now
-    fingerprints = {"data.train": "the training data has changed", "init_from": "`init_from` is another model"}
-    return [
-        fingerprints.get(key) or f"`{key}` is {now[key]} (it was {old})"
-        for key, old in before.items()
-        if now.get(key, old) != old and (key, now[key]) != ("data.train", None)  # None: the data was not read
-    ]
-
-
-def _flattened(values: dict[str, Any], prefix: str) -> dict[str, Any]:
+def flattened(values: dict[str, Any], prefix: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat
 
 

@@ -1,11 +1,17 @@
-"""The status that each worker reports to its launcher, through its own file in a temporary folder."""
+"""The status that each worker reports to its launcher.
 
+It goes through a named pipe in a temporary folder, which takes no disk space and outlasts the folder's removal.
+"""
+
+import os
+import select
+import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from lowres.config.schema import Schema
 from lowres.errors import counted
-from lowres.files.atomic import atomic_write
 
 FOLDER_VARIABLE = "LOWRES_STATUS_FOLDER"
 LAUNCHER_VARIABLE = "LOWRES_LAUNCHER_PID"
@@ -46,10 +52,51 @@ class RankStatus(Schema):
     def ended(self) -> bool:
         return self.state in ("done", "stopped", "failed")
 
-    def write(self, folder: Path) -> None:
-        with atomic_write(folder / f"{self.rank}.json") as partial:
-            partial.write_text(self.model_dump_json(), encoding="utf-8")
+
+class StatusSender:
+    """A worker's end of its pipe. Opening it waits until the launcher has opened the other end."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        os.mkfifo(path := folder / f"{rank}.pipe")
+        self._pipe = os.open(path, os.O_WRONLY)
+
+    def send(self, status: RankStatus) -> None:
+        """Send the status. If the launcher is suspended and the pipe is full, only the last status waits for it."""
+        line = b"\n" + status.model_dump_json().encode() + b"\n"  # a signal may have cut the line before it short
+        os.set_blocking(self._pipe, status.ended or len(line) > select.PIPE_BUF)
+        with suppress(OSError):
+            while line:
+                line = line[os.write(self._pipe, line) :]
 
 
-def read_statuses(folder: Path) -> list[RankStatus]:
-    return [RankStatus.model_validate_json(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
+class StatusReceiver:
+    """The launcher's end of all its workers' pipes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pipes: dict[Path, int] = {}
+        self._unfinished: dict[int, bytes] = {}  # the start of each pipe's next line
+        self._statuses: dict[int, RankStatus] = {}
+
+    def latest(self) -> list[RankStatus]:
+        for path in set(self._folder.glob("*.pipe")) - self._pipes.keys():
+            self._pipes[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        for pipe in self._pipes.values():
+            with suppress(BlockingIOError):
+                while received := os.read(pipe, 2**20):
+                    *lines, self._unfinished[pipe] = (self._unfinished.get(pipe, b"") + received).split(b"\n")
+                    for line in filter(None, lines):
+                        with suppress(ValueError):
+                            status = RankStatus.model_validate_json(line)
+                            self._statuses[status.rank] = status
+        return [self._statuses[rank] for rank in sorted(self._statuses)]
+
+    def close(self) -> None:
+        for pipe in self._pipes.values():
+            os.close(pipe)
+
+
+def stop_signals() -> list[int]:
+    """Return the signals that stop a run with a checkpoint. Under `nohup`, SIGHUP stays ignored."""
+    hang_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hang_up]

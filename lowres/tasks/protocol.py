@@ -4,6 +4,7 @@ Users write the smaller `lowres.Task`, which `tasks/user/adapter.py` adapts to t
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -50,8 +51,11 @@ class TaskProtocol(Collator[B], Protocol[B]):
 
     options: "TaskOptions"
 
-    def read(self, split: Literal["train", "eval"]) -> CheckedData:
-        """Check and index the stage's data. An example's `targets` is the number of terms that it adds to the loss."""
+    def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
+        """Check and index the stage's data. An example's `targets` is the number of terms that it adds to the loss.
+
+        `earlier` is a run's table of recordings, for `data.checking.check`.
+        """
 
     def sizes(self, example: Example) -> Sizes:
         """The lengths that decide its memory. A batch must cost no more than if padded to the largest of each."""
@@ -109,7 +113,7 @@ class Cache(Hashable, Protocol):
     def encode(self, module: nn.Module, inputs: Any) -> Tensor:
         """Start `compute` on the module's device, in the cache's dtype, without synchronizing the device."""
 
-    def put(self, key: str, entry: Any, result: Tensor) -> object:
+    def put(self, key: str, entry: Any, result: Tensor) -> None:
         """Add an entry's row of outputs, which is on the CPU, to the shards."""
 
 

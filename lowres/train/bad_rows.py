@@ -26,7 +26,7 @@ def skip_or_stop(job: Job, example: Example, error: AudioError, step: int) -> No
         file.write(metrics_log.as_line(line))
 
 
-def report_skipped(job: Job) -> None:
+def report_skipped(job: Job, step: int) -> None:
     job.engine.barrier()  # every rank has written its lines
     listing, rows = job.plan.run.skipped, set()
     for text in listing.read_text().splitlines() if listing.exists() else ():
@@ -35,4 +35,4 @@ def report_skipped(job: Job) -> None:
             rows.add((line["file"], line["row"]))
     if rows:
         message = f"{counted(len(rows), 'row')} went bad in mid-run; {shown(listing)} lists where each was skipped"
-        job.reporter.event("skipped", job.plan.steps or 0, message, rows=len(rows))
+        job.reporter.event("skipped", step, message, rows=len(rows))

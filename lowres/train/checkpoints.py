@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -16,12 +17,20 @@ from lowres.errors import ExitCode, LowresError, first_few
 from lowres.files.atomic import atomic_write
 from lowres.files.locations import shown
 from lowres.plan.plan import Plan
-from lowres.run.checkpoints import CHECKPOINTS_KEPT, STATE_FILE, Checkpoint, Progress, State, checksum, newest_first
+from lowres.run.checkpoints import (
+    CHECKPOINTS_KEPT,
+    STATE_FILE,
+    WEIGHT,
+    Checkpoint,
+    Progress,
+    State,
+    checksum,
+    newest_first,
+)
 from lowres.run.folder import FORMAT_VERSION, DamagedError
-from lowres.run.lineage import differences
+from lowres.train.full_disk import save_when_room
 from lowres.train.job import Job
 
-_WEIGHT = "weight"
 # The size of one tensor file, and so about the host memory that saving takes.
 _FILE_BYTES = 2**30
 
@@ -33,11 +42,11 @@ class OpenCheckpoint:
         self.state = checkpoint.read_state()
         files = [safe_open(path, framework="pt") for path in checkpoint.tensor_files]
         self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
-        self.moments = {key.partition("/")[0] for key in self._files} - {_WEIGHT}
+        self.moments = {key.partition("/")[0] for key in self._files} - {WEIGHT}
 
     def weights_for(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Read the saved values of `tensors`. Names and shapes are checked, since a task's code may have changed."""
-        stored = {name: self.tensor(name) for name in tensors if f"{_WEIGHT}/{name}" in self._files}
+        stored = {name: self.tensor(name) for name in tensors if f"{WEIGHT}/{name}" in self._files}
         if mismatched := [
             name for name, it in tensors.items() if name not in stored or stored[name].shape != full_shape(it)
         ]:
@@ -45,7 +54,7 @@ class OpenCheckpoint:
             raise LowresError(problem, fix="undo the change, or launch with --restart")
         return stored
 
-    def tensor(self, name: str, kind: str = _WEIGHT) -> Tensor:
+    def tensor(self, name: str, kind: str = WEIGHT) -> Tensor:
         return self._files[f"{kind}/{name}"].get_tensor(f"{kind}/{name}")
 
 
@@ -61,7 +70,7 @@ def find_checkpoint(plan: Plan, engine: Engine) -> tuple[OpenCheckpoint | None, 
             warnings.append(f"warning: skipping a checkpoint that is {error.problem}: {checkpoint.set_aside()}")
     step = engine.all_reduce_sum(step)
     saved = OpenCheckpoint(Checkpoint.at(plan.run, step)) if step else None
-    if saved and (changes := differences(saved.state.record.learnt, plan.record.learnt)):
+    if saved and (changes := list(plan.changes_since(saved.state.record).values())):
         raise LowresError(
             f"these checkpoints are of a different stage:{first_few(changes)}",
             where=shown(plan.run.path),
@@ -91,39 +100,53 @@ def restore_optimizer(job: Job, saved: OpenCheckpoint) -> None:
     job.reporter.event("resume", state.progress.step, message, changes=changes)
 
 
-def save_checkpoint(job: Job, progress: Progress) -> bool:
+def save_checkpoint(job: Job, progress: Progress, *, wait_for_room: bool = False) -> bool:
     """Save a checkpoint, and return whether that worked. A failure keeps the older ones. Every rank must call this."""
+    path, save = shown(Checkpoint.at(job.plan.run, progress.step).path), partial(_try_saving, job, progress)
+    problem = save_when_room(job, progress.step, path, save) if wait_for_room else save()
+    if job.engine.all_reduce_sum(problem is not None):
+        message = f"warning: no checkpoint could be written ({problem}); the earlier ones are intact"
+        job.reporter.event("checkpoint_failed", progress.step, message, reason=problem)
+        return False
+    job.reporter.event("checkpoint", progress.step, f"saved {path}")
+    return True
+
+
+def _try_saving(job: Job, progress: Progress) -> str | None:
+    """Return why the checkpoint could not be written, on rank 0, or None."""
     engine, run = job.engine, job.plan.run
     counters = engine.counters()
     tensors = _gather_tensors(job, with_moments=counters.optimizer_steps > 0)
     problem = None
     if engine.rank == 0:
-        partial = run.checkpoints / "partial"
+        folder = run.checkpoints / "partial"
+        needs_parent = bool(job.parent and job.parent.files.keys() - job.trained.keys() - job.buffers().keys())
         try:
-            with atomic_write(Checkpoint.at(run, progress.step).path, partial, durable=True):
-                partial.mkdir(parents=True)
-                (partial / STATE_FILE).touch()
-                checksums = {path.name: checksum(path) for path in _write(tensors, partial)}
-                state = State(progress=progress, counters=counters, record=job.plan.record, checksums=checksums)
-                (partial / STATE_FILE).write_text(state.model_dump_json(indent=2) + "\n", encoding="utf-8")
-                Checkpoint(partial).read_state()
+            with atomic_write(Checkpoint.at(run, progress.step).path, folder, durable=True):
+                folder.mkdir(parents=True)
+                (folder / STATE_FILE).touch()
+                checksums = {path.name: checksum(path) for path in _write(tensors, folder)}
+                state = State(
+                    progress=progress,
+                    counters=counters,
+                    record=job.plan.record,
+                    checksums=checksums,
+                    needs_init_from=needs_parent,
+                )
+                (folder / STATE_FILE).write_text(state.model_dump_json(indent=2) + "\n", encoding="utf-8")
+                Checkpoint(folder).read_state()
             for old in newest_first(run)[CHECKPOINTS_KEPT:]:
-                shutil.rmtree(old.path.rename(partial))  # renamed first, so that a kill leaves no half checkpoint
+                shutil.rmtree(old.path.rename(folder))  # renamed first, so that a kill leaves no half checkpoint
         except (OSError, SafetensorError, DamagedError) as error:
             problem = str(error)
     for _ in tensors:  # every rank must take part in all the gathers, even after a failure
         pass
-    if engine.all_reduce_sum(problem is not None):
-        message = f"warning: no checkpoint could be written ({problem}); the earlier ones are intact"
-        job.reporter.event("checkpoint_failed", progress.step, message, reason=problem)
-        return False
-    job.reporter.event("checkpoint", progress.step, f"saved {shown(Checkpoint.at(run, progress.step).path)}")
-    return True
+    return problem
 
 
 def _gather_tensors(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tensor]]:
     engine, parameters = job.engine, list(job.trained.values())
-    kinds = {_WEIGHT: map(engine.full_value, parameters)}
+    kinds = {WEIGHT: map(engine.full_value, parameters)}
     moments = {kind: engine.moment(kind, parameters) for kind in job.plan.optimizer_spec.moments if with_moments}
     for kind, values in chain(kinds.items(), moments.items()):
         for name, value in zip(job.trained, values, strict=True):
@@ -136,7 +159,8 @@ def _gather_tensors(job: Job, *, with_moments: bool) -> Iterator[tuple[str, Tens
                     exit_code=ExitCode.RUN_FAILED,
                 )
             yield f"{kind}/{name}", value
-    yield from ((f"{_WEIGHT}/{name}", value) for name, value in job.buffers().items())
+    untrained = job.task.options.untrained_tensors() if engine.rank == 0 and not job.parent else {}
+    yield from ((f"{WEIGHT}/{name}", value) for name, value in (untrained | job.buffers()).items())
 
 
 def _write(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> Iterator[Path]:

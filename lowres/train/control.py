@@ -13,7 +13,15 @@ from typing import Any
 
 import psutil
 
-from lowres.run.rank_status import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PAUSE_VARIABLE, RankStatus
+from lowres.files.streams import never_failing
+from lowres.run.rank_status import (
+    FOLDER_VARIABLE,
+    LAUNCHER_VARIABLE,
+    PAUSE_VARIABLE,
+    RankStatus,
+    StatusSender,
+    stop_signals,
+)
 
 
 class Stopped(BaseException):
@@ -28,6 +36,7 @@ class Control:
         folder = os.environ.get(FOLDER_VARIABLE)
         self._folder = Path(folder) if folder else None
         self._status = RankStatus(rank=int(os.environ.get("RANK", 0)), pid=os.getpid(), time=time.time())
+        self._sender: StatusSender | None = None
         self._deferring = False
         self.stop_signal = 0
         self.save_requested = False
@@ -38,20 +47,21 @@ class Control:
         return self._folder is not None
 
     def install_handlers(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        sys.stdout, sys.stderr = never_failing(sys.stdout), never_failing(sys.stderr)
+        for number in (*stop_signals(), signal.SIGUSR1):
             signal.signal(number, self._on_signal)
-        if self.supervised:
+        if self._folder:
             # The launcher captures accelerate's stderr to hide torchrun's tracebacks, so use stdout instead.
             os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
             faulthandler.register(signal.SIGUSR2)
             threading.Thread(target=_exit_with_launcher, args=[int(os.environ[LAUNCHER_VARIABLE])], daemon=True).start()
+            self._sender = StatusSender(self._folder, self._status.rank)
             self.update_status()
 
     def update_status(self, **changes: Any) -> None:
         self._status = self._status.changed(time=time.time(), **changes)
-        if self._folder:
-            with suppress(OSError):  # a full disk must not end the run
-                self._status.write(self._folder)
+        if self._sender:
+            self._sender.send(self._status)
 
     def heartbeat(self, *, shared: bool = True, **changes: Any) -> None:
         """Report progress. All ranks send the same `shared` heartbeats, so a stuck rank is the one with the fewest."""

@@ -22,7 +22,9 @@ def check_step(
     """Return the progress after this step, or raise if training has diverged."""
     step = before.step + 1
     if job.plan.dtype == "fp16" and update.skipped:
-        after = Progress(step=step, overflows=before.overflows + 1, overflows_running=before.overflows_running + 1)
+        after = before.changed(
+            step=step, overflows=before.overflows + 1, overflows_running=before.overflows_running + 1
+        )
         message = f"fp16 overflowed ({after.overflows} so far): the update is skipped and the loss scale halved"
         job.reporter.event("overflow", step, message, overflows=after.overflows)
         if after.overflows_running < min(MAX_OVERFLOWS_IN_A_ROW, job.plan.steps or 1):
@@ -31,7 +33,7 @@ def check_step(
     elif update.skipped or not (math.isfinite(loss) and math.isfinite(update.grad_norm)):
         problem = f"the loss or its gradient is not finite at step {step}"
     else:
-        return Progress(step=step, overflows=before.overflows)
+        return before.changed(step=step, overflows_running=0)
 
     rows = [job.task.describe(example) for example in _suspect_examples(job, examples, losses)]
     job.reporter.event("diverged", step, problem, rows=rows)

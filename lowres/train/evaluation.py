@@ -1,10 +1,9 @@
-"""Evaluate on `data.eval`, in chunks that are split among the ranks, and keep the best weights."""
+"""Evaluate on `data.eval`, in chunks that are split among the ranks."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,15 +14,13 @@ from torch import Tensor
 
 from lowres.data.batching import Limits
 from lowres.data.index import Index
-from lowres.errors import ExitCode, LowresError
 from lowres.files.locations import shown
 from lowres.run import metrics_log
-from lowres.run.folder import BEST_FILE, PLAN_FILE
 from lowres.tasks.protocol import Predictor
+from lowres.train.best_weights import keep_if_best
 from lowres.train.dataloader import Step
 from lowres.train.job import Job
 from lowres.train.oom_recovery import with_oom_recovery
-from lowres.train.weights import save_weights
 
 
 def is_due(job: Job, step: int) -> bool:
@@ -52,8 +49,10 @@ def evaluate(job: Job, step: int) -> None:
             metrics |= _generation_metrics(generating, predictor, index, step)
     job.engine.model.train()
     summary = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-    if spec.steps and not plan.only_evaluates and _keep_if_best(job, step, metrics):
+    if spec.steps and not plan.only_evaluates and keep_if_best(job, step, metrics):
         summary += f"; the best {spec.best} so far, kept in {shown(plan.run.best.path)}"
+    if not_finite := [name for name, value in metrics.items() if not math.isfinite(value)]:
+        summary += f"; warning: the {' and '.join(not_finite)} is not finite, so check the rows of `data.eval`"
     job.reporter.trackers.log(step, {f"eval/{name}": value for name, value in metrics.items()})
     job.reporter.event("eval", step, f"on `data.eval`, {summary}", metrics=metrics)
 
@@ -85,29 +84,36 @@ def _generation_metrics(job: Job, predictor: Predictor[Any], index: Index, step:
                 record for batch, *_ in chunk.micro_batches for record in predictor.records(job.engine.model, batch)
             ]
 
-    path, writes, done = job.plan.run.predictions(step), job.engine.rank == 0, 0
     totals: dict[str, float] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
+    saving, done = job.engine.rank == 0, 0
+    for examples, local in with_oom_recovery(job, index.in_chunks, predict, evaluating_at=step, predictor=predictor):
+        places = {(example["file"], example["row"]): at for at, example in enumerate(examples)}
+        records = sorted(job.engine.all_gather_objects(local), key=lambda it: places[it["file"], it["row"]])
+        for record in records:
+            for name, metric_sum in predictor.score(record).items():
+                totals[name] += float(metric_sum.total)
+                counts[name] += float(metric_sum.count)
+        saving = saving and _save_predictions(job, step, records, first=not done)
+        job.reporter.progress(f"answered {(done := done + len(examples)):,} of {len(index):,} rows")
+    return {name: total / max(counts[name], 1) for name, total in totals.items()}
+
+
+def _save_predictions(job: Job, step: int, records: list[dict[str, Any]], *, first: bool) -> bool:
+    """Add records to the step's file, and return whether that worked. Training goes on without it."""
+    path = job.plan.run.predictions(step)
     try:
         path.parent.mkdir(exist_ok=True)
-        with path.open("w", encoding="utf-8") if writes else nullcontext() as file:
-            chunks = with_oom_recovery(job, index.in_chunks, predict, evaluating_at=step, predictor=predictor)
-            for examples, local in chunks:
-                places = {(example["file"], example["row"]): at for at, example in enumerate(examples)}
-                records = job.engine.all_gather_objects(local)
-                for record in sorted(records, key=lambda it: places[it["file"], it["row"]]):
-                    for name, metric_sum in predictor.score(record).items():
-                        totals[name] += float(metric_sum.total)
-                        counts[name] += float(metric_sum.count)
-                    if file:
-                        file.write(metrics_log.as_line(record))
-                job.reporter.progress(f"answered {(done := done + len(examples)):,} of {len(index):,} rows")
+        if first:
+            path.unlink(missing_ok=True)
+        metrics_log.append(path, "".join(map(metrics_log.as_line, records)))
     except OSError as error:
-        fix = "make room on that disk; the same command resumes"
-        raise LowresError(
-            f"cannot save the predictions: {error.strerror}", where=shown(path), fix=fix, exit_code=ExitCode.RUN_FAILED
-        ) from error
-    return {name: total / max(counts[name], 1) for name, total in totals.items()}
+        with suppress(OSError):
+            path.unlink()  # part of it would pass for the whole
+        message = f"warning: cannot save the predictions in {shown(path)}: {error.strerror}"
+        job.reporter.event("predictions_failed", step, message, reason=error.strerror)
+        return False
+    return True
 
 
 @contextmanager
@@ -118,22 +124,3 @@ def _heartbeat_per_token(job: Job) -> Iterator[None]:
             if isinstance(module, torch.nn.Embedding):
                 hooks.enter_context(module.register_forward_hook(lambda *_: job.control.heartbeat(shared=False)))
         yield
-
-
-def _keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
-    plan, best, metric = job.plan, job.plan.run.best, job.plan.stage.eval.best
-    better, data = False, plan.eval_data and plan.eval_data.fingerprint
-    if job.engine.rank == 0 and math.isfinite(metrics[metric]):
-        known = best.final / BEST_FILE
-        kept = json.loads(known.read_bytes()) if known.exists() else {}
-        # `data.eval` may have changed on a resume, and scores on different rows cannot be compared.
-        before = kept["metrics"].get(metric) if kept.get("data") == data else None
-        sign = -1 if metric in job.task.options.higher_is_better else 1
-        better = before is None or sign * metrics[metric] < sign * before
-    if not job.engine.all_reduce_sum(better):
-        return False
-    # Adding the step gives these weights a different fingerprint from the stage's final weights.
-    record = plan.record.changed(learnt=plan.record.learnt | {"step": step})
-    best_json = metrics_log.as_line({"step": step, "metrics": metrics, "data": data})
-    save_weights(job, best, record, {BEST_FILE: best_json, PLAN_FILE: plan.model_dump_json(indent=2)})
-    return True

@@ -10,6 +10,7 @@ from lowres.data.batching import Limits
 from lowres.device.meters import Meter
 from lowres.engines.base import Engine
 from lowres.plan.plan import Plan
+from lowres.run.saved_model import SavedModel
 from lowres.tasks.protocol import TaskProtocol
 from lowres.train.control import Control
 from lowres.train.reporting import Reporter
@@ -26,6 +27,7 @@ class Job:
     control: Control
     limits: Limits  # start as the plan's; the probe and OOM recovery may lower them
     model: nn.Module  # without the engine's wrapper
+    parent: SavedModel | None = None  # the weights of `init_from`, held open in case their run is moved or deleted
 
     def buffers(self) -> dict[str, Tensor]:
         """Copy the saved buffers, such as batch norm's, to the CPU. Ask the task, as an engine may replace them."""

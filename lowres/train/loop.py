@@ -13,6 +13,7 @@ from lowres.data.order import steps_of
 from lowres.errors import ExitCode, LowresError
 from lowres.files.locations import shown
 from lowres.run.checkpoints import Progress
+from lowres.train.best_weights import count_evaluation, is_out_of_patience
 from lowres.train.checkpoints import save_checkpoint
 from lowres.train.control import Stopped
 from lowres.train.divergence import check_step
@@ -24,18 +25,20 @@ from lowres.train.reporting import StepReport
 from lowres.train.step import forward_backward, learning_rate
 
 
-def train(job: Job, progress: Progress) -> None:
-    """Train from `progress` to the stage's last step, or to the step at which the launcher asked for a pause."""
+def train(job: Job, progress: Progress, saver: "Saver") -> Progress:
+    """Train from `progress` until the last step, the end of `eval.patience`, or a pause that the launcher asked for."""
     plan, engine = job.plan, job.engine
     assert plan.train_data
     assert plan.steps
-    index, saver, leaks = Index(Path(plan.train_data.index)), _Saver(job, progress), LeakDetector()
+    index, leaks = Index(Path(plan.train_data.index)), LeakDetector()
     examples_by_step = partial(_examples_by_step, plan.stage, index)
     steps = with_oom_recovery(job, examples_by_step, partial(forward_backward, job), done=progress.step)
     engine.model.train()
     try:
-        if was_interrupted(job, progress.step) and progress.step < plan.steps:
-            _evaluate_between_steps(job, progress.step)
+        if 0 < progress.step < plan.steps:
+            progress = _evaluate_between_steps(job, progress, saver, again=False)
+            if is_out_of_patience(job, progress):
+                return progress
         started = time.perf_counter()
         for examples, losses in steps:
             rate = learning_rate(plan.stage, progress.step + 1, plan.steps)
@@ -49,15 +52,19 @@ def train(job: Job, progress: Progress) -> None:
                 job.reporter.event("leak", progress.step, warning)
             saver.after_step(progress)
             if progress.step == job.control.pause_after:
-                return
+                break
             if is_due(job, progress.step) and progress.step < plan.steps:
-                _evaluate_between_steps(job, progress.step)
+                counted = _evaluate_between_steps(job, progress, saver)
+                if is_out_of_patience(job, counted):
+                    break
+                progress = counted
             started = time.perf_counter()
     except (RankOomError, PeerOomError):
         # Under ZeRO the other ranks are inside a collective, so they cannot save.
         if not engine.lockstep:
             saver.save(progress)
         raise
+    return progress
 
 
 def _examples_by_step(stage: Stage, index: Index, done: int) -> Iterator[list[Example]]:
@@ -66,12 +73,16 @@ def _examples_by_step(stage: Stage, index: Index, done: int) -> Iterator[list[Ex
         yield [{**example, "step": number} for example in index.take(positions)]
 
 
-def _evaluate_between_steps(job: Job, step: int) -> None:
-    with job.control.deferring_stops(False):  # this step is already saved
-        evaluate(job, step)
+def _evaluate_between_steps(job: Job, progress: Progress, saver: "Saver", *, again: bool = True) -> Progress:
+    """Evaluate if that is due, and count the result. Without `again`, an evaluation that is logged is not repeated."""
+    if due := is_due(job, progress.step):
+        with job.control.deferring_stops(not saver.has_saved(progress)):
+            if again or was_interrupted(job, progress.step):
+                evaluate(job, progress.step)
+    return count_evaluation(job, progress, evaluated=due)
 
 
-class _Saver:
+class Saver:
     """Decides after each step, together with all ranks, whether to save a checkpoint and whether to stop."""
 
     def __init__(self, job: Job, start: Progress) -> None:
@@ -87,21 +98,24 @@ class _Saver:
         # Signals and clocks differ between ranks, so the ranks must agree.
         stop, wanted = map(max, zip(*job.engine.all_gather([control.stop_signal, asked or timed]), strict=True))
         due = plan.stage.save_steps and step % plan.stage.save_steps == 0
-        # Save before evaluating, so that a failure in evaluation loses no training.
-        due = due or step == control.pause_after or is_due(job, step)
-        saved = (stop or wanted or due) and self.save(progress)
+        # Save before evaluating, so that a failure in evaluation loses no training. --extend needs the last step.
+        due = due or step in (control.pause_after, plan.steps) or is_due(job, step)
+        saved = (stop or wanted or due) and self.save(progress, wait_for_room=bool(stop))
         if stop and saved:
             raise Stopped(stop)
         if stop:
             raise LowresError(
                 "stopped, and no checkpoint could be written",
                 where=shown(plan.run.checkpoints),
-                fix="make room on that disk; the same command resumes from the last good one",
+                fix="make that folder writable; the same command resumes from the last good one",
                 exit_code=ExitCode.RUN_FAILED,
             )
 
-    def save(self, progress: Progress) -> bool:
-        if progress.step > self._saved_step and save_checkpoint(self._job, progress):
+    def has_saved(self, progress: Progress) -> bool:
+        return self._saved_step == progress.step
+
+    def save(self, progress: Progress, *, wait_for_room: bool = False) -> bool:
+        if progress.step > self._saved_step and save_checkpoint(self._job, progress, wait_for_room=wait_for_room):
             self._saved_step = progress.step
         self._tried_at = time.monotonic()
-        return self._saved_step == progress.step
+        return self.has_saved(progress)

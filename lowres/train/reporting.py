@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -55,6 +56,9 @@ class Reporter:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._bar.stop()
+        if self._metrics and self._unwritten:
+            with suppress(OSError):
+                metrics_log.append(self._metrics, self._unwritten)
         self.trackers.finish()
 
     def step(self, report: StepReport) -> None:

@@ -5,12 +5,13 @@ import math
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 
 import torch
 
 import lowres
-from lowres.run.rank_status import FOLDER_VARIABLE, read_statuses
+from lowres.run.rank_status import FOLDER_VARIABLE
 from tests.support.project import final_weights, log_lines
 
 POINTS = [number / 8 for number in range(1, 9)]
@@ -88,8 +89,9 @@ def _meet(place, examples=1):
     if not {"MISHAP", FOLDER_VARIABLE} <= os.environ.keys():
         return 1
     given, rank = json.loads(os.environ["MISHAP"]), int(os.environ.get("RANK", 0))
-    # A task is not told the step, but the launcher is.
-    (step,) = (status.step for status in read_statuses(Path(os.environ[FOLDER_VARIABLE])) if status.rank == rank)
+    # A task is not told the step, but the worker's `main` has what it tells the launcher.
+    *_, control = (frame.f_locals["control"] for frame, _ in traceback.walk_stack(None) if "control" in frame.f_locals)
+    step = control._status.step
     now = {"place": place, "step": step, "rank": rank}
     if examples <= given["over"] or any(given[key] not in (None, now[key]) for key in now):
         return 1

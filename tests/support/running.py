@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 
 from lowres.launch.configs import prepare_launch
-from lowres.run.rank_status import read_statuses
 from tests.support.forked import forking
 
 # The real supervisor, spared the seconds that planning takes.
@@ -61,8 +60,13 @@ class Running:
         return psutil.Process(self.launcher.pid).children(recursive=True)
 
     def worker(self, rank):
-        (folder,) = self._temporary.glob("lowres-*")
-        return psutil.Process(next(status.pid for status in read_statuses(folder) if status.rank == rank))
+        """It is the descendant that holds that rank's pipe to the launcher."""
+        for process in self.family():
+            for descriptor in Path(f"/proc/{process.pid}/fd").glob("*"):
+                with suppress(OSError):
+                    if descriptor.readlink().name == f"{rank}.pipe":
+                        return process
+        raise LookupError(f"rank {rank} is not running:\n{self.output}")
 
     def until(self, condition, pause=0.01):
         deadline = time.monotonic() + 200

@@ -78,7 +78,7 @@ def cache_shortfall(plan: Plan) -> str | None:
     # Counting the clips that are already cached needs torch, so it is done only when space is short.
     from lowres.tasks.registry import open_task
 
-    cache = open_task(plan.stage, plan.record.lora, plan.record.encoder).options.cache(plan)
+    cache = open_task(plan.pinned_stage, plan.record.lora, plan.record.encoder).options.cache(plan)
     assert cache
     entries = cache.entries(plan.examples_used())
     needed = sum(cache.count_bytes(entry) for entry in entries if cache.key(entry) not in cache.shards)

@@ -4,19 +4,25 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import IO, Protocol
 
 import psutil
 from pydantic import Field
 
 from lowres.config.schema import Schema
+from lowres.files.atomic import temporary_folder
 from lowres.launch.configs import Launch
-from lowres.run.rank_status import FOLDER_VARIABLE, LAUNCHER_VARIABLE, PAUSE_VARIABLE, RankStatus, read_statuses
+from lowres.run.rank_status import (
+    FOLDER_VARIABLE,
+    LAUNCHER_VARIABLE,
+    PAUSE_VARIABLE,
+    RankStatus,
+    StatusReceiver,
+    stop_signals,
+)
 
 POLL_SECONDS = 0.1
 _LOG_BYTES = 10_000
@@ -41,8 +47,9 @@ class Node(Protocol):
 @contextmanager
 def start_local_workers(launch: Launch, pause_after: int) -> Iterator[Node]:
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lowres-")))
+        folder = stack.enter_context(temporary_folder())
         log = stack.enter_context((folder / "launcher.log").open("w+b"))
+        statuses = stack.enter_context(closing(StatusReceiver(folder)))
         variables = {
             FOLDER_VARIABLE: str(folder),
             LAUNCHER_VARIABLE: str(os.getpid()),
@@ -54,33 +61,37 @@ def start_local_workers(launch: Launch, pause_after: int) -> Iterator[Node]:
         process = subprocess.Popen(
             launch.command, env=environment, stdout=sys.stderr, stderr=log, start_new_session=True
         )
-        node = _LocalNode(process, folder, log)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        node = _LocalNode(process, statuses, log)
+        for number in (*stop_signals(), signal.SIGUSR1):
             stack.callback(signal.signal, number, signal.signal(number, node.on_signal))
         stack.callback(node.kill)
         yield node
 
 
 class _LocalNode:
-    def __init__(self, process: "subprocess.Popen[bytes]", folder: Path, log: IO[bytes]) -> None:
+    def __init__(self, process: "subprocess.Popen[bytes]", statuses: StatusReceiver, log: IO[bytes]) -> None:
         self._process = process
-        self._folder = folder
+        self._statuses = statuses
         self._log = log
         self._workers: dict[int, psutil.Process] = {}  # by rank; a Process is safe against pid reuse
         self._signals_to_forward: list[int] = []
         self._stop_signals: list[int] = []
+        self._announced = False
 
     def report(self) -> NodeReport:
-        exited, seen = self._process.poll() is not None, read_statuses(self._folder)
+        exited, seen = self._process.poll() is not None, self._statuses.latest()
         for status in seen:
             with suppress(psutil.NoSuchProcess):
                 self._workers.setdefault(status.rank, psutil.Process(status.pid))
         while self._signals_to_forward:
             self._send(self._signals_to_forward.pop(), list(self._workers))
+        if self._stop_signals and not self._announced:
+            self._announced = True
+            print("stopping, with a checkpoint once this step ends; a second signal stops at once", file=sys.stderr)
         states = {rank: _state(process) for rank, process in self._workers.items()}
         return NodeReport(
             # Read the statuses again: a worker may have written its last one and exited meanwhile.
-            statuses=[it for it in read_statuses(self._folder) if it.rank in {status.rank for status in seen}],
+            statuses=[it for it in self._statuses.latest() if it.rank in {status.rank for status in seen}],
             alive=[rank for rank, state in states.items() if state],
             blocked=[
                 rank for rank, state in states.items() if state in (psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP)
@@ -110,10 +121,9 @@ class _LocalNode:
 
     def on_signal(self, number: int, _: object) -> None:
         self._signals_to_forward.append(number)
-        if number != signal.SIGUSR1:
+        # A closing terminal may send SIGHUP twice, or after Ctrl-C. That is no request to stop without saving.
+        if number != signal.SIGUSR1 and not (number == signal.SIGHUP and self._stop_signals):
             self._stop_signals.append(number)
-            if len(self._stop_signals) == 1:
-                os.write(2, b"stopping, with a checkpoint once this step ends; a second signal stops at once\n")
 
     def _send(self, number: int, ranks: list[int]) -> None:
         for rank in ranks:

@@ -1,6 +1,7 @@
 """Run a plan to its end. When the workers run out of memory, restart them with a plan that needs less."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from lowres.engines.registry import engine_spec
 from lowres.errors import ExitCode, LowresError, first_few
@@ -9,6 +10,7 @@ from lowres.launch.supervision.watchdog import run_on_this_node
 from lowres.plan.plan import Plan
 from lowres.run import metrics_log
 from lowres.run.checkpoints import latest_state
+from lowres.run.own_files import remove_unsaved_logs
 from lowres.run.rank_status import OomReport
 
 # Enough to halve the largest micro-batch down to one example, and then to checkpoint every layer.
@@ -19,7 +21,7 @@ RunPlan = Callable[[Plan, int], OomReport | None]
 
 def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this_node) -> None:
     if latest_state(plan.run) is None:
-        plan.run.remove_unsaved_logs()
+        remove_unsaved_logs(plan.run)
     restarts = 0
     while oom := run(plan, 0):
         smaller, how = _reduce_memory(plan, oom)
@@ -27,7 +29,8 @@ def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this
             smaller, how = None, f"{MAX_RESTARTS} restarts have not helped"
         say(f"step {oom.step}: {oom.summary}; {how}")
         event = {"event": "oom", **oom.model_dump(), "restart": smaller is not None}
-        metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
+        with suppress(OSError):  # a full disk must not end the run
+            metrics_log.append(plan.run.metrics, metrics_log.as_line(event))
         if smaller is None:
             raise _final_oom_error(plan, oom, say, run)
         plan, restarts = smaller, restarts + 1

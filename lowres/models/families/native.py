@@ -174,8 +174,9 @@ class Native(Family):
 
     def _read_template(self) -> str:
         """Read the model's chat template. The full processor is tried late: one that takes video needs torchvision."""
+        path, revision = self.source.location
         with suppress(OSError):
-            if template := ProcessorMixin.get_processor_dict(self.source.location)[0].get("chat_template"):
+            if template := ProcessorMixin.get_processor_dict(path, revision=revision)[0].get("chat_template"):
                 return template["default"] if isinstance(template, dict) else template
         with suppress(ImportError):
             if template := getattr(self.source.load(AutoProcessor, "processor"), "chat_template", None):

@@ -3,7 +3,8 @@
 import sys
 import threading
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +19,16 @@ from lowres.data.index import Example
 from lowres.data.shards import Shards
 from lowres.device.cuda import send
 from lowres.device.precision import TORCH_DTYPES, autocast
+from lowres.errors import LowresError
 from lowres.files import locations
+from lowres.files.checksums import file_checksum
 from lowres.files.hub_cache import model_files
-from lowres.files.stamps import digest, stamps
+from lowres.files.stamps import digest, short_id, stamp_id
 from lowres.models.batches import Clips
 from lowres.models.model_builder import ModelBuilder
+from lowres.run.base_models import folder_contents
 from lowres.tasks.protocol import MainThreadOnlyError
 
-_MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
 # Keys of `model` that do not change the encoder's output, or that `about` holds. Any other is part of the cache key.
 _NOT_IN_THE_KEY = {"llm", "projector", "system_prompt", "trust_remote_code", "pretrained", "encoder"}
 _NOT_IN_THE_KEY |= {"architecture", "encoder_window"}
@@ -35,17 +38,16 @@ class EncoderCache:
     def __init__(self, builder: ModelBuilder, dtype: Dtype) -> None:
         self._builder = builder
         self._dtype = dtype
+        self._checksum = cache(_checksum)
 
     @cached_property
     def shards(self) -> Shards:
         spec = self._builder.spec
         name = spec.pretrained or spec.sources["encoder"]
-        files = [path for path in model_files(name) if path.suffix in _MODEL_SUFFIXES]
-        # A Hub model is identified by its folder, which is named by its commit. Its files arrive only as needed.
-        weights = list(stamps(files)) if Path(name).is_absolute() else [str(path.parent) for path in files[:1]]
-        about = {"encoder": name, "dtype": self._dtype, "window": spec.architecture or spec.encoder_window}
+        about = {"dtype": self._dtype, "window": spec.architecture or spec.encoder_window}
         others = spec.model_dump(exclude=_NOT_IN_THE_KEY, exclude_defaults=True)
-        shards = Shards(locations.encoder_cache() / digest([about, weights, *others.items()]), about)
+        key = digest([about, _identity(name), *others.items()])
+        shards = Shards(locations.encoder_cache() / key, {"encoder": name} | about)
         shards.refresh()
         return shards
 
@@ -53,7 +55,9 @@ class EncoderCache:
         return list(dict.fromkeys(clip for example in examples for clip in clips_of(example)))
 
     def key(self, entry: Clip) -> str:
-        return digest([*stamps([Path(entry.path)]), entry.samples, *entry.within_file])
+        stamp = stamp_id(path := Path(entry.path))
+        content = entry.content if stamp == entry.stamp else self._checksum(path, stamp)
+        return digest([content, entry.samples, *entry.within_file])
 
     def count_bytes(self, entry: Clip) -> int:
         encoder = self._builder.encoder
@@ -79,11 +83,9 @@ class EncoderCache:
         with torch.no_grad(), autocast(weight.device, "fp32" if weight.dtype == torch.float32 else self._dtype):
             return self.compute(module, send(inputs, weight.device))
 
-    def put(self, key: str, entry: Clip, result: Tensor) -> Tensor:
-        # The frames are copied, or the shard would keep the whole batch in memory until it is written.
-        frames = result[: self._builder.encoder.frames(entry.samples)].clone(memory_format=torch.contiguous_format)
-        self.shards.put(key, frames.view(torch.uint8).numpy())
-        return frames
+    def put(self, key: str, entry: Clip, result: Tensor) -> None:
+        if key == self.key(entry):  # or else the file changed as it was read
+            self.shards.put(key, self._unpadded(entry, result).view(torch.uint8).numpy())
 
     def frames(self, clip: Clip) -> Tensor:
         key = self.key(clip)
@@ -95,13 +97,32 @@ class EncoderCache:
             raise MainThreadOnlyError
         inputs = self.collate([self.read(clip)])
         print(f"{clip.path} or its cached frames changed, so it is encoded again", file=sys.stderr)
-        frames = self.put(key, clip, self.encode(self._cpu_encoder, inputs)[0])
-        self.shards.flush()
-        self.shards.refresh()
-        return frames
+        result = self.encode(self._cpu_encoder, inputs)[0]
+        with suppress(LowresError):  # on a full disk, it is only encoded again when it is next used
+            self.put(key, clip, result)
+        return self._unpadded(clip, result)
+
+    def _unpadded(self, clip: Clip, result: Tensor) -> Tensor:
+        # The frames are copied, or the shard would keep the whole batch in memory until it is written.
+        return result[: self._builder.encoder.frames(clip.samples)].clone(memory_format=torch.contiguous_format)
 
     @cached_property
     def _cpu_encoder(self) -> nn.Module:
         """The encoder on the CPU, since the device is full by now. It uses fp32, the only fast dtype on most CPUs."""
         with torch.random.fork_rng(devices=[]):
             return self._builder.build_frozen(torch.float32, torch.device("cpu"))
+
+
+def _identity(name: str) -> object:
+    # A Hub model is identified by its folder's name, which is its commit. Its files arrive only as needed.
+    if Path(name).is_absolute():
+        return folder_contents("encoder", Path(name))
+    return [path.parent.name for path in model_files(name)[:1]]
+
+
+def _checksum(path: Path, stamp: int) -> int:
+    """Read a file that was touched after its check. If it cannot be read, its stamp gives a key that has no entry."""
+    try:
+        return short_id(file_checksum(path))
+    except OSError:
+        return stamp

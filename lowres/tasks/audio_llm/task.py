@@ -77,8 +77,8 @@ class AudioLlmTask:
     def text_rules(self) -> TextRules:
         return TextRules.of(self.builder, self._stage.data)
 
-    def read(self, split: Literal["train", "eval"]) -> CheckedData:
-        return check_split(self._stage.data, split, self.text_rules)
+    def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
+        return check_split(self._stage.data, split, self.text_rules, earlier)
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         stage = self._stage

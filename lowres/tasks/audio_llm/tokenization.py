@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lowres.config.schema import Schema
@@ -39,12 +40,14 @@ class TextRules(Schema):
         )
 
 
-def check_split(spec: DataSpec, split: Literal["train", "eval"], rules: TextRules | None) -> CheckedData:
+def check_split(
+    spec: DataSpec, split: Literal["train", "eval"], rules: TextRules | None, earlier: Path | None = None
+) -> CheckedData:
     if rules is None:
         return check(spec, split, None, "")
     # The model's name is left out of the digest, so that stages with copies of one tokenizer share their index.
     content = rules.model_dump(exclude={"chat": {"model"}} if rules.chat.tokenizer else None)
-    return check(spec, split, _RowTokenizer(rules, spec), digest([content, spec.max_tokens]))
+    return check(spec, split, _RowTokenizer(rules, spec), digest([content, spec.max_tokens]), earlier=earlier)
 
 
 class _RowTokenizer:

@@ -55,8 +55,8 @@ class UserTask:
             notes=self._notes,
         )
 
-    def read(self, split: Literal["train", "eval"]) -> CheckedData:
-        data = read_examples(self._task, self._stage.data, split)
+    def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
+        data = read_examples(self._task, self._stage.data, split, earlier)
         self._indexes.append(data.index)
         return data
 

@@ -23,6 +23,7 @@ from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
 from lowres.files import locations
 from lowres.files.atomic import cache_file
+from lowres.files.checksums import files_checksum
 from lowres.files.locations import matching, shown
 from lowres.files.stamps import digest
 from lowres.tasks.user.base import Task, defines
@@ -40,10 +41,12 @@ def user_example(example: Example) -> dict[str, Any]:
     return json.loads(example["own"]) | {"file": example["file"], "row": example["row"]}
 
 
-def read_examples(task: Task, spec: DataSpec, split: Literal["train", "eval"]) -> CheckedData:
+def read_examples(
+    task: Task, spec: DataSpec, split: Literal["train", "eval"], earlier: Path | None = None
+) -> CheckedData:
     indexer = _IndexWriter(task)
     if not defines(task, "examples"):
-        checked = check(spec, split, None, "", keeps_text=True)
+        checked = check(spec, split, None, "", keeps_text=True, earlier=earlier)
         sized = [indexer.write(_manifest_rows(manifest), manifest) for manifest in checked.manifests]
         return CheckedData(spec, sized, checked.weights)
     for key, field in DataSpec.model_fields.items():
@@ -92,16 +95,21 @@ def _empty_source(path: Path) -> Indexed:
         table="",
         table_bytes=0,
         rows=0,
-        fingerprint=_fingerprint(path),
+        fingerprint=(fingerprint := _fingerprint(path)),
+        content=digest([fingerprint, files_checksum(_files_in(path) if path.is_dir() else [path])]),
         problems=Problems(listing=""),
         notes=[],
     )
 
 
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
 def _fingerprint(path: Path) -> str:
-    """Digest a folder's listing, or a file's size and evenly spaced blocks. Features may be too large to read fully."""
+    """Digest a folder's listing, or a file's size and evenly spaced blocks. Older records have only this."""
     if path.is_dir():
-        return digest([str(it.relative_to(path)), it.stat().st_size] for it in sorted(path.rglob("*")) if it.is_file())
+        return digest([str(it.relative_to(path)), it.stat().st_size] for it in _files_in(path))
     size, content_hash = path.stat().st_size, hashlib.sha256()
     with path.open("rb") as file:
         for start in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
@@ -139,6 +147,7 @@ class _IndexWriter:
             table_bytes=table.stat().st_size,
             rows=self._position - start,
             fingerprint=digest([source.fingerprint, targets_hash.hexdigest()])[:16],
+            content=digest([source.content, targets_hash.hexdigest()]),
             problems=problems.changed(listing=str(listing)),
         )
 

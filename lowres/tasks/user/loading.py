@@ -58,6 +58,20 @@ def locating_task_errors(stage: Stage) -> Iterator[None]:
         raise LowresError(f"{type(error).__name__}: {error}", where=where, fix="fix the task's code") from error
 
 
+def source_files(stage: Stage) -> list[Path]:
+    """List the Python files of the stage's task, if it has one: those beside its module, and those of its package."""
+    if not stage.task:
+        return []
+    name = TaskName.parse(stage.task)
+    top = name.module.partition(".")[0]
+    if name.folder:
+        return [*name.folder.glob("*.py"), *(name.folder / top).rglob("*.py")]
+    if not (spec := importlib.util.find_spec(top)):
+        return []
+    package = [path for folder in spec.submodule_search_locations or () for path in Path(folder).rglob("*.py")]
+    return package or [Path(spec.origin or "")]
+
+
 def _is_task_file(name: TaskName, file: Path) -> bool:
     top = name.module.partition(".")[0]
     return file.parent == name.folder or top in (file.stem, *file.parent.parts[-name.module.count(".") - 1 :])

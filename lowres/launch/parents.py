@@ -1,0 +1,46 @@
+"""Find the weights that a stage starts from."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from lowres.config.stage import Stage
+from lowres.errors import LowresError
+from lowres.run.folder import RunFolder
+from lowres.run.lineage import StageOutput
+from lowres.run.moved import stored_stage
+from lowres.run.saved_model import SavedModel, has_weights, open_saved
+
+
+def parent_path(init_from: str) -> Path:
+    """Return the run or checkpoint that `init_from` names. It may name a run by its `final` folder."""
+    path = Path(init_from)
+    return RunFolder.of(path).path if path.name == "final" else path
+
+
+def find_parent(
+    stage: Stage, outcomes: Mapping[Path, StageOutput], note: Callable[[str], None], *, resumes: bool
+) -> StageOutput | None:
+    """Return what `init_from` holds, or will hold if it is among the `outcomes`. Return None if it has nothing yet."""
+    if not stage.init_from:
+        return None
+    path = parent_path(stage.init_from)
+    if path in outcomes:
+        return outcomes[path]
+    if resumes and (copy := _own_copy(stage, path)):
+        note(f"this run began from step {copy.record.learnt['step']} of `init_from`, and keeps to its copy of that")
+        return StageOutput.of(copy)
+    return StageOutput.of(open_saved(path, note)) if has_weights(path) else None
+
+
+def _own_copy(stage: Stage, path: Path) -> SavedModel | None:
+    """Return the run's copy of the checkpoint that it began from, if the run in `init_from` has left that behind."""
+    run = RunFolder(Path(stage.output_dir))
+    if not (run.initial.finished and (before := stored_stage(run)) and before.init_from == stage.init_from):
+        return None
+    copy = open_saved(run.initial.path, print)
+    with suppress(LowresError):
+        named = open_saved(path, lambda _: None)
+        if named.record.learnt.get("step") == copy.record.learnt["step"] and named.checksum != copy.checksum:
+            return None  # that step was trained again
+    return copy

@@ -1,0 +1,37 @@
+"""Choose the file in which `lowres eval` saves its answers."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from lowres.run.own_files import is_log
+from lowres.run.saved_model import SavedModel
+
+
+def predictions_file(saved: SavedModel, data: Path, answers: Path) -> Path:
+    """Name a file after the data, in the run's `predictions/`. It only ever replaces answers to the same files."""
+    step = f".step-{saved.record.learnt['step']}" if saved.is_checkpoint else ""
+    paths = (saved.run.predictions(0).with_name(f"{name}{step}.jsonl") for name in _names(data))
+    wanted = _data_files(answers)
+    return next(
+        path
+        for path in paths
+        if not re.fullmatch(r"step-\d+", path.stem)  # these are training's
+        and (not path.exists() or (is_log(path) and _data_files(path) == wanted))
+    )
+
+
+def _names(data: Path) -> Iterator[str]:
+    name = Path(data.name.removesuffix(".gz")).stem.replace("*", "")[:100] or "data"
+    yield name
+    yield f"{data.parent.name[:100]}-{name}"
+    yield from (f"{name}-{number}" for number in count(2))
+
+
+def _data_files(answers: Path) -> set[str]:
+    with suppress(OSError, ValueError, KeyError), answers.open("rb") as lines:
+        return {json.loads(line)["file"] for line in lines}
+    return set()

@@ -1,0 +1,93 @@
+"""Identify the pretrained models that a run was made from, and find them again.
+
+A Hub model is identified by its commit, and a folder by the checksum of its weights.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+
+from lowres.config.stage import ModelSpec, Stage
+from lowres.errors import LowresError
+from lowres.files.checksums import files_checksum
+from lowres.files.hub_cache import at_commit
+from lowres.files.locations import shown
+from lowres.run.folder import ModelRecord
+
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_CONFIG_FILES = ("config.json", "*processor_config.json", "tokenizer*", "chat_template*", "vocab*", "merges.txt")
+_TASK_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Return a model folder's weights, in the format that transformers would load."""
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+
+
+def folder_contents(key: str, folder: Path) -> dict[str, str]:
+    """Return a record's `contents` for the model in this folder. They are empty if it holds no weights."""
+    if not (weights := weight_files(folder)):
+        return {}
+    configs = sorted(path for pattern in _CONFIG_FILES for path in folder.glob(pattern) if path.is_file())
+    return {key: files_checksum(weights), f"{key}.config": files_checksum(configs)}
+
+
+def local_contents(stage: Stage) -> dict[str, str]:
+    """Return a record's `contents` for the stage's model folders, and for the weights that its `task_args` name."""
+    names = {f"model.{key}": name for key, name in stage.model.sources.items()}
+    names |= {f"task_args.{key}": value for key, value in stage.task_args.items() if isinstance(value, str)}
+    contents: dict[str, str] = {}
+    for key, name in names.items():
+        if (path := Path(name)).is_absolute() and os.path.exists(path):  # noqa: PTH110 (it never raises)
+            is_weights = path.suffix in _TASK_WEIGHT_SUFFIXES and path.is_file()
+            contents |= {key: files_checksum([path])} if is_weights else folder_contents(key, path)
+    return contents
+
+
+def recorded_commit(key: str, name: str, records: Collection[ModelRecord | None]) -> str | None:
+    """Return the commit that this Hub name stood for in the first of the records that has it under this key."""
+    same_name = (record for record in records if record and record.model.sources.get(key) == name)
+    return next(filter(None, (record.contents.get(f"model.{key}") for record in same_name)), None)
+
+
+def pinned(spec: ModelSpec, contents: Mapping[str, str]) -> ModelSpec:
+    """Return the model with each Hub name at the commit that `contents` has for it."""
+    commits = {key: contents.get(f"model.{key}") for key, name in spec.sources.items() if not Path(name).is_absolute()}
+    return spec.changed(**{key: at_commit(spec.sources[key], it) for key, it in commits.items() if it})
+
+
+def config_warnings(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
+    """Warn of each model with the same weights and other small files. Such an edit is often harmless, or intended."""
+    for key in before.keys() & now.keys():
+        if before[key] == now[key] and before.get(config := f"{key}.config") != now.get(config):
+            yield f"warning: the config or tokenizer files of `{key}` have changed since this run began"
+
+
+def located(
+    record: ModelRecord, stage: Stage | None, note: Callable[[str], None], skipped: Collection[str] = ()
+) -> ModelRecord:
+    """Return the record with its model folders where they are now: where they were, or where `stage` has them."""
+    found = {}
+    for key, name in record.model.sources.items():
+        if Path(name).is_absolute() and f"model.{key}" not in skipped:
+            places = dict.fromkeys([name, stage.model.sources.get(key, name) if stage else name])
+            found[key] = str(_find(f"model.{key}", list(map(Path, places)), record.contents, note))
+    return record.changed(model=record.model.changed(**found))
+
+
+def _find(key: str, places: list[Path], recorded: Mapping[str, str], note: Callable[[str], None]) -> Path:
+    existing = [place for place in places if (place / "config.json").exists()]
+    for place in existing:
+        contents = folder_contents(key, place) if key in recorded else {}
+        # Without weights there is nothing to mistake, and loading says what is missing.
+        if contents.get(key, recorded.get(key)) == recorded.get(key):
+            for text in config_warnings(recorded, contents):
+                note(text)
+            return place
+    if existing:
+        problem = f"these are not the weights of `{key}` that this run was trained on: they have been replaced"
+        raise LowresError(problem, where=shown(existing[0]), fix="put the earlier weights back in that folder")
+    fix = "put it back there, or make that path a link to where it is now (`ln -s`)"
+    raise LowresError(
+        f"the folder of `{key}`, which this run was trained on, is gone", where=shown(places[-1]), fix=fix
+    )
