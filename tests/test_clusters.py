@@ -201,6 +201,42 @@ def test_submit_plans_and_hands_the_script_to_sbatch(project, slurm):
     assert replace(shown, name="p") == given
 
 
+def slurm_script(options, *assignments):
+    profile = load_profile("4x24g", [f"profile.slurm.options={json.dumps(options)}", *assignments]).profile
+    return sbatch_script(profile, "job", [])
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({}, "cpus-per-task=16 gres=gpu:4"),
+        ({"cpus-per-task": 6}, "cpus-per-task=6 gres=gpu:4"),
+        ({"cpus-per-gpu": 3}, "cpus-per-gpu=3 gres=gpu:4"),
+        ({"cpus-per-task": None, "exclusive": None}, "exclusive gres=gpu:4"),
+        ({"gres": None, "container-writable": None}, "container-writable cpus-per-task=16"),
+        ({"mem": None, "gpus": None, "cpus-per-gpu": None}, "cpus-per-task=16 gres=gpu:4"),
+        ({"gpus-per-node": 4}, "cpus-per-task=16 gpus-per-node=4"),
+        ({"gpus-per-socket": 2}, "cpus-per-task=16 gpus-per-socket=2 gres=gpu:4"),
+        ({"tres-per-task": "cpu=8"}, "gres=gpu:4 tres-per-task=cpu=8"),
+        ({"tres-per-task": "gres/gpu:4,cpu=8"}, "tres-per-task=gres/gpu:4,cpu=8"),
+    ],
+)
+def test_options_replace_or_remove_the_defaults(options, wanted):
+    lines = [shlex.split(line, comments=line.startswith("# ")) for line in slurm_script(options).splitlines() if line]
+    found = [words[1].removeprefix("--") for words in lines if words[:1] == ["#SBATCH"]]
+    fixed = ("job-name", "nodes", "ntasks-per-node", "signal", "requeue", "chdir", "output", "open-mode")
+    assert sorted(it for it in found if not it.startswith(fixed)) == wanted.split()
+    (step,) = (words for words in lines if words[:1] == ["srun"])
+    assert step[1 : step.index(sys.executable)] == [f"--{it}" for it in found if it.startswith("cpus-per-task")]
+
+
+def test_options_that_slurm_would_refuse_are_refused_first():
+    with pytest.raises(LowresError, match=r"`slurm.options.ntasks-per-gpu` cannot .* one task on each node"):
+        slurm_script({"ntasks-per-gpu": 1})
+    with pytest.raises(LowresError, match="asks for no GPU"):
+        slurm_script({"cpus-per-gpu": 3}, "profile.device=cpu")
+
+
 def test_slurms_times():
     times = {"5": 300, "5:10": 310, "1:02:03": 3723, "2-3": 183_600, "2-3:04": 183_840, "1-0:0:1": 86_401}
     assert {text: seconds_of(text) for text in times} == times

@@ -7,7 +7,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 
 from lowres.config.schema import Name, Schema
 
-_SET_BY_LOWRES = ("nodes", "ntasks", "ntasks-per-node", "time", "signal", "requeue", "no-requeue", "chdir", "wrap")
+_SET_BY_LOWRES = (
+    "nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-tres", "time", "signal", "requeue",
+    "no-requeue", "chdir", "wrap",
+)  # fmt: skip
 
 
 def _as_text(value: Any) -> Any:
@@ -39,7 +42,7 @@ def _option_name(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z-]*", name):
         raise ValueError("write one of sbatch's long options, without its dashes, like `mail-type`")
     if name in _SET_BY_LOWRES:
-        raise ValueError("lowres sets this option from the profile")
+        raise ValueError("lowres sets this from the profile, with one task on each node; remove the option")
     return name
 
 

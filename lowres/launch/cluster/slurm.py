@@ -1,28 +1,46 @@
 """Write and submit the sbatch script of a launch."""
 
+import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lowres.config.profile import Profile
 from lowres.errors import ExitCode, LowresError
 
 _CPUS_PER_DEVICE = 4
-_GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
+# For a default, the options that ask for the same resource in another way. sbatch refuses to have both.
+# `gpus-per-socket` is not one of them: with no `gres` beside it, srun refuses the step.
+_REPLACED_BY = {
+    "cpus-per-task": r"cpus-per-gpu=|tres-per-task=(.*,)?cpu\b",
+    "gres": r"gpus(-per-(node|task))?=|tres-per-task=(.*,)?gres[/:]gpu\b",
+}
+# sbatch's options that need a value. Those that take none cannot be listed, since a cluster's plugins add more.
+_NEED_A_VALUE = {
+    "account", "acctg-freq", "array", "batch", "bb", "bbf", "begin", "cluster", "cluster-constraint", "clusters",
+    "comment", "constraint", "container", "container-id", "context", "core-spec", "cores-per-socket", "cpu-freq",
+    "cpus-per-gpu", "cpus-per-task", "deadline", "delay-boot", "dependency", "distribution", "error", "exclude",
+    "export", "export-file", "extra", "extra-node-info", "gid", "gpu-bind", "gpu-freq", "gpus", "gpus-per-node",
+    "gpus-per-socket", "gpus-per-task", "gres", "gres-flags", "hint", "input", "job-name", "kill-on-invalid-dep",
+    "licenses", "mail-type", "mail-user", "mcs-label", "mem", "mem-bind", "mem-per-cpu", "mem-per-gpu", "mem-update",
+    "mincpus", "network", "nodefile", "nodelist", "ntasks-per-core", "ntasks-per-socket", "open-mode", "output",
+    "partition", "power", "prefer", "priority", "profile", "qos", "reservation", "resources", "runtime", "segment",
+    "sockets-per-node", "switches", "tasks-per-node", "thread-spec", "threads-per-core", "time-min", "tmp", "tres-bind",
+    "tres-per-task", "uid", "wait-all-nodes", "wckey",
+}  # fmt: skip
 
 
 def sbatch_script(profile: Profile, name: str, arguments: Sequence[str]) -> str:
     """Return an sbatch script that runs `lowres launch` with `arguments`, in the current folder."""
     spec = profile.slurm
-    wants_gpus = profile.device == "cuda" and not _GPU_OPTIONS & spec.options.keys()
-    options = {
+    defaults = {
         "job-name": name,
         "nodes": profile.nodes,
         "ntasks-per-node": 1,
         "cpus-per-task": _CPUS_PER_DEVICE * profile.devices,
-        "gres": f"gpu:{profile.devices}" if wants_gpus else None,
+        "gres": f"gpu:{profile.devices}" if profile.device == "cuda" else None,
         **spec.model_dump(include={"time", "partition", "account"}),
         # The signal goes to the launchers, and not to the script, which must survive to requeue the job.
         "signal": f"TERM@{spec.warning_seconds}",
@@ -31,10 +49,13 @@ def sbatch_script(profile: Profile, name: str, arguments: Sequence[str]) -> str:
         "output": "lowres-%j.out",
         "open-mode": "append",
     }
-    chosen = {key: value for key, value in options.items() if value is not None}
-    chosen |= {key: value or "" for key, value in spec.options.items()}
+    chosen = _with_options(defaults, spec.options)
+    if "cpus-per-gpu" in chosen and not _has(chosen, f"gres=|{_REPLACED_BY['gres']}"):
+        problem = "`slurm.options` has `cpus-per-gpu`, but this job asks for no GPU"
+        raise LowresError(problem, fix="pass `--set profile.slurm.options.cpus-per-gpu=null`")
     # Since Slurm 22.05, srun does not inherit --cpus-per-task from sbatch.
-    step = ["srun", f"--cpus-per-task={chosen['cpus-per-task']}", sys.executable, "-m", "lowres", "launch", *arguments]
+    cpus = [f"--cpus-per-task={chosen['cpus-per-task']}"] if "cpus-per-task" in chosen else []
+    step = ["srun", *cpus, sys.executable, "-m", "lowres", "launch", *arguments]
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH --{key}={_quoted(str(value))}" if value else f"#SBATCH --{key}" for key, value in chosen.items()),
@@ -49,6 +70,17 @@ def sbatch_script(profile: Profile, name: str, arguments: Sequence[str]) -> str:
         'exit "$code"',
     ]
     return "\n".join(lines) + "\n"
+
+
+def _with_options(defaults: Mapping[str, object], options: Mapping[str, str | None]) -> dict[str, object]:
+    """Merge the user's options over the defaults. In the result, an option that takes no value has an empty one."""
+    replaced = {key: None for key, pattern in _REPLACED_BY.items() if _has(options, pattern)}
+    stated = {key: value if key in _NEED_A_VALUE else value or "" for key, value in options.items()}
+    return {key: value for key, value in {**defaults, **replaced, **stated}.items() if value is not None}
+
+
+def _has(options: Mapping[str, object], pattern: str) -> bool:
+    return any(re.match(pattern, f"{key}={value}") for key, value in options.items() if value)
 
 
 def submit(script: str) -> str:
