@@ -9,6 +9,7 @@ import typer
 
 from lowres.cli.output import print_table
 from lowres.config.gpus import find_gpu
+from lowres.config.limits import LIMITS, MAX_TRACED_EXAMPLES, MAX_TRACED_TOKENS, require_at_most
 from lowres.config.loading import model_name_or_folder
 from lowres.config.settings import Dtype, Quantization, Settings, ZeroStage, conflict
 from lowres.config.sizes import format_bytes
@@ -36,6 +37,10 @@ def estimate(
     """Estimate each device's peak tensor memory in a plain transformers + peft training step with AdamW."""
     if not lora_rank and (lora_targets or lora_dropout or quantization != "none"):
         raise LowresError("--lora-targets, --lora-dropout and --quantization go with LoRA", fix="add --lora-rank")
+    require_at_most(LIMITS["lora.rank"], lora_rank or 0, "--lora-rank")
+    require_at_most(LIMITS["devices"] * LIMITS["nodes"], devices, "--devices")
+    require_at_most(MAX_TRACED_EXAMPLES, batch_size, "--batch-size")
+    require_at_most(MAX_TRACED_TOKENS, batch_size * seq_len, "--batch-size x --seq-len")
     settings = Settings(
         device="cuda",
         world_size=devices,

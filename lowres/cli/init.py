@@ -33,7 +33,7 @@ def init(
     folder = folder or Path(source.name)
     # Skip any runs or data that a launch from a source checkout has left in the recipe's folder.
     files = [path for path in sorted(source.iterdir()) if path.suffix in (".yaml", ".py", ".md")]
-    if taken := [str(folder / file.name) for file in files if (folder / file.name).exists()]:
+    if taken := [str(folder / file.name) for file in files if locations.absolute(folder / file.name).exists()]:
         raise LowresError(f"these files exist already:{first_few(taken)}", fix="name another folder")
     with write_errors(folder, "name another folder"):
         folder.mkdir(parents=True, exist_ok=True)

@@ -60,7 +60,7 @@ def new(
         raise LowresError("--detect and --extends each say where to start", fix="give one of them")
     is_path = Path(name).suffix in YAML_SUFFIXES or "/" in name
     path = absolute(name) if is_path else locations.user_profiles() / f"{name}.yaml"
-    if path.exists():
+    if absolute(path).exists():
         raise LowresError("this profile exists already", where=shown(path), fix="edit it, or choose another name")
     if detect:
         from lowres.launch.machine.detection import detect_profile

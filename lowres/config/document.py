@@ -58,13 +58,14 @@ class Document:
         return Document(_merged(kept, top.values), origins | top.origins)
 
     @contextmanager
-    def locating_errors(self) -> Iterator[None]:
-        """Add the file and line to any error that names a key."""
+    def locating_errors(self, default: Key = ()) -> Iterator[None]:
+        """Add the file and line to any error that names a key. One that names none is about `default`, if given."""
         try:
             yield
         except LowresError as error:
-            if error.key and not error.where:
-                error.where = self.origin(tuple(error.key.split("."))).where
+            key = tuple(error.key.split(".")) if error.key else default
+            if key and not error.where:
+                error.where = self.origin(key).where
             raise
 
 
@@ -80,7 +81,7 @@ def with_parents(
     name = document.values.pop("extends", None)
     if name is None:
         return document
-    with document.locating_errors():
+    with document.locating_errors(("extends",)):
         if not isinstance(name, str):
             raise LowresError("`extends` takes one name or path", key="extends", fix="write `extends: base.yaml`")
         parent = find(name, path)

@@ -1,5 +1,6 @@
 """Find, load and validate the stages and the profile that the command line names."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -93,7 +94,8 @@ def _find_profile(name: str, child: Path | None) -> Path:
     named = [file for file in _profile_files() if file.stem.lower() == name.lower() and file != child]
     if named:
         return named[-1]
-    beside = [file for file in (path.parent / f"{path.name}{end}" for end in (*YAML_SUFFIXES, "")) if file.is_file()]
+    # Unlike Path.is_file(), isfile() takes a name that its suffix makes too long.
+    beside = list(filter(os.path.isfile, (path.parent / f"{path.name}{end}" for end in (*YAML_SUFFIXES, ""))))
     if beside:
         return beside[0]
     raise LowresError(f"there is no profile `{name}`", key="extends", fix=suggest(name, known_profiles()))
@@ -113,7 +115,8 @@ def _resolve_paths(document: Document, need_data: bool) -> None:
         name, origin = ".".join(part for part in key if isinstance(part, str)), document.origin(key)
         if "\0" in written:
             raise LowresError(f"`{name}` holds a zero byte", where=origin.where, fix="put paths in single quotes")
-        path = absolute(written, origin.folder)
+        with document.locating_errors(key):
+            path = absolute(written, origin.folder)
         if need_data and key in (*manifests, *folders) and not (path.exists() or any(matching(path))):
             what = "file" if key in manifests else "folder"
             raise LowresError(
@@ -124,7 +127,8 @@ def _resolve_paths(document: Document, need_data: bool) -> None:
 
 def _resolve_task(document: Document) -> None:
     if written := document.get(("task",)):
-        document.put(("task",), str(TaskName.parse(written).resolve(document.origin(("task",)).folder)))
+        with document.locating_errors(("task",)):
+            document.put(("task",), str(TaskName.parse(written).resolve(document.origin(("task",)).folder)))
     for name, value in (document.get(("task_args",)) or {}).items():
         folder = document.origin(("task_args", name)).folder
         document.put(("task_args", name), _with_absolute_paths(value, folder))
@@ -135,7 +139,7 @@ def _with_absolute_paths(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_with_absolute_paths(item, folder) for item in value]
     if isinstance(value, str) and "/" in value.rstrip("/") and "\0" not in value:
-        with suppress(OSError):  # the text is too long to be a path
+        with suppress(OSError, LowresError):  # the text is too long to be a path
             return str(path) if (path := absolute(value, folder)).exists() else value
     return value
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from lowres.config.document import Document, Key
+from lowres.config.limits import require_within_limits
 from lowres.errors import LowresError, did_you_mean, suggest
 
 T = TypeVar("T")
@@ -62,12 +63,14 @@ _EXPECTED = {
 def validate(schema: type[S], document: Document, misplaced: Mapping[str, str]) -> S:
     """Validate a document, with readable errors. `misplaced` has advice for keys of the other kind of file."""
     try:
-        return schema.model_validate(document.values)
+        valid = schema.model_validate(document.values)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing: report the cause first.
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         mistakes = [_explain(schema, document, detail, misplaced) for detail in details]
         raise (mistakes[0] if len(mistakes) == 1 else LowresError("\n".join(map(str, mistakes)))) from None
+    require_within_limits(document)
+    return valid
 
 
 def annotation_at(schema: type[Schema], key: Key) -> Any:
@@ -108,7 +111,7 @@ def dotted_keys(schema: Any, prefix: str = "") -> Iterator[str]:
 def _explain(
     schema: type[Schema], document: Document, detail: ErrorDetails, misplaced: Mapping[str, str]
 ) -> LowresError:
-    key = detail["loc"] = tuple(part for part in detail["loc"] if not str(part).startswith(UNION_TAG))
+    key = detail["loc"] = tuple(part for part in detail["loc"] if not str(part).startswith((UNION_TAG, "[key]")))
     kind, value = detail["type"], detail["input"]
     name = ".".join(part for part in key if isinstance(part, str))
     given = "nothing" if value is None else f"`{str(value).lower() if isinstance(value, bool) else value}`"

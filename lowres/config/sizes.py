@@ -11,9 +11,11 @@ _UNITS = {"kib": 2**10, "mib": 2**20, "gib": GIB, "tib": 2**40, "kb": 10**3, "mb
 
 def parse_bytes(text: object) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]i?b)", str(text).strip().lower())
-    if not match or float(match[1]) == 0:
+    if not match or float(match[1]) * _UNITS[match[2]] < 1:
         raise ValueError("it must be an amount with its unit, like 22GiB or 900MiB")
-    return int(float(match[1]) * _UNITS[match[2]])
+    if (count := float(match[1]) * _UNITS[match[2]]) > 2**70:
+        raise ValueError(f"it is over the limit of {2**30:,} TiB")
+    return int(count)
 
 
 def format_bytes(count: float) -> str:

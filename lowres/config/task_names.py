@@ -31,7 +31,7 @@ class TaskName(NamedTuple):
 
     def is_in(self, folder: Path) -> bool:
         path = folder / self.module.replace(".", "/")
-        return path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file()
+        return absolute(f"{path}.py").is_file() or (path / "__init__.py").is_file()
 
     @property
     def short(self) -> str:

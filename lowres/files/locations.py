@@ -1,7 +1,10 @@
 """The folders of lowres's shipped files, user profiles and caches, and helpers for paths."""
 
+import errno
 import os
 from pathlib import Path
+
+from lowres.errors import LowresError
 
 
 def shipped(name: str) -> Path:
@@ -36,9 +39,27 @@ def matching(pattern: Path) -> list[Path]:
 
 
 def absolute(path: str | Path, base: Path | None = None) -> Path:
+    """Resolve a path that the user wrote, and refuse one that is too long for its file system."""
     # expanduser() raises on an unknown `~name`, which is a legal file name.
     expanded = os.path.expanduser(path)  # noqa: PTH111
-    return ((base or Path.cwd()) / expanded).resolve()
+    resolved = ((base or Path.cwd()) / expanded).resolve()
+    # A lookup stops at the first missing folder, so each new name is also tried in a folder that exists.
+    folder = nearest_existing(resolved)
+    for probe in (resolved, *(folder / name for name in resolved.relative_to(folder).parts)):
+        try:
+            probe.lstat()
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise too_long_error(path) from None
+    return resolved
+
+
+def too_long_error(path: str | Path) -> LowresError:
+    text = str(path)
+    return LowresError(
+        f"the path `{text if len(text) <= 80 else f'{text[:40]}...{text[-40:]}'}` is too long for the file system",
+        fix="shorten it; most file systems allow 255 bytes in a name, and 4,095 in a whole path",
+    )
 
 
 def nearest_existing(path: Path) -> Path:

@@ -10,6 +10,7 @@ from lowres.plan.hardware import Hardware
 from lowres.plan.memory import MemoryPlan, MemoryPlanner
 from lowres.plan.plan import Memory
 from lowres.plan.search import Option, SettingsSearch
+from lowres.plan.size_checks import require_plannable
 from lowres.plan.trace.fake_tensor import UntraceableError
 from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
@@ -27,6 +28,7 @@ class Fit:
 
 def fit(traces: TraceCache, profile: Profile, workload: Workload, *, with_advice: bool) -> Fit:
     """Choose the settings for a profile, and return them with their memory plan and notes for the user."""
+    require_plannable(traces.task, profile, workload)
     hardware = Hardware.of(profile)
     try:
         choice = SettingsSearch(traces, profile, workload).choose()

@@ -47,7 +47,7 @@ class MemoryPlanner:
         candidates = representative_sizes(workload.train) if fits and workload.real else [workload.largest]
         probes = self._probes("training", candidates, min(limit, workload.rank_share(settings.world_size)), budget)
         if workload.evaluation is not None:
-            limit = min(limit, -(-len(workload.evaluation) // settings.world_size))
+            limit = min(limit, workload.evaluation_share(settings.world_size))
             probes += self._probes("evaluation", representative_sizes(workload.evaluation), limit, budget)
 
         clips = self._clips_at_a_time() if fits else 1

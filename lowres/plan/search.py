@@ -9,6 +9,7 @@ from lowres.config.settings import Settings, conflict
 from lowres.data.batching import Sizes
 from lowres.engines.registry import engine_spec
 from lowres.plan.hardware import Hardware
+from lowres.plan.size_checks import largest_micro_batch
 from lowres.plan.speed import step_seconds
 from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload
@@ -57,7 +58,8 @@ class SettingsSearch:
 
     def _candidates(self) -> list[Settings]:
         """Return the profile's choices, each in its fastest form: least checkpointing, and largest micro-batch."""
-        sizes = self._profile.micro_batch_size or [min(self._rank_examples, self._traces.task.options.max_micro_batch)]
+        most = largest_micro_batch(self._traces.task, self._workload.largest_of_all)
+        sizes = self._profile.micro_batch_size or [min(self._rank_examples, most)]
         least = float(min(self._profile.gradient_checkpointing))
         return [
             settings.changed(micro_batch_size=size, gradient_checkpointing=least)
@@ -127,7 +129,7 @@ class SettingsSearch:
         least = min(settings.micro_batch_size, self._rank_examples) if fixed else 1
         pass_bytes = self._activations(settings, workload.largest, least)
         if sizes := workload.largest_evaluated:
-            count = settings.micro_batch_size if fixed else 1
+            count = min(settings.micro_batch_size, workload.evaluation_share(settings.world_size)) if fixed else 1
             evaluation = self._traces.trace("evaluation", settings, self._hardware.gpu, sizes, count)
             pass_bytes = max(pass_bytes, evaluation.peak_bytes)
         encoding = sum(self._traces.encoding(settings, self._hardware.gpu, workload.largest_of_all))

@@ -39,6 +39,10 @@ class Workload:
         step = min(self.batch_size, self.epoch or len(self.train)) if self.real else self.batch_size
         return -(-step // world_size)
 
+    def evaluation_share(self, world_size: int) -> int:
+        """Return the most examples that one rank evaluates."""
+        return 0 if self.evaluation is None else -(-len(self.evaluation) // world_size)
+
 
 def representative_sizes(rows: np.ndarray) -> list[Sizes]:
     """Return the sizes of the largest example in each dimension, of the largest overall, and of the median one."""

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lowres.config.limits import MAX_TRACED_TOKENS
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
 from lowres.data.batching import Sizes
 from lowres.data.examples import clips_of
 from lowres.data.index import Example
 from lowres.device.cuda import send
+from lowres.errors import LowresError
 from lowres.models.batches import AudioTextBatch, Questions
 from lowres.models.chat import ChatFormat
 from lowres.models.composed import ComposedModel
@@ -56,7 +58,14 @@ class AnswerGenerator:
     def longest(self, sizes: Sizes) -> Sizes:
         # The longest question may be in one batch with the longest answer.
         samples, context, _, clips = sizes
-        return samples, context, self._max_tokens, clips
+        answer = min(self._max_tokens, self._builder.llm.max_positions or self._max_tokens)
+        if answer > MAX_TRACED_TOKENS:
+            raise LowresError(
+                f"`data.max_tokens` is over the limit of {MAX_TRACED_TOKENS:,} for a generated answer",
+                key="data.max_tokens",
+                fix="lower it, or set `eval.metrics: loss`",
+            )
+        return samples, context, answer, clips
 
     def collate(self, examples: Sequence[Example], settings: Settings) -> _GenerationBatch:
         builder = self._builder

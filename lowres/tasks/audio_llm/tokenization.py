@@ -24,13 +24,15 @@ class TextRules(Schema):
 
     chat: ChatSpec
     positions: int | None
-    most_samples: list[int]  # the samples of the longest clip that gives 0, 1, 2... audio tokens
+    most_samples: list[int]  # the samples of the longest clip that gives 0, 1, 2... audio tokens, up to `positions`
     features_shape: list[int] | None = None
 
     @classmethod
     def of(cls, builder: "ModelBuilder", spec: DataSpec) -> "TextRules":
         lengths = range(1, round(spec.max_seconds * SAMPLE_RATE) + 1)
-        counts = range(1, builder.audio_tokens(lengths[-1]) + 2)
+        # `data.max_seconds` may be huge, but no clip of more tokens than the LLM has positions can be used.
+        most_tokens = min(builder.audio_tokens(lengths[-1]), builder.llm.max_positions or 0)
+        counts = range(1, most_tokens + 2)
         max_samples = [bisect_left(lengths, count, key=builder.audio_tokens) for count in counts]
         return cls(
             chat=builder.chat.spec,
