@@ -16,8 +16,8 @@ from matplotlib.ticker import MaxNLocator
 
 from lowres.config.sizes import format_bytes
 from lowres.report.history import History
+from lowres.report.summary import Curve
 
-_MAX_POINTS = 400
 # Colour-blind readers can also tell these apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
 _STYLE = {
@@ -37,13 +37,13 @@ class Chart(NamedTuple):
 
 
 def charts(stages: Sequence[History]) -> Iterator[Chart]:
-    if any(stage.steps for stage in stages):
-        yield _draw_chart("Training loss", partial(_plot_over_steps, stages, lambda it: _binned(it, it.column("loss"))))
-    for name in dict.fromkeys(name for it in stages for line in it.events_named("eval") for name in line["metrics"]):
+    if any(stage.last_step for stage in stages):
+        yield _draw_chart("Training loss", partial(_plot_over_steps, stages, lambda it: it.log.loss.points()))
+    for name in dict.fromkeys(name for it in stages for name in it.log.metrics):
         yield _draw_chart(f"Evaluation: {name}", partial(_plot_over_steps, stages, partial(_eval_points, name)))
-    if any(stage.steps for stage in stages):
+    if any(stage.last_step for stage in stages):
         yield _draw_chart("Examples a second", partial(_plot_over_steps, stages, _throughput, from_zero=True))
-    if any(map(_peaks, stages)):
+    if any(stage.log.peaks for stage in stages):
         yield _draw_chart("Memory of a device: planned and measured tensors", partial(_plot_memory, stages))
     lengths = [(stage, seconds) for stage in stages if (seconds := stage.clip_seconds()) is not None and len(seconds)]
     if lengths:
@@ -63,21 +63,13 @@ def _colour(stages: Sequence[History], stage: History) -> str:
     return COLOURS[[it.run for it in stages].index(stage.run) % len(COLOURS)]
 
 
-def _binned(stage: History, values: np.ndarray) -> np.ndarray:
-    """Return (step, value) points, averaged into a limited number of bins to keep the file small."""
-    points = np.stack([stage.column("step"), values], 1)[np.isfinite(values)]
-    parts = np.array_split(points, min(len(points), _MAX_POINTS)) if len(points) else []
-    return np.array([part.mean(0) for part in parts]).reshape(-1, 2)
-
-
 def _throughput(stage: History) -> np.ndarray:
-    seconds = _binned(stage, stage.column("seconds") / stage.column("examples"))
+    seconds = stage.log.seconds_per_example.points()
     return np.stack([seconds[:, 0], 1 / seconds[:, 1]], 1)
 
 
 def _eval_points(name: str, stage: History) -> np.ndarray:
-    by_step = {line["step"]: line["metrics"].get(name) for line in stage.events_named("eval")}
-    return np.array([point for point in sorted(by_step.items()) if point[1] is not None], dtype=float).reshape(-1, 2)
+    return stage.log.metrics.get(name, Curve()).points()
 
 
 def _plot_over_steps(
@@ -98,20 +90,8 @@ def _plot_over_steps(
         axes.set_ylim(bottom=0)
 
 
-def _peaks(stage: History) -> dict[str, tuple[int, int]]:
-    """Return the predicted and measured bytes of the latest memory measurement of each kind."""
-    lines = [line for line in stage.events if line.get("predicted_bytes") and line.get("measured_bytes")]
-    return {
-        f"{line['phase']} probe of {line['examples']}" if line["event"] == "probe" else "all of training": (
-            line["predicted_bytes"],
-            line["measured_bytes"],
-        )
-        for line in lines
-    }
-
-
 def _plot_memory(stages: Sequence[History], axes: Axes) -> None:
-    rows = [(f"{stage.name[:24]}\n{kind}", sizes) for stage in stages for kind, sizes in _peaks(stage).items()]
+    rows = [(f"{stage.name[:24]}\n{kind}", sizes) for stage in stages for kind, sizes in stage.log.peaks.items()]
     places, sizes = np.arange(len(rows)), np.array([sizes for _, sizes in rows])
     for column, (label, colour) in enumerate({"planned": "#c4c4c4", "measured": "#444"}.items()):
         bars = axes.barh(places + 0.38 * column, sizes[:, column], 0.36, color=colour, label=label)

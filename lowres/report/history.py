@@ -16,6 +16,7 @@ from lowres.data.index import Index
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.plan.plan import Plan
+from lowres.report.summary import LogSummary
 from lowres.run import metrics_log
 from lowres.run.folder import PLAN_FILE, RunFolder, read_stored
 
@@ -26,16 +27,13 @@ _MAX_PREDICTIONS = 20
 class History:
     run: RunFolder  # may differ from the plan's path, if the folder was moved
     plan: Plan
-    steps: list[dict[str, Any]]
-    events: list[dict[str, Any]]
+    log: LogSummary
 
     @classmethod
     def of(cls, run: RunFolder) -> "History":
         if not (run.path / PLAN_FILE).is_file():
             raise LowresError("there is no run here", where=shown(run.path), fix="give a stage's `output_dir`")
-        lines = metrics_log.read(run.metrics)
-        steps, events = [line for line in lines if "event" not in line], [line for line in lines if "event" in line]
-        return cls(run, read_stored(Plan, run.path / PLAN_FILE), steps, events)
+        return cls(run, read_stored(Plan, run.path / PLAN_FILE), LogSummary(metrics_log.read(run.metrics)))
 
     @property
     def name(self) -> str:
@@ -43,13 +41,7 @@ class History:
 
     @property
     def last_step(self) -> int:
-        return self.steps[-1]["step"] if self.steps else 0
-
-    def column(self, key: str) -> np.ndarray:
-        return np.array([line.get(key) for line in self.steps], dtype=float)
-
-    def events_named(self, event: str) -> list[dict[str, Any]]:
-        return [line for line in self.events if line["event"] == event]
+        return self.log.last_step["step"] if self.log.last_step else 0
 
     def clip_seconds(self) -> np.ndarray | None:
         """Return the training clips' lengths, or None if the index was deleted or is on another machine."""
@@ -61,8 +53,8 @@ class History:
 
     def predictions(self) -> list[dict[str, Any]]:
         """Return the first few predictions of the last evaluation."""
-        evaluations, found = self.events_named("eval"), []
-        if evaluations and (path := self.run.predictions(evaluations[-1]["step"])).exists():
+        evaluation, found = self.log.last_evaluation, []
+        if evaluation and (path := self.run.predictions(evaluation["step"])).exists():
             with path.open("rb") as file:
                 for line in islice(file, _MAX_PREDICTIONS):
                     with suppress(ValueError):  # cut short by a kill

@@ -13,10 +13,7 @@ from lowres.report.charts import COLOURS, charts
 from lowres.report.history import History
 from lowres.version import __version__
 
-_MAX_EVENTS = 200
 _PROBLEM_EVENTS = ("oom", "budget", "overflow", "diverged", "damaged", "checkpoint_failed", "leak", "skipped")
-# These are charted or counted, not listed, because a long run has thousands.
-_ROUTINE_EVENTS = ("checkpoint", "eval", "probe", "memory")
 
 
 def render(stages: Sequence[History]) -> str:
@@ -30,20 +27,19 @@ def render(stages: Sequence[History]) -> str:
 
 
 def _template_values(stage: History) -> dict[str, Any]:
-    seconds, evaluations = stage.column("seconds").sum(), stage.events_named("eval")
-    events = [line for line in stage.events if line["event"] not in _ROUTINE_EVENTS]
+    log = stage.log
     no_index = ["its index is not on this machine, so clip lengths are not drawn"] * (stage.clip_seconds() is None)
     return {
         "name": stage.name,
         "state": "finished" if stage.run.finished else "unfinished",
         "steps": f"{stage.last_step:,} of {stage.plan.steps or 0:,}",
-        "time": timedelta(seconds=round(seconds)),
-        "speed": f"{stage.column('examples').sum() / seconds:,.1f}" if seconds else "",
-        "loss": _format_value("loss", stage.steps[-1]["loss"]) if stage.steps else "",
-        "metrics": _format_fields(evaluations[-1]["metrics"]) if evaluations else "",
+        "time": timedelta(seconds=round(log.seconds)),
+        "speed": f"{log.examples / log.seconds:,.1f}" if log.seconds else "",
+        "loss": _format_value("loss", log.last_step["loss"]) if log.last_step else "",
+        "metrics": _format_fields(log.last_evaluation["metrics"]) if log.last_evaluation else "",
         "plan": describe(stage.plan),
         "notes": [*stage.plan.notes, *no_index],
-        "checkpoints": len(stage.events_named("checkpoint")),
+        "checkpoints": log.event_counts["checkpoint"],
         "events": [
             {
                 "step": line["step"],
@@ -51,9 +47,9 @@ def _template_values(stage: History) -> dict[str, Any]:
                 "trouble": line["event"] in _PROBLEM_EVENTS,
                 "details": _format_fields(line),
             }
-            for line in events[-_MAX_EVENTS:]
+            for line in log.recent_events
         ],
-        "earlier_events": max(0, len(events) - _MAX_EVENTS),
+        "earlier_events": log.earlier_events,
         "predictions": stage.predictions(),
     }
 

@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +29,8 @@ def append(path: Path, text: str) -> None:
 
 def rewind(path: Path, step: int) -> None:
     """Drop the steps that will be trained again, and any line that a kill cut short. Events stay."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    with atomic_write(path, path.with_suffix(".partial")) as partial:
-        partial.write_bytes(b"".join(line + b"\n" for line in lines if _should_keep(line, step)))
-
-
-def _should_keep(line: bytes, step: float) -> bool:
-    try:
-        values = json.loads(line)
-        return "event" in values or values["step"] <= step
-    except (ValueError, TypeError, KeyError):
-        return False
+    with atomic_write(path, path.with_suffix(".partial")) as partial, partial.open("wb") as file:
+        file.writelines(line + b"\n" for line, values in _records(path) if "event" in values or values["step"] <= step)
 
 
 def _finite(value: Any) -> Any:
@@ -48,11 +40,24 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    """Return the records in the log, without any line that a kill cut short."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    return [json.loads(line) for line in lines if _should_keep(line, math.inf)]
+def read(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the records in the log, without any line that a kill cut short."""
+    return (values for _, values in _records(path))
 
 
-def events(path: Path, name: str) -> list[dict[str, Any]]:
-    return [values for values in read(path) if values.get("event") == name]
+def events(path: Path, name: str) -> Iterator[dict[str, Any]]:
+    return (values for values in read(path) if values.get("event") == name)
+
+
+def _records(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Yield each whole line with its values, one at a time, since a log may have millions."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                values = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(values, dict) and ("event" in values or isinstance(values.get("step"), int)):
+                yield line.rstrip(), values
