@@ -56,7 +56,7 @@ def best_safe(steps: list[Batch], duration: Callable[[Batch], int], budget: Memo
 def compare(plan: Plan) -> None:
     assert plan.budget
     assert plan.train_data
-    lowered = metrics_log.events(plan.run.metrics, "budget")
+    lowered = list(metrics_log.events(plan.run.metrics, "budget"))
     budget = plan.budget.model_copy(update={"room_bytes": lowered[-1]["room_bytes"]} if lowered else {})
     index = Index(Path(plan.train_data.index))
     steps = [[tuple(row["sizes"]) for row in index.take(positions)] for positions in steps_of(plan.stage, index)]
@@ -91,7 +91,7 @@ def main() -> None:
         else:
             command += ["--profile=cpu", f"--set=profile.memory={arguments.memory}"]
             subprocess.run(command, env=os.environ | {"LOWRES_MEMORY_CAP": arguments.memory}, check=True)
-            print(f"out of memory: {len(metrics_log.events(RunFolder(Path(folder)).metrics, 'oom'))} times")
+            print(f"out of memory: {len(list(metrics_log.events(RunFolder(Path(folder)).metrics, 'oom')))} times")
         compare(read_stored(Plan, Path(folder) / PLAN_FILE))
 
 

@@ -115,7 +115,7 @@ def run_lowres(plan: Plan) -> dict:
 
 
 def measurements(plan: Plan) -> dict:
-    lines = metrics_log.read(plan.run.metrics)
+    lines = list(metrics_log.read(plan.run.metrics))
     events = {line["event"]: line for line in lines if "event" in line}
     first, *warm = (line for line in lines if "event" not in line)
     return {

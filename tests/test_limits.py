@@ -98,7 +98,15 @@ def test_names_near_the_limit_and_long_text_are_not_mistaken(project):
 
 @pytest.mark.parametrize(
     "command",
-    ["launch --profile=cpu {}", "profile show {}", "profile new {}", "init digits {}", "report {}", "export {} out"],
+    [
+        "launch --profile=cpu {}",
+        "profile show {}",
+        "profile new {}",
+        "init digits {}",
+        "report {}",
+        "export {} out",
+        "run --profile=cpu {}",
+    ],
 )
 def test_a_long_argument_is_refused(project, command):
     assert "too long for the file system" in project.lowres(*command.format(LONG).split(), code=2).stderr

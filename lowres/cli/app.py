@@ -1,5 +1,6 @@
 """The `lowres` command. Commands import torch only once their input has been checked."""
 
+import errno
 import io
 import sys
 from typing import Annotated
@@ -21,6 +22,7 @@ from lowres.cli.report import report
 from lowres.cli.run import run
 from lowres.cli.schema import schema
 from lowres.errors import LowresError
+from lowres.files.locations import too_long_error
 from lowres.files.streams import never_failing
 from lowres.libraries import built_in_kernels_only
 from lowres.version import __version__
@@ -54,11 +56,21 @@ def lowres(
         sys.stderr = never_failing(sys.stderr)
 
 
+def _run_command() -> None:
+    try:
+        app(prog_name="lowres")
+    except OSError as error:
+        # A path may also become too long when lowres adds a name to it.
+        if error.errno == errno.ENAMETOOLONG:
+            raise too_long_error(error.filename) from error
+        raise
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # printing an answer must not fail in an ASCII locale
     try:
-        app(prog_name="lowres")
+        _run_command()
     except LowresError as error:
         say(f"error: {error}")
         sys.exit(int(error.exit_code))

@@ -1,6 +1,7 @@
 """Choose the examples of each step. The order depends only on the stage, never on the hardware."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count, islice
 
@@ -26,7 +27,7 @@ def epoch_length(index: Index) -> int:
 
 
 def count_steps(stage: Stage, examples: int) -> int:
-    return stage.max_steps or (stage.epochs or 1) * math.ceil(examples / stage.batch_size)
+    return stage.max_steps or min((stage.epochs or 1) * math.ceil(examples / stage.batch_size), sys.maxsize)
 
 
 def steps_of(stage: Stage, index: Index, done: int = 0) -> Iterator[list[int]]:

@@ -91,7 +91,8 @@ class Reporter:
     def _status(self, report: StepReport) -> str:
         seconds = sum(recent.seconds for recent in self._recent)
         speed = sum(recent.examples for recent in self._recent) / seconds
-        left = timedelta(seconds=round((self._steps - report.step) * seconds / len(self._recent)))
+        seconds_left = (self._steps - report.step) * seconds / len(self._recent)
+        left = timedelta(seconds=round(min(seconds_left, timedelta(days=timedelta.max.days).total_seconds())))
         return f"step {report.step}/{self._steps}  loss {report.loss:.4f}  {speed:.1f} examples/s  {left} left"
 
     def _append(self, path: Path, values: dict[str, Any]) -> None:
