@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support import forked, shipped_tasks, simulated_gpu, tiny
+from tests.support.launches import Launches
 from tests.support.project import Project
 
 
@@ -51,3 +52,8 @@ def gpu(request, simulated):
 @pytest.fixture
 def project(tmp_path, assets):
     return Project(tmp_path, assets)
+
+
+@pytest.fixture
+def launch(project):
+    return Launches(project)

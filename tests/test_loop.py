@@ -162,7 +162,8 @@ def saved_steps(project):
 
 def test_checkpoints_rotate_and_come_on_a_timer(fit, project):
     fit("fp32", save_steps=7)
-    assert saved_steps(project) == [28, 21]
+    assert saved_steps(project) == [30, 28]
+    shutil.rmtree(run_of(project).checkpoints)
     fit("fp32", save_minutes=1e-9)
     assert saved_steps(project) == [30, 29]
 
@@ -206,7 +207,7 @@ def test_a_full_disk_costs_neither_the_last_checkpoint_nor_the_run(fit, project,
         assert fit("fp32", factors(), save_steps=7) == pytest.approx(2 * (1 - 0.8**30))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert sorted(path.name for path in run_of(project).checkpoints.iterdir()) == ["step-14", "step-7"]
+    assert sorted(path.name for path in run_of(project).checkpoints.iterdir()) == ["step-14", "step-30"]
     newest_first(run_of(project))[0].verify()
     assert [line["step"] for line in log_lines(project.folder, "checkpoint_failed")] == [21, 28]
     assert [line["step"] for line in log_lines(project.folder)] == list(range(1, 31))
@@ -231,6 +232,7 @@ def test_memory_stays_flat_and_a_leak_is_named(fit, project):
     fit("fp32", max_steps=200)
     assert len({line["live_bytes"] for line in log_lines(project.folder)[2:]}) == 1
     assert not log_lines(project.folder, "leak")
+    shutil.rmtree(run_of(project).checkpoints)
     fit("fp32", task=Leaky(()), max_steps=70)
     assert len(log_lines(project.folder, "leak")) == 1
 

@@ -1,6 +1,7 @@
 """Other tools' manifests, and the index that is made of them."""
 
 import gzip
+import hashlib
 import json
 import random
 import shutil
@@ -18,6 +19,7 @@ from lowres.data.audio import read_clip, whole
 from lowres.data.examples import clips_of
 from lowres.data.order import epoch_length
 from lowres.errors import LowresError
+from lowres.files.stamps import short_id, stamp_id
 from lowres.models.chat import AUDIO, ChatFormat
 from lowres.models.chat_template import read_chat_spec
 from lowres.models.pretrained import Pretrained
@@ -54,6 +56,11 @@ def examples(data):
     return data.index.take(range(len(data.index)))
 
 
+def checked(path):
+    """The clip that a check makes of the whole file."""
+    return whole(path)._replace(content=short_id(hashlib.sha256(path.read_bytes()).hexdigest()), stamp=stamp_id(path))
+
+
 def content(data):
     return [{name: value for name, value in row.items() if name not in ("row", "file")} for row in examples(data)]
 
@@ -82,7 +89,7 @@ def test_the_same_rows_in_each_format_give_the_same_index(read, tmp_path, rules,
     names = in_every_format(tmp_path, rows)
     native = read("native.jsonl")
     assert [ChatFormat(rules.chat).decode(row["pieces"][1]) for row in examples(native)] == texts
-    assert [clips_of(row) for row in examples(native)] == [[whole(tmp_path / path)] for path, _ in rows]
+    assert [clips_of(row) for row in examples(native)] == [[checked(tmp_path / path)] for path, _ in rows]
     for name in names:
         data = read(name)
         assert (content(data), data.fingerprint) == (content(native), native.fingerprint), name
@@ -125,7 +132,7 @@ def test_an_index_is_reused_until_its_manifest_or_its_audio_changes(read, tmp_pa
         change()
         tables.append(read("a.jsonl").manifests[0].table)
     assert len(set(tables)) == 5
-    assert clips_of(examples(read("a.jsonl"))[2]) == [whole(tmp_path / "0.wav")]
+    assert clips_of(examples(read("a.jsonl"))[2]) == [checked(tmp_path / "0.wav")]
 
 
 def test_conversations_of_several_turns_and_clips_or_none(read, rules):
@@ -162,7 +169,7 @@ def test_segments_agree_across_formats(read, tmp_path):
         ),
     ]
     assert [clips_of(examples(data)[0]) for data in same] == [
-        [whole(tmp_path / "0.wav")._replace(start=4000, samples=4000)]
+        [checked(tmp_path / "0.wav")._replace(start=4000, samples=4000)]
     ] * 4
     assert same[0].fingerprint != read("segments", "u r 0.2 0.45\n").fingerprint
 

@@ -4,15 +4,18 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from tests.support.project import set_flags
+from tests.support.project import FIXED, final_weights, set_flags
 from tests.support.selection import slow
 
 COMMIT = "0" * 40
@@ -22,16 +25,22 @@ COMMIT = "0" * 40
 def hub(assets, tmp_path):
     """The environment that points at it, and the requests that it has had."""
     asked = []
+    (branches := tmp_path / "branches.json").write_text(json.dumps({"main": COMMIT}))
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
             name, *rest = urlsplit(self.path).path.partition("/lab/")[2].split("/")
-            folder = assets / name
+            revision = unquote(rest[1]) if rest[1:] else "main"
+            self.commit = json.loads(branches.read_text()).get(revision, revision)
+            # A test may put a later commit of a model into its own folder.
+            folder = later if (later := tmp_path / self.commit / name).is_dir() else assets / name
             if name == "gated":
                 self.answer(401, {"X-Error-Code": "GatedRepo"})
             elif not name or not folder.is_dir():
                 self.answer(404, {"X-Error-Code": "RepoNotFound"})
+            elif len(self.commit) != len(COMMIT):
+                self.answer(404, {"X-Error-Code": "RevisionNotFound"})
             elif rest[:1] == ["tree"]:
                 files = [
                     {"type": "file", "path": it.name, "size": it.stat().st_size, "oid": COMMIT}
@@ -40,7 +49,9 @@ def hub(assets, tmp_path):
                 self.answer(200, {}, json.dumps(files if len(rest) == 2 else []).encode())
             elif rest[:1] != ["resolve"]:
                 siblings = [{"rfilename": it.name} for it in folder.iterdir()]
-                self.answer(200, {}, json.dumps({"id": f"lab/{name}", "sha": COMMIT, "siblings": siblings}).encode())
+                self.answer(
+                    200, {}, json.dumps({"id": f"lab/{name}", "sha": self.commit, "siblings": siblings}).encode()
+                )
             elif (folder / rest[-1]).is_file():
                 content = (folder / rest[-1]).read_bytes()
                 self.answer(200, {"ETag": hashlib.sha256(content).hexdigest()}, content)
@@ -51,7 +62,7 @@ def hub(assets, tmp_path):
 
         def answer(self, status, headers, content=b""):
             self.send_response(status)
-            for name, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(content)}).items():
+            for name, value in (headers | {"X-Repo-Commit": self.commit, "Content-Length": len(content)}).items():
                 self.send_header(name, str(value))
             self.end_headers()
             self.wfile.write(content if self.command == "GET" else b"")
@@ -108,6 +119,7 @@ def test_after_a_fetch_nothing_asks_the_network_even_on_a_gpu(project, hub, gpu,
     [
         ("gated", False, "(?s)it is gated.*accept its terms"),
         ("absent", False, "no such model"),
+        ("llama@absent", False, "no such revision"),
         ("llama", True, "lowres fetch"),
     ],
 )
@@ -126,3 +138,45 @@ for attempt in (Pretrained.config, Pretrained.download):
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True
     ).stdout.splitlines()
     assert [bool(re.search(expected, line)) for line in lines] == [True, True], lines
+
+
+# The Hub's client reads its variables on import, so one new Python gives all the commands.
+AFTER_MAIN_HAS_MOVED = """
+import json, pathlib, runpy, sys
+def lowres(*arguments, code=0):
+    sys.argv[1:] = arguments
+    try:
+        runpy.run_module("lowres", run_name="__main__")
+    except SystemExit as end:
+        assert end.code == code, arguments
+launch = "launch", "--profile=cpu", *sys.argv[2:]
+branches = sys.argv[1]
+lowres(*launch, "stage.yaml", "--set=max_steps=1")
+pathlib.Path("branches.json").write_text(branches)
+lowres(*launch, "stage.yaml", "--extend")
+lowres(*launch, "stage.yaml", "--set=model.llm=lab/llama@refs/pr/1", code=2)
+lowres(*launch, "stage.yaml", "--set=model.llm=lab/llama@v1")
+lowres("export", "runs/stage", "exported")
+for name, changes in (("next", ["--set=init_from=runs/stage"]), ("new", [])):
+    lowres(*launch, "stage.yaml", *changes, f"--set=output_dir=runs/{name}", "--dry-run", f"--dump={name}")
+"""
+
+
+def test_a_run_keeps_to_its_commit_when_main_moves(project, hub):
+    later = "1" * 40
+    model = shutil.copytree(project.assets / "llama", project.folder / later / "llama") / "model.safetensors"
+    save_file({name: 2 * value for name, value in load_file(model).items()}, model, {"format": "pt"})
+    changes = {"max_steps": 2, "schedule": "constant"}
+    project.lowres("launch", "--profile=cpu", project.stage("local", **changes), *set_flags(**FIXED))
+    project.stage(model={"llm": "lab/llama"}, **changes)
+    branches = json.dumps({"main": later, "refs/pr/1": later, "v1": COMMIT})
+    command = [sys.executable, "-c", AFTER_MAIN_HAS_MOVED, branches, *set_flags(**FIXED)]
+    done = subprocess.run(command, cwd=project.folder, env=hub[0], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "`model.llm` is lab/llama@refs/pr/1 (it was lab/llama)" in done.stderr
+    assert "has finished already" in done.stderr
+    torch.testing.assert_close(*(final_weights(project.folder / "runs" / name) for name in ("stage", "local")))
+    original = (project.assets / "llama/model.safetensors").read_bytes()
+    assert (project.folder / "exported/llm/model.safetensors").read_bytes() == original
+    plans = [json.loads((project.folder / name / "plan.json").read_text()) for name in ("next", "new")]
+    assert [plan["record"]["contents"]["model.llm"] for plan in plans] == [COMMIT, later]

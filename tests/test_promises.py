@@ -1,7 +1,8 @@
 """What a release offered still works, and what it stored still opens.
 
 A user trains some stages with the released code, taken from git. All runs but the first are then cut back to a
-checkpoint, and the user gives the same commands with today's code. The commands are in `tests/support/released.py`.
+checkpoint, the project is moved with its models and data, and the user gives the same commands with today's code.
+The commands are in `tests/support/released.py`.
 """
 
 import json
@@ -13,7 +14,7 @@ import torch
 
 from lowres.config.loading import load_stage
 from tests.support import released, shipped_tasks, tiny
-from tests.support.project import Project, final_weights, log_lines
+from tests.support.project import Project, final_weights, log_lines, self_contained
 from tests.support.selection import selected_parameters, slow
 
 # Add each release's commit, and never take one out.
@@ -59,17 +60,19 @@ def cut_back(run):
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda commit: commit[:7])
 def upgrade(request, tmp_path_factory, assets):
     release = released.unpack(request.param, tmp_path_factory.mktemp("release"))
-    project = Project(tmp_path_factory.mktemp("user"), assets)
+    project = self_contained(tmp_path_factory.mktemp("user") / "project", assets)
     write_stages(project, release)
     stopped = sorted({"second", *(case.get("stopped", "second") for case in selected_parameters(request))})
     then = released.visit(release, release, project, ["first", *stopped])
     require_success(then)
+    old_place = project.folder
+    project = Project(project.folder.rename(tmp_path_factory.mktemp("moved") / "elsewhere"), project.assets)
     runs = project.folder / "runs"
     runs_then = shutil.copytree(runs, project.folder / "runs-then")
     for name in stopped:
         cut_back(runs / name)
     now = released.visit(released.REPOSITORY, release, project, ["first", *stopped])
-    return SimpleNamespace(release=release, then=then, now=now, runs_then=runs_then, runs=runs)
+    return SimpleNamespace(release=release, then=then, now=now, runs_then=runs_then, runs=runs, old_place=old_place)
 
 
 def require_success(record):
@@ -134,4 +137,5 @@ def test_a_run_evaluates_the_same(upgrade):
     (saved,) = run.glob("predictions/*.jsonl")
     files = saved, upgrade.runs.with_name("predictions.jsonl")
     for old, new in zip(*(file.read_text().splitlines() for file in files), strict=True):
-        assert json.loads(new) == json.loads(new) | json.loads(old)  # fields may be added
+        moved = json.loads(old.replace(str(upgrade.old_place), str(upgrade.runs.parent)))
+        assert json.loads(new) == json.loads(new) | moved  # fields may be added

@@ -15,47 +15,11 @@ from lowres.launch.cluster import multinode
 from lowres.launch.restarting import set_runs_aside
 from lowres.launch.supervision.supervisor import MAX_RESTARTS, supervise
 from lowres.run.checkpoints import newest_first
-from lowres.run.folder import RunFolder
 from lowres.run.lock import locked
 from lowres.run.rank_status import OomReport
 from tests.support.mishaps import STEPS, assert_learnt_the_line, in_workers, line_stage, mishap
-from tests.support.project import final_weights, log_lines, set_flags
+from tests.support.project import final_weights, log_lines
 from tests.support.running import Running, are_gone
-
-ENGINES = {
-    "one": {},
-    "ddp": {"devices": 2},
-    "zero2": {"devices": 2, "zero_stage": 2},
-    "zero3": {"devices": 2, "zero_stage": 3},
-}
-
-
-class Launches:
-    """Of one stage, into one run folder."""
-
-    def __init__(self, project):
-        self.project, self.run = project, RunFolder(project.folder / "runs" / "stage")
-
-    def arguments(self, engine="one", stage=None, **settings):
-        flags = set_flags(**{"optimizer": "sgd"} | ENGINES[engine] | settings)
-        return ["launch", "--profile", "cpu", line_stage(self.project, **stage or {}), *flags]
-
-    def __call__(self, variables=None, *arguments, code=0, **options):
-        return self.project.lowres(*self.arguments(*arguments, **options), code=code, variables=variables).stderr
-
-    def in_background(self, variables, *arguments):
-        return Running(self.project.folder, ["-m", "lowres", *self.arguments(*arguments)], **variables)
-
-    def saved(self):
-        return [checkpoint.step for checkpoint in newest_first(self.run)]
-
-    def events(self, name, key="step"):
-        return [line[key] for line in log_lines(self.run.path, name)]
-
-
-@pytest.fixture
-def launch(project):
-    return Launches(project)
 
 
 def test_all_ranks_save_and_start_again_when_cublas_fails_on_one(launch):

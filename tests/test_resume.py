@@ -120,7 +120,8 @@ def runs(tmp_path_factory, assets, request):
     begun.append(project.plan_alike(stage))
     pauses["watched"] = {"pause_after": 2}
     unsaved = project.plan_alike(project.stage("unsaved", **watched, data=data))
-    unsaved.run.predictions(2).mkdir(parents=True)  # a folder, where the file is to be
+    unsaved.run.path.mkdir(parents=True)
+    unsaved.run.predictions(2).parent.touch()  # a file, where the folder is to be
     gone = with_a_clip_gone_bad(project)
     launch([plan("undisturbed", ONE), *gone, unsaved, *begun, *short.values(), few, many, tight], pauses | caps)
     launch([*(plan(name, second) for name, (_, second) in moves.items()), project.plan_alike(stage, **ZERO2)], {})
@@ -217,7 +218,7 @@ def test_a_file_that_goes_bad_in_mid_run_obeys_bad_rows_on_any_engine(runs):
 
 def test_answers_that_cannot_be_saved_do_not_cost_the_training(runs):
     run = RunFolder(runs("undisturbed").with_name("unsaved"))
-    assert [line["step"] for line in log_lines(run.path, "predictions_failed")] == [2]
+    assert [line["step"] for line in log_lines(run.path, "predictions_failed")] == [2, 4, 6]
     assert [line["step"] for line in log_lines(run.path, "eval")] == [2, 4, 6]
     assert run.finished
 

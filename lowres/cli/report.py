@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from lowres.cli.output import note
-from lowres.files.atomic import write_errors
+from lowres.errors import LowresError
+from lowres.files.atomic import read_errors, write_errors
 from lowres.files.locations import absolute, shown
 from lowres.report.history import read_histories
 from lowres.run.folder import RunFolder
@@ -24,6 +25,15 @@ def report(
     from lowres.report.page import render  # matplotlib is slow to import
 
     path, page = absolute(output) if output else folders[-1].path / "report.html", render(stages)
+    if not output and path.exists() and not _is_report(path):
+        raise LowresError(
+            "lowres did not make this file, and would write over it", where=shown(path), fix="pass --output FILE"
+        )
     with write_errors(path, "pass --output FILE"):
         path.write_text(page, encoding="utf-8", errors="replace")
     print(shown(path))
+
+
+def _is_report(path: Path) -> bool:
+    with read_errors(path), path.open("rb") as file:
+        return b'<meta name="generator" content="lowres' in file.read(1000)

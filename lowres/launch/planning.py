@@ -98,7 +98,7 @@ def without_cache(stage: PlannedStage, source: ProfileFile, reason: str, *, rehe
 
 
 def plan_on_profiles(
-    file: StageFile, sources: Sequence[ProfileFile], note: Callable[[str], None], *, no_data: bool
+    file: StageFile, sources: Sequence[ProfileFile], note: Callable[[str], None] = print, *, no_data: bool
 ) -> list[Plan]:
     with file.document.locating_errors(), locating_task_errors(file.stage):
         file, _ = with_checkpoint_imported(file)

@@ -1,7 +1,6 @@
 """Read a stage's plan, metrics and events from its run folder. The stage may still be running."""
 
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from lowres.plan.plan import Plan
 from lowres.report.summary import LogSummary
 from lowres.run import metrics_log
 from lowres.run.folder import PLAN_FILE, RunFolder, read_stored
+from lowres.run.moved import stored_stage
 
 _MAX_PREDICTIONS = 20
 
@@ -74,13 +74,14 @@ def _lineage(run: RunFolder, note: Callable[[str], None]) -> Iterator[History]:
     seen = {run}
     while True:
         yield (history := History.of(run))
-        if (parent := history.plan.parent) is None:
+        stage = stored_stage(run)
+        if not (stage and stage.init_from):
             return
-        wanted = history.plan.record.learnt.get("init_from")
-        # Runs that were copied from a cluster have new paths, but the same paths relative to each other.
-        moved = RunFolder((run.path / os.path.relpath(parent.path, history.plan.run.path)).resolve())
-        matches = [it for it in (moved, parent) if it.finished and it.read_record().fingerprint == wanted]
-        folders = [RunFolder(it.path.parent) if it.path.name == "best" else it for it in matches]
-        if not (usable := [it for it in folders if it not in seen and (it.path / PLAN_FILE).exists()]):
+        parent = RunFolder.of(Path(stage.init_from))
+        began_from = history.plan.record.learnt.get("init_from")
+        # A run that began from a checkpoint has a copy of it, and the checkpoint's own run has gone on since.
+        matches = run.initial.finished or (parent.finished and parent.read_record().fingerprint == began_from)
+        run = parent if (parent.path / PLAN_FILE).exists() else parent.home
+        if not matches or run in seen or not (run.path / PLAN_FILE).exists():
             return note(f"{history.name} began from {shown(parent.path)}, which has no log of that run")
-        seen.add(run := usable[0])
+        seen.add(run)

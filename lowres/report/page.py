@@ -13,7 +13,10 @@ from lowres.report.charts import COLOURS, charts
 from lowres.report.history import History
 from lowres.version import __version__
 
-_PROBLEM_EVENTS = ("oom", "budget", "overflow", "diverged", "damaged", "checkpoint_failed", "leak", "skipped")
+_PROBLEM_EVENTS = (
+    *("oom", "budget", "overflow", "diverged", "damaged", "leak", "skipped"),
+    *("checkpoint_failed", "predictions_failed", "disk_full"),
+)
 
 
 def render(stages: Sequence[History]) -> str:

@@ -131,4 +131,5 @@ def _known_record(plan: Plan) -> _WandbRecord:
     # wandb's own files still have that id after the folder or the stage has changed. Their folders' names have a date.
     if logs := sorted(path.parent.glob("*run-*/run-*.wandb"), key=lambda log: log.parent.name.removeprefix("offline-")):
         return _WandbRecord(id=logs[-1].stem.removeprefix("run-"))
-    return _WandbRecord(id=digest([str(folder), plan.record.fingerprint, len(list(folder.glob("set-aside/*")))])[:16])
+    fingerprint = plan.record.changed(contents={}).fingerprint
+    return _WandbRecord(id=digest([str(folder), fingerprint, len(list(folder.glob("set-aside/*")))])[:16])

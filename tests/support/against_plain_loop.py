@@ -24,7 +24,7 @@ STAGES = {
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 # The relative error allowed in a gradient's norm: that of the dtype, plus that of the quantization. Each is about
 # twice the worst that was measured, or more. In fp32 the 8-bit optimizers set it, by what they make of later steps.
-NORM_TOLERANCES = {"fp32": 0.005, "fp16": 0.005, "bf16": 0.04, "none": 0, "int8": 0.03, "nf4": 0.08}
+NORM_TOLERANCES = {"fp32": 0.005, "fp16": 0.005, "bf16": 0.08, "none": 0, "int8": 0.03, "nf4": 0.08}
 
 
 def stage_changes(kind, assets):

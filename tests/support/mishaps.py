@@ -24,6 +24,22 @@ def mishap(what, place="loss", *, step=None, rank=None, over=0):
     return {"MISHAP": json.dumps({"what": what, "place": place, "step": step, "rank": rank, "over": over})}
 
 
+class Pause:
+    """Holds the workers in a step, so that a test can act at a known moment. It needs no output, and no disk space."""
+
+    def __init__(self, folder):
+        self._reached, self._ended = folder / "pause-reached", folder / "pause-ended"
+
+    def at(self, step, then=None):
+        return mishap(["pause", str(self._reached), str(self._ended), then], step=step)
+
+    def reached(self):
+        return self._reached.exists()
+
+    def end(self):
+        self._ended.touch()
+
+
 def in_workers(folder, code):
     """The variables under which `accelerate launch` and the workers run this code first, whatever their task."""
     start_up = f"import os\nif {FOLDER_VARIABLE!r} in os.environ:\n    exec({code!r}, {{}})\n"
@@ -95,7 +111,18 @@ def _meet(place, examples=1):
     now = {"place": place, "step": step, "rank": rank}
     if examples <= given["over"] or any(given[key] not in (None, now[key]) for key in now):
         return 1
-    match given["what"]:
+    return _happen(given["what"])
+
+
+def _happen(what):
+    match what:
+        case ["pause", reached, ended, then]:
+            Path(reached).touch()
+            while not Path(ended).exists():
+                time.sleep(0.01)
+            return _happen(then) if then else 1
+        case "print":
+            print("more than a pipe holds " * 10_000)
         case "out of memory":
             raise torch.OutOfMemoryError("CUDA out of memory")
         case "cublas":

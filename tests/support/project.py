@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -78,6 +79,12 @@ class Project:
         if code in (2, 3):
             assert "Traceback" not in done.stderr
         return done
+
+
+def self_contained(folder, assets):
+    """A project with its own copy of the models and the data, which its stages name by relative paths."""
+    shutil.copytree(assets, folder / "assets")
+    return Project(folder, Path("assets"))
 
 
 def profile_overrides(**settings):

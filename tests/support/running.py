@@ -1,11 +1,12 @@
 """A launcher in the background, to be disturbed."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -29,13 +30,27 @@ except LowresError as error:
 
 
 class Running:
-    def __init__(self, folder, arguments, **variables):
-        """The `arguments` are Python's."""
-        self._temporary = Path(tempfile.mkdtemp(dir=folder))  # where the workers' statuses will be
+    def __init__(self, folder, arguments, through=None, **variables):
+        """The `arguments` are Python's. Its output may go `through` a "pipe" or a "terminal", or into a named file."""
+        self._temporary = Path(tempfile.mkdtemp(dir=folder))  # where the workers' pipes will be
         self._log = self._temporary / "output.log"
         environment = os.environ | forking() | {"TMPDIR": str(self._temporary)} | variables
+        self.reader = None
         with self._log.open("w") as log:
-            self.launcher = subprocess.Popen([sys.executable, *arguments], stderr=log, env=environment)
+            if through in ("pipe", "terminal"):
+                reading, writing = os.pipe() if through == "pipe" else os.openpty()
+                self.reader = subprocess.Popen(["cat"], stdin=reading, stdout=log, stderr=subprocess.DEVNULL)
+                os.close(reading)
+            else:
+                writing = os.open(through, os.O_WRONLY) if through else os.dup(log.fileno())
+        self.launcher = subprocess.Popen([sys.executable, *arguments], stderr=writing, env=environment)
+        os.close(writing)
+
+    def cut_output(self):
+        """Close the other end of the pipe or the terminal."""
+        if self.reader:
+            self.reader.kill()
+            self.reader.wait()
 
     @classmethod
     def of_plan(cls, plan, **variables):
@@ -51,10 +66,11 @@ class Running:
                 process.kill()
         self.launcher.kill()
         self.launcher.wait()
+        self.cut_output()
 
     @property
     def output(self):
-        return self._log.read_text()
+        return self._log.read_text(errors="replace")
 
     def family(self):
         return psutil.Process(self.launcher.pid).children(recursive=True)
@@ -84,6 +100,22 @@ class Running:
     def ends_with(self, code):
         assert self.launcher.wait(300) == code, self.output
         return self.output
+
+
+@contextmanager
+def full_disk(processes):
+    """The kernel lets these processes add nothing to any file. A real disk to fill needs the right to mount one."""
+
+    def limit(size):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    limit(0)
+    try:
+        yield
+    finally:
+        limit(resource.RLIM_INFINITY)
 
 
 def are_gone(processes):
