@@ -7,6 +7,7 @@ import torch
 from tests.support import forked, shipped_tasks, simulated_gpu, tiny
 from tests.support.launches import Launches
 from tests.support.project import Project
+from tests.support.running import let_children_hear_hang_ups
 
 
 def pytest_addoption(parser):
@@ -23,6 +24,7 @@ def _private_environment(tmp_path_factory, request):
     # Threads gain nothing on tiny models, and spin when the machine is busy.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    let_children_hear_hang_ups()
     if not request.config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         forked.install()  # CUDA does not survive a fork

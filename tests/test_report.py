@@ -1,6 +1,7 @@
 """Seeing a run: the report, and the trackers."""
 
 import base64
+import hashlib
 import json
 import os
 import shutil
@@ -230,7 +231,8 @@ def test_a_run_of_an_earlier_release_keeps_its_wandb_id(wandb, runs, tmp_path):
     wandb.train("cleaned", 3, 3)
     shutil.copytree(REPOSITORY / "tests/fixtures/wandb-v1", tmp_path / "stored/wandb")
     wandb.train("stored", 3, 3)
-    derived = digest([str(tmp_path / "cleaned"), runs[1][1].record.fingerprint, 0])[:16]
+    released = hashlib.sha256(json.dumps(runs[1][1].record.learnt, sort_keys=True).encode()).hexdigest()[:16]
+    derived = digest([str(tmp_path / "cleaned"), released, 0])[:16]
     assert wandb.steps == {"last": [3], derived: [3], "mine": [13]}
 
 

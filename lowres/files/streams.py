@@ -35,7 +35,7 @@ class _DroppingWriter(io.FileIO):
                 thread.run()
             self._blocked = thread.is_alive()
         else:
-            self._dropped = True
+            self._blocked = self._dropped = True
         return len(data)
 
     def _write_all(self, data: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,12 @@ except LowresError as error:
     print(f"error: {error}", file=sys.stderr)
     sys.exit(int(error.exit_code))
 """
+
+
+def let_children_hear_hang_ups():
+    """Under `nohup` they would inherit an ignored SIGHUP. A handler is not inherited."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 class Running:
