@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import wave
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,19 @@ from safetensors.torch import save_file
 
 import lowres
 from lowres.config.loading import load_profile, load_stage
+from lowres.config.stage import DataSpec
+from lowres.data.decoders import AudioHeader
+from lowres.data.recording_tables import read_table
+from lowres.data.rows import AudioSource
 from lowres.data.shards import Shards
 from lowres.errors import LowresError
 from lowres.launch.planning import plan_stages
 from lowres.plan.plan import Plan
-from lowres.run.checkpoints import Checkpoint
-from lowres.run.folder import RunFolder, read_stored
+from lowres.run.base_models import folder_contents
+from lowres.run.checkpoints import Checkpoint, State
+from lowres.run.folder import ModelRecord, RunFolder, read_stored
+from lowres.run.saved_model import SavedModel
+from lowres.tasks.audio_llm.tokenization import check_split
 from lowres.train.checkpoints import OpenCheckpoint
 from tests.support import tiny
 from tests.support.project import REPOSITORY, Project
@@ -67,6 +75,39 @@ def test_a_plan_still_opens(stored):
 def test_a_plan_of_version_2_still_opens():
     plan = read_stored(Plan, V1.with_name("plan-v2") / "plan.json")
     assert (plan.format_version, plan.compile, plan.flash_attention, plan.clips_at_a_time) == (2, False, True, 16)
+
+
+def test_a_run_with_checksums_still_opens(tmp_path):
+    folder = V1.with_name("run-v2")
+    plan, state = read_stored(Plan, folder / "plan.json"), read_stored(State, folder / "state.json")
+    record = read_stored(ModelRecord, folder / "model.json")
+    assert (plan.format_version, plan.extends_run, plan.stage.eval.patience) == (3, True, 1)
+    assert (state.format_version, state.needs_init_from, state.progress.evaluations_since_best) == (2, False, 0)
+    assert (record.format_version, record.stopped_by_patience, record.fingerprint) == (2, 1, "655dd07f31b61808")
+    (table := tmp_path / "recordings.arrow").write_bytes(bytes.fromhex((folder / "recordings.hex").read_text()))
+    assert read_table(table)[AudioSource("0.wav")].header == AudioHeader(10553, 16_000, 1, False)
+
+
+def test_checksums_stay_as_runs_have_recorded_them(project):
+    """The files are written byte by byte, so that no library's version affects them."""
+    header = b'{"a":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}}'
+    (model := project.folder / "model").mkdir()
+    (weights := model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"ab")
+    (model / "config.json").write_text("{}")
+    with wave.open(str(project.folder / "a.wav"), "wb") as clip:
+        clip.setparams((1, 2, 16_000, 0, "NONE", ""))
+        clip.writeframes(bytes(range(256)) * 20)
+    rows = tiny.write_rows(project.folder / "rows.jsonl", [{"audio": "a.wav", "prompt": "?", "response": "low"}])
+    found = folder_contents("model", model) | {
+        "data": check_split(DataSpec(train=str(rows)), "train", None).content,
+        "tensors": SavedModel.of_files(model, RunFolder(model), None, [weights]).checksum,
+    }
+    assert found == {
+        "model": "4a9805667590d450e9fa93c8002fae06",
+        "model.config": "ba4b4c01512909e214270a4f23ef856e",
+        "data": "4a1fe5b77ca7a16958db77f0cdc91252",
+        "tensors": "38760eabb666e8e61ee628a17c4090cc",
+    }
 
 
 def test_a_checkpoint_still_opens(tmp_path):

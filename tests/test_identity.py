@@ -201,6 +201,17 @@ soundfile.write("assets/3.wav", [float("nan")] * 16000, 16000, "FLOAT")
     assert "the training data has changed" in launch(project, "stopped", code=2), "a disk may be missing"
 
 
+def test_a_clip_that_stops_the_run_costs_no_step_and_can_then_be_skipped(tmp_path, assets):
+    project = self_contained(tmp_path / "project", assets)
+    project.stage(max_steps=9)
+    flags = [*FLAGS, *set_flags(devices=2, encoder_cache=False), "stage.yaml"]
+    variables = in_workers(project.folder, AT_STEP_2.format("pathlib.Path('assets/1.wav').write_bytes(b'')"))
+    assert "has gone bad" in project.lowres("launch", *flags, code=1, variables=variables).stderr
+    last = log_lines(run := project.folder / "runs/stage")[-1]["step"]
+    project.lowres("launch", *flags, "--set=data.bad_rows=skip")
+    assert [line["step"] for line in log_lines(run, "resume")] == [last]
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e20])
 def test_the_check_finds_the_rows_whose_samples_cannot_be_computed_with(project, value):
     wave = tiny.tone(2)

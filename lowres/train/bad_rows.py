@@ -11,13 +11,17 @@ from lowres.run import metrics_log
 from lowres.train.job import Job
 
 
+class GoneBadError(LowresError):
+    """A file has become unreadable, and the stage does not skip bad rows."""
+
+
 def skip_or_stop(job: Job, example: Example, error: AudioError, step: int) -> None:
     """Raise for an unreadable example, or log it as skipped. Any rank may find one, so each appends to the list."""
     reason = f"{error.problem}: {error.where}"
     if job.plan.stage.data.bad_rows == "error":
-        raise LowresError(
+        raise GoneBadError(
             f"{job.task.describe(example)} has gone bad since it was checked: {reason}",
-            fix="restore the file, and the same command resumes; `data.bad_rows: skip` would have skipped it",
+            fix="restore the file or set `data.bad_rows: skip`, and the same command resumes",
             exit_code=ExitCode.RUN_FAILED,
         )
     print(f"step {step}: skipping {job.task.describe(example)}: {reason}", flush=True)

@@ -13,6 +13,7 @@ from lowres.data.order import steps_of
 from lowres.errors import ExitCode, LowresError
 from lowres.files.locations import shown
 from lowres.run.checkpoints import Progress
+from lowres.train.bad_rows import GoneBadError
 from lowres.train.best_weights import count_evaluation, is_out_of_patience
 from lowres.train.checkpoints import save_checkpoint
 from lowres.train.control import Stopped
@@ -59,10 +60,10 @@ def train(job: Job, progress: Progress, saver: "Saver") -> Progress:
                     break
                 progress = counted
             started = time.perf_counter()
-    except (RankOomError, PeerOomError):
+    except (RankOomError, GoneBadError, PeerOomError):
         # Under ZeRO the other ranks are inside a collective, so they cannot save.
         if not engine.lockstep:
-            saver.save(progress)
+            saver.save(progress, wait_for_room=True)
         raise
     return progress
 

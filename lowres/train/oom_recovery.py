@@ -10,7 +10,7 @@ from lowres.device import cuda
 from lowres.errors import counted
 from lowres.run.rank_status import OomReport
 from lowres.tasks.protocol import Collator
-from lowres.train.bad_rows import skip_or_stop
+from lowres.train.bad_rows import GoneBadError, skip_or_stop
 from lowres.train.dataloader import MicroBatch, Step, load_steps, prefixes_of
 from lowres.train.job import Job
 from lowres.train.memory_warnings import fragmentation_warning
@@ -32,7 +32,7 @@ class RankOomError(Exception):
 
 
 class PeerOomError(Exception):
-    """Another rank has raised RankOomError. Both are raised between collectives, so the ranks can still save."""
+    """Another rank cannot finish the step. This is raised between collectives, so the ranks can still save."""
 
 
 def with_oom_recovery(
@@ -72,6 +72,9 @@ def with_oom_recovery(
             job.control.heartbeat(shared=not failures, state="working", step=number)
             try:
                 result = attempt(number, step._replace(micro_batches=tracked(step)))
+            except GoneBadError:
+                _sync_oom_status(job, number, failures, gave_up=True)  # so that all ranks save the step before
+                raise
             except RuntimeError as error:
                 if not cuda.is_out_of_memory(error):
                     raise
