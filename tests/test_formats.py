@@ -83,7 +83,7 @@ def test_a_run_with_checksums_still_opens(tmp_path):
     record = read_stored(ModelRecord, folder / "model.json")
     assert (plan.format_version, plan.extends_run, plan.stage.eval.patience) == (3, True, 1)
     assert (state.format_version, state.needs_init_from, state.progress.evaluations_since_best) == (2, False, 0)
-    assert (record.format_version, record.stopped_by_patience, record.fingerprint) == (2, 1, "655dd07f31b61808")
+    assert (record.format_version, record.stopped_by_patience, record.fingerprint) == (2, 1, "9fe1d8c7536f5227")
     (table := tmp_path / "recordings.arrow").write_bytes(bytes.fromhex((folder / "recordings.hex").read_text()))
     assert read_table(table)[AudioSource("0.wav")].header == AudioHeader(10553, 16_000, 1, False)
 

@@ -109,6 +109,24 @@ def test_replaced_base_weights_are_refused_and_an_edited_config_gets_a_warning(t
         hidden.rename(original)
 
 
+def test_a_run_that_moved_alone_evaluates_on_its_own_data_and_finds_models_that_a_launch_has_seen(tmp_path, assets):
+    project = self_contained(tmp_path / "project", assets)
+    (project.folder / "runs").symlink_to(tmp_path)
+    project.stage(data={"eval": "assets/ev*.jsonl"}, max_steps=1)
+    launch(project, "stage")
+    other = self_contained(tmp_path / "other", assets)
+    other.folder.joinpath("project").symlink_to(other.folder)  # the same places, relative to the copy of the run
+    shutil.copy(assets / "train.jsonl", other.folder / "assets/eval.jsonl")
+    shutil.copytree(tmp_path / "stage", other.folder / "stage")
+    metrics = json.loads(other.lowres("eval", "stage", "--json", "--set=eval.metrics=loss", *FLAGS).stdout)
+    assert metrics == pytest.approx(log_lines(tmp_path / "stage", "eval")[0]["metrics"])
+
+    moved = Project(project.folder.rename(tmp_path / "moved"), project.assets)
+    shutil.copy(llm := moved.folder / "assets/llama/model.safetensors", llm.with_name("model.fp32.safetensors"))
+    assert "finished already" in launch(moved, "stage")
+    moved.lowres("export", "runs/stage", "exported")
+
+
 def test_other_audio_of_the_same_name_and_length_is_other_data_and_the_same_audio_renamed_is_not(copy):
     clip, rows = copy.folder / "assets/5.wav", copy.folder / "assets/train.jsonl"
     clip = clip.rename(clip.with_name("renamed.wav"))

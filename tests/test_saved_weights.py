@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import lowres
+from lowres.run.folder import RunFolder
+from tests.support import tiny
 from tests.support.mishaps import POINTS, STEPS, assert_learnt_the_line, line_stage, mishap
-from tests.support.project import FIXED, Project, final_weights, log_lines, set_flags
+from tests.support.project import FIXED, Project, final_weights, log_lines, self_contained, set_flags
 from tests.support.running import Running
 
 FLAGS = ["--profile", "cpu", *set_flags(**FIXED)]
@@ -62,15 +64,23 @@ def test_a_checkpoint_that_is_gone_is_named_with_those_that_are_there(runs):
     assert "step-4, step-2" in error
 
 
-@pytest.mark.parametrize("start", ["runs/first", "runs/first/checkpoints/step-1"])
-def test_a_stage_that_began_from_a_checkpoint_resumes_after_that_is_rotated_out(launch, project, start):
-    first = ["launch", "--profile=cpu", line_stage(project, "first", save_steps=1), *set_flags(optimizer="sgd")]
-    project.lowres(*first, code=143, variables=mishap("SIGTERM", step=1))
+@pytest.mark.parametrize("start", ["runs/first", "runs/first/checkpoints/step-1", "runs/first/best"])
+def test_a_stage_keeps_to_the_weights_it_began_from_while_their_run_goes_on(launch, project, start):
+    first = ["launch", "--profile=cpu", line_stage(project, "first", eval={"steps": 1}), *set_flags(optimizer="sgd")]
+    project.lowres(*first, code=1, variables=mishap("SIGKILL", step=2))
     launch(mishap("SIGTERM", step=2), stage={"init_from": start}, code=143)
+    project.lowres(
+        *first,
+        *[project.folder / "stage.yaml"] * (start == "runs/first"),
+        variables=mishap("SIGTERM", step=4),
+        code=143,
+    )
     project.lowres(*first)
     assert "began from step 1 of `init_from`" in launch(stage={"init_from": start})
     assert_learnt_the_line(launch.run.path, 1 + STEPS)
     assert "finished already" in launch(stage={"init_from": start})
+    project.lowres(*first, "--restart", "--set=learning_rate=0.1", "--set=max_steps=2")
+    assert "`init_from` holds other weights" in launch(stage={"init_from": start}, code=2)
 
 
 def test_a_run_is_evaluated_while_it_trains_and_replaces_its_checkpoints(launch, project):
@@ -139,7 +149,8 @@ def test_patience_stops_early_through_a_resume_and_finishes_on_the_best_weights(
     assert final_weights(launch.run.path)["weight"].flatten().tolist() == pytest.approx([slope_after(2, 2.6)] * 4, 1e-4)
     assert_same_weights(launch.run.path, launch.run.best.path)
     if engine == "one":
-        assert "--extend would train on" in train(4)
+        assert "raise it to --extend" in train(4)
+        assert "raise it to --extend" in train(3, "--extend", "--set=max_steps=30")
         train(4, "--extend")
         assert launch.events("early_stop") == [8, 10]
 
@@ -148,3 +159,26 @@ def test_patience_leaves_a_run_that_improves_alone_and_needs_evaluations(launch)
     assert "set both `data.eval` and `eval.steps`" in launch(stage={"eval": {"patience": 1}}, code=2)
     launch(stage={"eval": {"steps": 1, "patience": 1}})
     assert_learnt_the_line(launch.run.path)
+
+
+def test_the_best_weights_outlast_a_bad_evaluation_clip_and_are_set_aside_for_other_rows(tmp_path, assets):
+    project = self_contained(tmp_path / "project", assets)
+    clips = [shutil.copy(assets / f"{number}.wav", project.folder / f"dev-{number}.wav") for number in range(3)]
+    tiny.write_rows(
+        project.folder / "dev.jsonl", [{"audio": it.name, "prompt": "", "response": "ZQXJKVBZQX"} for it in clips]
+    )
+    changes = {"schedule": "constant", "learning_rate": 0.03, "eval": {"steps": 1}}
+    stage = project.stage(data={"eval": "dev.jsonl", "bad_rows": "skip"}, **changes)
+    run = RunFolder(project.folder / "runs/stage")
+
+    def best_step_after(steps):
+        project.lowres("launch", *FLAGS, stage, "--extend", f"--set=max_steps={steps}")
+        return json.loads((run.best.final / "best.json").read_text())["step"]
+
+    assert (best := best_step_after(6)) < 6, "it gets worse, on answers that it is never taught"
+    clips[0].write_bytes(b"")
+    assert best_step_after(7) == best
+    shutil.copy(assets / "5.wav", clips[0])
+    shutil.copy(assets / "6.wav", clips[1])
+    assert best_step_after(8) == 8
+    assert RunFolder(project.folder / log_lines(run.path, "best")[0]["set_aside"]).read_record().learnt["step"] == best

@@ -11,7 +11,7 @@ from lowres.data.examples import RowTokenizer
 from lowres.data.index import Index, IndexPart, store
 from lowres.data.indexing import Indexed, indexed
 from lowres.data.manifest import manifests_in
-from lowres.data.recording_tables import EarlierCheck
+from lowres.data.recording_tables import EarlierCheck, manifest_number
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.stamps import digest
@@ -81,7 +81,10 @@ def check(
     sources = [manifest for source in spec.sources(split) for manifest in manifests_in(source)]
     keeps_text |= split == "eval"
     index = partial(indexed, spec=spec, tokenizer=tokenizer, tokenizer_digest=tokenizer_digest, keeps_text=keeps_text)
-    manifests = [index(it, earlier=EarlierCheck(earlier, at) if earlier else None) for at, it in enumerate(sources)]
+    manifests = [
+        index(it, earlier=EarlierCheck(earlier, manifest_number(split, at)) if earlier else None)
+        for at, it in enumerate(sources)
+    ]
     return CheckedData(spec, manifests, [source.weight for source in sources])
 
 

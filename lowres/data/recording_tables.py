@@ -19,7 +19,7 @@ Found = Mapping[AudioSource, Recording | str]
 
 _COLUMNS = pa.schema(
     {
-        "manifest": pa.int32(),  # its position among the stage's
+        "manifest": pa.int32(),  # see `manifest_number`
         "audio": pa.binary(),  # as the manifest has it, which need not be valid text
         "is_command": pa.bool_(),
         "frames": pa.int64(),  # 0 if it is unusable
@@ -60,12 +60,19 @@ def read_table(path: Path, manifest: int = 0) -> Found | None:
     }
 
 
-def join_tables(tables: Sequence[str], path: Path) -> None:
+def manifest_number(split: str, position: int) -> int:
+    """Number the training manifests from 0 up, and the evaluation manifests from -1 down."""
+    return position if split == "train" else -1 - position
+
+
+def join_tables(train: Sequence[str], evaluation: Sequence[str], path: Path) -> None:
     """Write the tables of a stage's manifests into one file."""
     options = pa.ipc.IpcWriteOptions(compression="zstd")
     with atomic_write(path) as partial, pa.ipc.new_file(str(partial), _COLUMNS, options=options) as writer:
-        for number, table in enumerate(_read(Path(name)) for name in tables):
-            writer.write_table(table.set_column(0, "manifest", pa.repeat(pa.scalar(number, pa.int32()), len(table))))
+        for split, names in (("train", train), ("eval", evaluation)):
+            for position, table in enumerate(_read(Path(name)) for name in names):
+                number = pa.scalar(manifest_number(split, position), pa.int32())
+                writer.write_table(table.set_column(0, "manifest", pa.repeat(number, len(table))))
 
 
 def _read(path: Path) -> pa.Table:

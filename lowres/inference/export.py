@@ -65,7 +65,9 @@ def _export_composed(
     learnt = {"seed": record.learnt.get("seed", 0)}
     exported = record.changed(model=relative, lora=None if merge else record.lora, learnt=learnt)
     # An export holds its own models, so it needs nothing that later versions of the record added.
-    text = exported.changed(format_version=1).model_dump_json(indent=2, exclude={"contents", "stopped_by_patience"})
+    text = exported.changed(format_version=1).model_dump_json(
+        indent=2, exclude={"contents", "run_id", "stopped_by_patience"}
+    )
     (folder / EXPORT_FILE).write_text(text + "\n", encoding="utf-8")
 
 

@@ -9,6 +9,7 @@ from lowres.plan.plan import Plan
 from lowres.run.base_models import config_warnings
 from lowres.run.changes import LENGTH_KEYS, saved_record
 from lowres.run.checkpoints import latest_state
+from lowres.run.moved import stored_stage
 
 
 class Mode(Enum):
@@ -54,7 +55,10 @@ def _advice(plan: Plan, found: dict[str, str]) -> str:
     if plan.extends_run and found.keys() <= LENGTH_KEYS:
         return f"--extend can only make a run longer. To start over, {restart}"
     if found.keys() == {"init_from"}:
-        return f"launch the stages before this one by themselves. Then, for this one, {restart}"
+        return (
+            "to keep this run, point `init_from` at the weights it began from, which --restart and --extend leave in "
+            f"their run's `set-aside/N`. To train it from the new ones, launch it by itself and {restart}"
+        )
     return restart
 
 
@@ -80,7 +84,10 @@ def notes_on_earlier_run(plan: Plan, mode: Mode) -> Iterator[str]:
 def notes_on_skipping(plan: Plan) -> Iterator[str]:
     record = plan.run.read_record()
     yield from config_warnings(record.contents, plan.record.contents)
+    yield from plan.data_notes
     if plan.run.initial.finished:
-        yield f"it began from step {plan.run.initial.read_record().learnt['step']} of `init_from`, a checkpoint"
-    if plan.changed(extends_run=True).goes_on_from(record):
-        yield f"it stopped early, with `eval.patience: {record.stopped_by_patience}`; --extend would train on"
+        yield f"it began from step {plan.run.initial.read_record().learnt['step']} of `init_from`"
+    if record.stopped_by_patience:
+        yield f"it stopped early, with `eval.patience: {record.stopped_by_patience}`; raise it to --extend the run"
+    elif (before := stored_stage(plan.run)) and before.eval.patience != plan.stage.eval.patience:
+        yield f"it ran with `eval.patience: {before.eval.patience or 'null'}`, and its final weights stay as they are"

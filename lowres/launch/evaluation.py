@@ -45,14 +45,17 @@ def plan_evaluation(
         note(text)
     if plan.dtype != record.dtype:
         note(f"trained in {record.dtype}, evaluated in {plan.dtype}")
-    keep_initial(planned)
+    if not saved.run.home.finished:
+        keep_initial(planned)
     return plan.changed(only_evaluates=True)
 
 
 def _stage(saved: SavedModel, assignments: Sequence[str], scratch: Path, note: Callable[[str], None]) -> StageFile:
     """Build a stage that starts from the run, and has the evaluation data as its training data."""
-    run, stage = saved.run, stored_stage(saved.run)
-    record = located(saved.record, stage, note, skipped=[text.partition("=")[0].strip() for text in assignments])
+    run, stage = saved.run, stored_stage(saved.run, prefer_old=True)
+    record = located(
+        saved.record, stored_stage(run), note, skipped=[text.partition("=")[0].strip() for text in assignments]
+    )
     data: dict[str, Any] = {
         "prompt": record.prompt,
         "max_tokens": record.max_tokens,

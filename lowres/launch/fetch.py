@@ -33,8 +33,9 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
                 commit = recorded_commit(key, name, records)
                 say(f"fetching {(wanted := at_commit(name, commit) if commit else name)}")
                 files = source_of(stage.model.changed(**{key: wanted}), key).download()
-                for fetched in (name, at_commit(name, Path(files[0]).parent.name)):
-                    record_fetch(fetched, files)
+                record_fetch(at_commit(name, Path(files[0]).parent.name), files)
+                if not (commit and is_fetched(name)):  # other stages keep the newer commit that they fetched
+                    record_fetch(name, files)
         task = open_task(stage)
         if stage.task:
             # Only the task's own code knows what it downloads, so its model is built once.

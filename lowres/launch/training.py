@@ -71,7 +71,7 @@ class Training:
 
 
 def keep_initial(stage: PlannedStage) -> None:
-    """Copy a checkpoint that the stage starts from now, since a running job may delete it before the workers start."""
+    """Copy the weights of `init_from` now, if a running job may replace them before the workers start."""
     from lowres.train.weights import keep_initial_weights
 
     if stage.parent:

@@ -103,9 +103,10 @@ class Plan(Settings):
         return self._steps_beyond(before) > 0
 
     def goes_on_from(self, final: ModelRecord) -> bool:
-        """Whether this plan extends a finished run: it has more steps, or more patience than ended that run."""
-        more_patience = (self.stage.eval.patience or math.inf) > (final.stopped_by_patience or math.inf)
-        return self.extends_run and (self.is_longer_than(final) or more_patience)
+        """Whether this plan extends a finished run: it has more of what ended that run, patience or steps."""
+        if final.stopped_by_patience:
+            return self.extends_run and (self.stage.eval.patience or math.inf) > final.stopped_by_patience
+        return self.extends_run and self.is_longer_than(final)
 
     def _steps_beyond(self, before: ModelRecord) -> int:
         if not (self.steps and self.train_data):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -58,19 +58,19 @@ class Planner:
         if parent:
             require_match(parent.shapes, tensors, "`init_from`")
             self._shapes |= parent.shapes
-        self._train_data = None if no_data else _require_usable(self._read_training_data(earlier))
-        self._eval_data = _require_usable(self._task.read("eval")) if stage.data.eval and not no_data else None
+        self._train_data = None if no_data else _require_usable(self._read("train", earlier))
+        self._eval_data = _require_usable(self._read("eval", earlier)) if stage.data.eval and not no_data else None
         self._traces = TraceCache(task, [data.index for data in (self._train_data, self._eval_data) if data])
         quantizable = quantized_weights(model, "nf4")
         self._can_quantize = not (parent and any(tensors[name] in quantizable for name in parent.shapes))
 
-    def _read_training_data(self, earlier: ModelRecord | None) -> CheckedData:
+    def _read(self, split: Literal["train", "eval"], earlier: ModelRecord | None) -> CheckedData:
         """Read the data. If the earlier run's differs only in files that went bad or were mended, keep to its rows."""
-        data = self._task.read("train")
-        if earlier and self._stage.data.bad_rows == "skip" and not _was_trained_on(earlier, data):
-            restored = self._task.read("train", RunFolder(Path(self._stage.output_dir)).recordings)
+        data = self._task.read(split)
+        if earlier and self._stage.data.bad_rows == "skip" and not _is_recorded(earlier, split, data):
+            restored = self._task.read(split, RunFolder(Path(self._stage.output_dir)).recordings)
             # So many bad files more likely mean a disk that is not mounted.
-            if _was_trained_on(earlier, restored) and not restored.mostly_gone_bad:
+            if _is_recorded(earlier, split, restored) and not restored.mostly_gone_bad:
                 return restored
         return data
 
@@ -101,9 +101,8 @@ class Planner:
             )
         fingerprint = train_data.fingerprint if train_data else None
         record = make_record(stage, settings, fingerprint, parent, self._task.options.recorded)
-        record = record.changed(
-            contents={**self._contents, **({"data.train": train_data.content} if train_data else {})}
-        )
+        splits = {"data.train": train_data, "data.eval": self._eval_data}
+        record = record.changed(contents={**self._contents, **{key: it.content for key, it in splits.items() if it}})
         plan = Plan(
             **settings.model_dump(),
             profile=source.name,
@@ -163,9 +162,9 @@ class Planner:
         )
 
 
-def _was_trained_on(record: ModelRecord, data: CheckedData) -> bool:
-    content = record.contents.get("data.train")
-    return content == data.content if content else record.learnt.get("data.train") == data.fingerprint
+def _is_recorded(record: ModelRecord, split: str, data: CheckedData) -> bool:
+    content = record.contents.get(key := f"data.{split}")
+    return content == data.content if content else record.learnt.get(key, data.fingerprint) == data.fingerprint
 
 
 def _require_usable(data: CheckedData) -> CheckedData:

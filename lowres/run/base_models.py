@@ -3,25 +3,37 @@
 A Hub model is identified by its commit, and a folder by the checksum of its weights.
 """
 
+import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from lowres.config.stage import ModelSpec, Stage
 from lowres.errors import LowresError
+from lowres.files import locations
+from lowres.files.atomic import cache_file
 from lowres.files.checksums import files_checksum
 from lowres.files.hub_cache import at_commit
 from lowres.files.locations import shown
+from lowres.files.stamps import digest
 from lowres.run.folder import ModelRecord
 
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _CONFIG_FILES = ("config.json", "*processor_config.json", "tokenizer*", "chat_template*", "vocab*", "merges.txt")
 _TASK_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Return a model folder's weights, in the format that transformers would load."""
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+    """Return the weight files that transformers would load from a folder. It may hold other variants too."""
+    for name in _WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            shards = set(json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"].values())
+            if found := [folder / shard for shard in sorted(shards) if (folder / shard).is_file()]:
+                return found
+    return []
 
 
 def folder_contents(key: str, folder: Path) -> dict[str, str]:
@@ -41,7 +53,15 @@ def local_contents(stage: Stage) -> dict[str, str]:
         if (path := Path(name)).is_absolute() and os.path.exists(path):  # noqa: PTH110 (it never raises)
             is_weights = path.suffix in _TASK_WEIGHT_SUFFIXES and path.is_file()
             contents |= {key: files_checksum([path])} if is_weights else folder_contents(key, path)
+            if key in contents:
+                with suppress(LowresError), cache_file(_last_place_file(contents[key])) as file:
+                    file.write(os.fsencode(path))
     return contents
+
+
+def _last_place_file(checksum: str) -> Path:
+    """The cache's note of where a stage last named these weights, for the commands that are given no stage."""
+    return locations.cache() / "model-places" / digest([checksum])
 
 
 def recorded_commit(key: str, name: str, records: Collection[ModelRecord | None]) -> str | None:
@@ -66,7 +86,7 @@ def config_warnings(before: Mapping[str, str], now: Mapping[str, str]) -> Iterat
 def located(
     record: ModelRecord, stage: Stage | None, note: Callable[[str], None], skipped: Collection[str] = ()
 ) -> ModelRecord:
-    """Return the record with its model folders where they are now: where they were, or where `stage` has them."""
+    """Return the record with its model folders where they are now: where they were, or else where a stage has them."""
     found = {}
     for key, name in record.model.sources.items():
         if Path(name).is_absolute() and f"model.{key}" not in skipped:
@@ -77,7 +97,10 @@ def located(
 
 def _find(key: str, places: list[Path], recorded: Mapping[str, str], note: Callable[[str], None]) -> Path:
     existing = [place for place in places if (place / "config.json").exists()]
-    for place in existing:
+    last_seen = []
+    with suppress(OSError, KeyError):
+        last_seen = [Path(os.fsdecode(_last_place_file(recorded[key]).read_bytes()))]
+    for place in (*existing, *(it for it in last_seen if weight_files(it))):
         contents = folder_contents(key, place) if key in recorded else {}
         # Without weights there is nothing to mistake, and loading says what is missing.
         if contents.get(key, recorded.get(key)) == recorded.get(key):
@@ -87,7 +110,7 @@ def _find(key: str, places: list[Path], recorded: Mapping[str, str], note: Calla
     if existing:
         problem = f"these are not the weights of `{key}` that this run was trained on: they have been replaced"
         raise LowresError(problem, where=shown(existing[0]), fix="put the earlier weights back in that folder")
-    fix = "put it back there, or make that path a link to where it is now (`ln -s`)"
+    fix = "launch its stage once with the new path, which trains nothing if it has finished; or link the old path to it"
     raise LowresError(
         f"the folder of `{key}`, which this run was trained on, is gone", where=shown(places[-1]), fix=fix
     )

@@ -44,7 +44,7 @@ class TrainedEncoder(Schema):
 class ModelRecord(Schema):
     """Everything needed to rebuild the model that the trained tensors belong to."""
 
-    format_version: Literal[1, 2] = 2  # 2 adds `contents` and `stopped_by_patience`
+    format_version: Literal[1, 2] = 2  # 2 adds `contents`, `run_id` and `stopped_by_patience`
     model: ModelSpec
     lora: LoraSpec | None = None
     encoder: TrainedEncoder | None = None
@@ -56,6 +56,7 @@ class ModelRecord(Schema):
     learnt: dict[str, Any]
     # For the keys of `learnt` that name files: a checksum of their content, or a Hub model's commit.
     contents: dict[str, str] = Field(default={})
+    run_id: str = ""  # drawn when training starts; it tells a run that has gone on from one that was trained again
     stopped_by_patience: int | None = None  # the `eval.patience` that ended the run early
 
     def at_step(self, step: int) -> "ModelRecord":
@@ -68,8 +69,9 @@ class ModelRecord(Schema):
 
     @property
     def fingerprint(self) -> str:
-        # The checksum of `init_from` is left out, because a stage is planned before that is known.
-        contents = {f"content of {key}": value for key, value in self.contents.items() if key != "init_from"}
+        # A stage is planned before the checksum of its `init_from` is known.
+        keys = (self.contents.keys() & self.learnt.keys()) - {"init_from"}
+        contents = {f"content of {key}": self.contents[key] for key in keys}
         return hashlib.sha256(json.dumps(self.learnt | contents, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -114,7 +116,7 @@ class RunFolder:
 
     @property
     def initial(self) -> "RunFolder":
-        """A copy of the weights of `init_from`, if that is a checkpoint, which its own run will soon delete."""
+        """A copy of the weights of `init_from`, if they are a checkpoint or a `best`, which their run may replace."""
         return RunFolder(self.path / "initial")
 
     @property

@@ -109,22 +109,28 @@ def set_aside(run: RunFolder) -> Path | None:
     """Move the run, if there is one, into `set-aside/N`, and return that folder. The user's files stay."""
     if not _made(_logs(run) | _state(run)) and not run.finished:
         return None
-    evaluations = [path for it in (run, run.best) for path in it.predictions(0).parent.glob("*.jsonl") if is_log(path)]
+    evaluations = [*_answers(run), *_answers(run.best)]
     extras = [*run.tensorboard.glob("events.out.tfevents.*"), *run.checkpoints.glob("step-*.damaged*")]
     return _move_aside(run, dict.fromkeys([*evaluations, *extras * _holds_a_run(run), *_made(_all(run))]))
 
 
 def set_final_aside(run: RunFolder) -> Path:
-    """Move only the final weights into `set-aside/N`, so that the run is unfinished again."""
-    return _move_aside(run, [run.final], copied=[run.path / PLAN_FILE])
+    """Move the final weights, and what `lowres eval` saved of them, into `set-aside/N`. The run is then unfinished."""
+    return _move_aside(run, [*(path for path in _answers(run) if "step-" not in path.name), run.final])
 
 
-def _move_aside(run: RunFolder, paths: Iterable[Path], copied: Iterable[Path] = ()) -> Path:
+def set_best_aside(run: RunFolder) -> Path:
+    return _move_aside(run, [*_answers(run.best), run.best.final]) / run.best.path.name
+
+
+def _answers(run: RunFolder) -> list[Path]:
+    return list(filter(is_log, run.predictions(0).parent.glob("*.jsonl")))
+
+
+def _move_aside(run: RunFolder, paths: Iterable[Path]) -> Path:
     target = next(path for number in count(1) if not (path := run.set_aside / str(number)).exists())
     with write_errors(target, "make room on that disk"):
         target.mkdir(parents=True)
-        for path in filter(Path.exists, copied):
-            shutil.copy(path, target)
         for path in paths:
             (moved := target / path.relative_to(run.path)).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, moved)

@@ -50,6 +50,11 @@ class SavedModel:
         return Checkpoint.is_named(self.path)
 
     @property
+    def may_be_replaced(self) -> bool:
+        """Whether its run deletes these weights as it trains on."""
+        return self.is_checkpoint or self.run == self.run.home.best
+
+    @property
     def shapes(self) -> Shapes:
         return {name: tuple(file.get_slice(key).get_shape()) for name, (file, key) in self.files.items()}
 
@@ -117,14 +122,14 @@ def _open_checkpoint(checkpoint: Checkpoint, run: RunFolder) -> SavedModel:
     checkpoint.verify()
     if not (state.needs_init_from and record.learnt.get("init_from")):
         return saved
-    stage = stored_stage(run)
-    parent = open_parent(state.record, run, stage.init_from if stage else None)
+    stages = stored_stage(run), stored_stage(run, prefer_old=True)
+    parent = open_parent(state.record, run, [Path(it.init_from) for it in stages if it and it.init_from])
     return replace(saved, files={**parent.files, **saved.files}, stamps=[*parent.stamps, *saved.stamps])
 
 
-def open_parent(record: ModelRecord, run: RunFolder, init_from: str | None) -> SavedModel:
-    """Open the weights that a run began from: its own copy of them, those in `init_from`, or ones set aside there."""
-    checksum, named = record.contents.get("init_from"), [Path(init_from)] if init_from else []
+def open_parent(record: ModelRecord, run: RunFolder, named: list[Path]) -> SavedModel:
+    """Open the weights that a run began from: its own copy of them, those `named`, or ones set aside there."""
+    checksum = record.contents.get("init_from")
     # Runs that were set aside may have the same settings, so only a checksum can tell them apart.
     aside = sorted(RunFolder.of(named[0]).set_aside.glob("*")) if named and checksum else []
     for path in (run.initial.path, *named, *aside):

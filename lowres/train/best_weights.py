@@ -4,9 +4,11 @@ import json
 import math
 from typing import Any
 
+from lowres.files.locations import shown
 from lowres.run import metrics_log
 from lowres.run.checkpoints import Progress
 from lowres.run.folder import BEST_FILE, PLAN_FILE
+from lowres.run.own_files import set_best_aside
 from lowres.run.saved_model import open_saved
 from lowres.train.job import Job
 from lowres.train.weights import current_weights, save_weights, tensors_of
@@ -14,11 +16,23 @@ from lowres.train.weights import current_weights, save_weights, tensors_of
 
 def _best_so_far(job: Job) -> dict[str, Any]:
     """Return the best weights' step and metrics, on rank 0. Other ranks may not see its files yet."""
-    plan = job.plan
-    path = plan.run.best.final / BEST_FILE
-    kept = json.loads(path.read_bytes()) if job.engine.rank == 0 and path.exists() else {}
-    # `data.eval` may have changed on a resume, and scores on different rows cannot be compared.
-    return kept if plan.eval_data and kept.get("data") == plan.eval_data.fingerprint else {}
+    path = job.plan.run.best.final / BEST_FILE
+    return json.loads(path.read_bytes()) if job.engine.rank == 0 and path.exists() else {}
+
+
+def set_aside_if_not_comparable(job: Job, step: int) -> None:
+    """Start the search for the best weights anew if `data.eval` or `eval.best` has changed on a resume."""
+    plan, kept = job.plan, _best_so_far(job)
+    if not (kept and plan.eval_data and plan.stage.eval.steps):
+        return
+    content = plan.run.best.read_record().contents.get("data.eval")
+    same_rows = (
+        content == plan.record.contents.get("data.eval") if content else kept["data"] == plan.eval_data.fingerprint
+    )
+    if not (same_rows and plan.stage.eval.best in kept["metrics"]):
+        folder = shown(set_best_aside(plan.run))
+        message = f"the best weights so far were scored on other rows or by another metric, and are now in {folder}"
+        job.reporter.event("best", step, message, set_aside=folder)
 
 
 def _best_step(job: Job) -> int:
@@ -43,7 +57,7 @@ def keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
 
 def count_evaluation(job: Job, progress: Progress, *, evaluated: bool) -> Progress:
     """Return the progress with this step's evaluation, if it had one, counted towards `eval.patience`."""
-    is_best = _best_step(job) >= progress.step
+    is_best = not 0 < _best_step(job) < progress.step  # with no best weights yet, there are none to finish on
     return progress.changed(evaluations_since_best=0 if is_best else progress.evaluations_since_best + evaluated)
 
 

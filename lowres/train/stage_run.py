@@ -1,5 +1,6 @@
 """Run a stage on one rank, from reading its plan to writing `final/`."""
 
+import uuid
 from contextlib import nullcontext
 from pathlib import Path
 from typing import cast
@@ -28,7 +29,7 @@ from lowres.run.saved_model import SavedModel, open_parent
 from lowres.tasks.protocol import changed_by_training
 from lowres.tasks.registry import open_task
 from lowres.train.bad_rows import report_skipped
-from lowres.train.best_weights import save_final
+from lowres.train.best_weights import save_final, set_aside_if_not_comparable
 from lowres.train.cache_filling import fill_cache
 from lowres.train.checkpoints import OpenCheckpoint, find_checkpoint, restore_optimizer
 from lowres.train.control import Control
@@ -56,10 +57,11 @@ def run(plan_file: Path, control: Control) -> Engine:
         if is_main:
             require_no_clash(plan.run, ())
             _require_planned_models(plan)
-        parent = open_parent(plan.record, plan.run, plan.stage.init_from) if plan.stage.init_from else None
+        parent = open_parent(plan.record, plan.run, [Path(plan.stage.init_from)]) if plan.stage.init_from else None
         plan = plan.starting_from(parent)
         saved, warnings = find_checkpoint(plan, engine)
         progress = saved.state.progress if saved else Progress()
+        plan = plan.changed(record=plan.record.changed(run_id=saved.state.record.run_id if saved else uuid.uuid4().hex))
         reopened = _prepare_folder(plan, plan_file.parent, parent, progress.step) if is_main else None
         with Reporter(plan.run.metrics if is_main else None, plan.steps or 0) as reporter:
             if is_main:
@@ -111,6 +113,7 @@ def _train_and_evaluate(job: Job, progress: Progress) -> None:
         with measure_if_cheap(job.meter):
             evaluate(job, 0)
         return report_skipped(job, 0)
+    set_aside_if_not_comparable(job, progress.step)
     saver = Saver(job, progress)
     with control.deferring_stops():
         with measure_if_cheap(job.meter) as reading:
@@ -148,11 +151,12 @@ def _prepare_folder(plan: Plan, configs: Path, parent: SavedModel | None, step: 
         message = f"the run goes on; its earlier final weights are now in {shown(set_final_aside(run))}"
     if not configs.samefile(run.path):  # a command pasted from a dry run reads them from another folder
         write_configs(run, {name: (configs / name).read_text("utf-8") for name in names})
-    if parent:
+    if parent and not plan.only_evaluates:
         keep_initial_weights(run, parent)
     with write_errors(run.path, "make room on that disk; the same command resumes"):
-        if plan.train_data and plan.train_data.recordings:
-            join_tables(plan.train_data.recordings, run.recordings)
+        train, evaluation = (data.recordings if data else [] for data in (plan.train_data, plan.eval_data))
+        if train:
+            join_tables(train, evaluation, run.recordings)
         metrics_log.rewind(run.metrics, step)
     return message
 

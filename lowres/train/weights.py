@@ -22,8 +22,8 @@ def tensors_of(saved: SavedModel | None) -> dict[str, Tensor]:
 
 
 def keep_initial_weights(run: RunFolder, parent: SavedModel) -> None:
-    """Copy the weights of `init_from` into the run if they are a checkpoint's, which will not last."""
-    if parent.is_checkpoint:
+    """Copy the weights of `init_from` into the run if their own run may replace them."""
+    if parent.may_be_replaced:
         write_final(run.initial, parent.record, tensors_of(parent), {})
     elif parent.run != run.initial and run.initial.finished:  # a launch that saved nothing left it
         shutil.rmtree(run.initial.final)
