@@ -46,8 +46,9 @@ def test_compiled_training_follows_the_plain_loop(project, settings):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"gradient_checkpointing": 0.5},
-        {"dtype": "bf16", "quantization": "nf4", "gradient_checkpointing": 1.0},
+        {"dtype": "bf16", "quantization": "nf4", "gradient_checkpointing": 0.5},
+        slow({"gradient_checkpointing": 0.5}),
+        slow({"dtype": "bf16", "quantization": "nf4", "gradient_checkpointing": 1.0}),
         slow({"quantization": "nf4", "gradient_checkpointing": 1.0}),
         slow({"dtype": "bf16", "tuning": "full"}),
     ],

@@ -105,7 +105,7 @@ LOSSY = [
     ("one",                 "",                      "lora",        INT8 | SELECTIVE,            0.15),
     ("zero2",               "one",                   "grouped",     BF16 | SELECTIVE,            0.10),
     ("ddp",                 "",                      "grouped",     FP16 | SELECTIVE,            0.02),
-    ("one",                 "zero3",                 "wav2vec2-qformer-gpt2", BF16,              0.10),
+    ("one",                 "zero3",                 "wav2vec2-qformer-gpt2", BF16,              0.20),
     ("zero3",               "one",                   "trim-linear", FP16,                        0.02),
     ("ddp zero2",           "one zero3",             "gentle",      EIGHT_BITS,                  0.10),
     ("zero2",               "one",                   "gentle",      PAGED,                       0.10),

@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.project import FIXED, final_weights, set_flags
+from tests.support.project import FIXED, REPOSITORY, final_weights, set_flags
 from tests.support.selection import slow
 
 COMMIT = "0" * 40
@@ -115,44 +115,42 @@ def test_after_a_fetch_nothing_asks_the_network_even_on_a_gpu(project, hub, gpu,
 
 
 @pytest.mark.parametrize(
-    ("name", "offline", "expected"),
+    ("offline", "expected"),
     [
-        ("gated", False, "(?s)it is gated.*accept its terms"),
-        ("absent", False, "no such model"),
-        ("llama@absent", False, "no such revision"),
-        ("llama", True, "lowres fetch"),
+        (False, {"gated": "it is gated.*accept its terms", "absent": "no such model", "llama@v0": "no such revision"}),
+        (True, {"llama": "lowres fetch"}),
     ],
 )
-def test_a_model_that_cannot_be_had_gets_its_fix(hub, name, offline, expected):
-    code = f"""
+def test_a_model_that_cannot_be_had_gets_its_fix(hub, offline, expected):
+    code = """
+import sys
 from lowres.errors import LowresError
 from lowres.models.pretrained import Pretrained
-for attempt in (Pretrained.config, Pretrained.download):
-    try:
-        attempt(Pretrained("lab/{name}", "model.llm"))
-    except LowresError as error:
-        print(repr(str(error)))
+for name in sys.argv[1:]:
+    for attempt in (Pretrained.config, Pretrained.download):
+        try:
+            attempt(Pretrained(f"lab/{name}", "model.llm"))
+        except LowresError as error:
+            print(repr(str(error)))
 """
     environment = hub[0] | {"HF_HUB_OFFLINE": str(int(offline))}
-    lines = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    ).stdout.splitlines()
-    assert [bool(re.search(expected, line)) for line in lines] == [True, True], lines
+    done = subprocess.run([sys.executable, "-c", code, *expected], env=environment, capture_output=True, text=True)
+    for line, pattern in zip(done.stdout.splitlines(), [it for it in expected.values() for _ in range(2)], strict=True):
+        assert re.search(pattern, line)
 
 
-# The Hub's client reads its variables on import, so one new Python gives all the commands.
+# The Hub's client reads its variables on import, so a new Python with its own fork server gives the commands.
 AFTER_MAIN_HAS_MOVED = """
-import json, pathlib, runpy, sys
+import os, pathlib, subprocess, sys
+from tests.support import forked
+forked.install()
+folder, branches, *flags = sys.argv[1:]
 def lowres(*arguments, code=0):
-    sys.argv[1:] = arguments
-    try:
-        runpy.run_module("lowres", run_name="__main__")
-    except SystemExit as end:
-        assert end.code == code, arguments
-launch = "launch", "--profile=cpu", *sys.argv[2:]
-branches = sys.argv[1]
+    done = subprocess.run([sys.executable, "-m", "lowres", *arguments], cwd=folder, env=os.environ | forked.forking())
+    assert done.returncode == code, arguments
+launch = "launch", "--profile=cpu", *flags
 lowres(*launch, "stage.yaml", "--set=max_steps=1")
-pathlib.Path("branches.json").write_text(branches)
+pathlib.Path(folder, "branches.json").write_text(branches)
 lowres(*launch, "stage.yaml", "--extend")
 lowres(*launch, "stage.yaml", "--set=model.llm=lab/llama@refs/pr/1", code=2)
 lowres(*launch, "stage.yaml", "--set=model.llm=lab/llama@v1")
@@ -170,8 +168,8 @@ def test_a_run_keeps_to_its_commit_when_main_moves(project, hub):
     project.lowres("launch", "--profile=cpu", project.stage("local", **changes), *set_flags(**FIXED))
     project.stage(model={"llm": "lab/llama"}, **changes)
     branches = json.dumps({"main": later, "refs/pr/1": later, "v1": COMMIT})
-    command = [sys.executable, "-c", AFTER_MAIN_HAS_MOVED, branches, *set_flags(**FIXED)]
-    done = subprocess.run(command, cwd=project.folder, env=hub[0], capture_output=True, text=True)
+    command = [sys.executable, "-c", AFTER_MAIN_HAS_MOVED, project.folder, branches, *set_flags(**FIXED)]
+    done = subprocess.run(command, cwd=REPOSITORY, env=hub[0], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "`model.llm` is lab/llama@refs/pr/1 (it was lab/llama)" in done.stderr
     assert "has finished already" in done.stderr

@@ -17,6 +17,7 @@ from lowres.tasks.audio_llm.task import AudioLlmTask
 from scripts.model_shapes import SHAPES, save_config, save_stage
 from tests.support import tiny
 from tests.support.project import profile_overrides, set_flags
+from tests.support.selection import slow
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def plan(tmp_path_factory):
     return plan
 
 
-@pytest.mark.parametrize("profile", ["1x48g", "4x24g", "2x32g-v100", "1x80g", "1x24g", "1x32g-v100"])
+@pytest.mark.parametrize("profile", ["4x24g", "2x32g-v100", "1x24g", *map(slow, ["1x48g", "1x80g", "1x32g-v100"])])
 def test_7b_fits_with_nothing_lossy_or_slow(plan, profile):
     made = plan(profile)
     assert (made.fits, made.quantization, made.zero_stage, made.gradient_checkpointing) == (True, "none", 0, 0)

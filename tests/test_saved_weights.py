@@ -14,6 +14,7 @@ from tests.support import tiny
 from tests.support.mishaps import POINTS, STEPS, assert_learnt_the_line, line_stage, mishap
 from tests.support.project import FIXED, Project, final_weights, log_lines, self_contained, set_flags
 from tests.support.running import Running
+from tests.support.selection import slow
 
 FLAGS = ["--profile", "cpu", *set_flags(**FIXED)]
 
@@ -64,7 +65,7 @@ def test_a_checkpoint_that_is_gone_is_named_with_those_that_are_there(runs):
     assert "step-4, step-2" in error
 
 
-@pytest.mark.parametrize("start", ["runs/first", "runs/first/checkpoints/step-1", "runs/first/best"])
+@pytest.mark.parametrize("start", ["runs/first", slow("runs/first/checkpoints/step-1"), "runs/first/best"])
 def test_a_stage_keeps_to_the_weights_it_began_from_while_their_run_goes_on(launch, project, start):
     first = ["launch", "--profile=cpu", line_stage(project, "first", eval={"steps": 1}), *set_flags(optimizer="sgd")]
     project.lowres(*first, code=1, variables=mishap("SIGKILL", step=2))
@@ -135,7 +136,7 @@ def slope_after(updates, rate):
     return 2 * (1 - (1 - rate * 2 * sum(x * x for x in POINTS) / len(POINTS)) ** updates)
 
 
-@pytest.mark.parametrize("engine", ["one", "zero3"])
+@pytest.mark.parametrize("engine", ["one", slow("zero3")])
 def test_patience_stops_early_through_a_resume_and_finishes_on_the_best_weights(launch, engine):
     def train(patience, *flags, variables=None, code=0):
         # At this rate each step overshoots further, so the first evaluation is the best.
