@@ -20,18 +20,18 @@ def file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def files_checksum(paths: Sequence[Path], checksum: Callable[[Path], str] = file_checksum) -> str:
+def files_checksum(paths: Sequence[Path]) -> str:
     """Return one checksum for the files' contents, in this order. Their names and places do not affect it."""
 
     def read(path: Path) -> str:
         with read_errors(path):
-            return checksum(path)
+            return file_checksum(path)
 
     def compute() -> str:
         with ThreadPoolExecutor(_THREADS) as pool:
             return digest(pool.map(read, paths))
 
-    return cached_checksum([checksum.__name__, *stamps(paths)], compute)
+    return cached_checksum(["files", *stamps(paths)], compute)
 
 
 def cached_checksum(key: Iterable[Any], compute: Callable[[], str]) -> str:
