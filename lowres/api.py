@@ -12,16 +12,18 @@ if TYPE_CHECKING:
 def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: bool = False) -> "TrainedModel":
     """Load a run, a checkpoint or a composed model's export, onto the first GPU if there is one.
 
-    The result has `generate(audio, prompt=None, *, max_new_tokens=None)`.
+    The result has `generate(audio, prompt=None, *, max_new_tokens=None)`. For Whisper, that also takes `language`
+    and `task`, and `segments` takes the same arguments and returns timed text.
     """
     from lowres.libraries import built_in_kernels_only
     from lowres.run.exports import find_trained
 
     saved = find_trained(Path(path), warnings.warn, trusted=trust_remote_code)
     with built_in_kernels_only():
-        from lowres.inference.model import TrainedModel, settings_for
+        from lowres.inference.loading import load_model
+        from lowres.inference.model import settings_for
 
-        return TrainedModel(saved.record, saved, settings_for(saved.record, warnings.warn, cpu=cpu))
+        return load_model(saved.record, saved, settings_for(saved.record, warnings.warn, cpu=cpu))
 
 
 def training_arguments(kind: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from lowres.config.settings import Settings
-from lowres.inference.model import TrainedModel
+from lowres.inference.loading import load_model
 from lowres.models.pretrained import silence_transformers
 from lowres.run.folder import RunFolder
 from lowres.run.saved_model import open_saved
@@ -16,7 +16,7 @@ ANSWER_TOKENS = 8
 def main(run: RunFolder, manifest: Path) -> None:
     silence_transformers()
     record = run.read_record()
-    models = [TrainedModel(record, weights, Settings(device="cpu")) for weights in (None, open_saved(run.path, print))]
+    models = [load_model(record, weights, Settings(device="cpu")) for weights in (None, open_saved(run.path, print))]
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]
     print(f"\nUnseen clips, asked: {record.prompt}\n{'clip':<22}{'truth':<10}{'before':<48}after")
     right = 0

@@ -28,10 +28,9 @@ import sys
 from pathlib import Path
 from lowres.config.loading import load_stage
 from lowres.data.order import steps_of
-from lowres.tasks.audio_llm.tokenization import check_split
-from lowres.tasks.audio_llm.text_rules_cache import text_rules
+from lowres.tasks.text_rules_cache import text_rules
 stage = load_stage(Path(sys.argv[1]), sys.argv[2:]).stage
-index = check_split(stage.data, "train", text_rules(stage)).index
+index = text_rules(stage).check(stage.data, "train").index
 assert len(index.take(next(steps_of(stage, index, done=987_654)))) == stage.batch_size
 """
 

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 import lowres
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.stage import DataSpec
+from lowres.data.checking import check
 from lowres.data.decoders import AudioHeader
 from lowres.data.recording_tables import read_table
 from lowres.data.rows import AudioSource
@@ -24,7 +25,6 @@ from lowres.run.base_models import folder_contents
 from lowres.run.checkpoints import Checkpoint, State
 from lowres.run.folder import ModelRecord, RunFolder, read_stored
 from lowres.run.saved_model import SavedModel
-from lowres.tasks.audio_llm.tokenization import check_split
 from lowres.train.checkpoints import OpenCheckpoint
 from tests.support import tiny
 from tests.support.project import REPOSITORY, Project
@@ -105,7 +105,7 @@ def test_checksums_stay_as_runs_have_recorded_them(project):
         clip.writeframes(bytes(range(256)) * 20)
     rows = tiny.write_rows(project.folder / "rows.jsonl", [{"audio": "a.wav", "prompt": "?", "response": "low"}])
     found = folder_contents("model", model) | {
-        "data": check_split(DataSpec(train=str(rows)), "train", None).content,
+        "data": check(DataSpec(train=str(rows)), "train").content,
         "tensors": SavedModel.of_files(model, RunFolder(model), None, [weights]).checksum,
     }
     assert found == {

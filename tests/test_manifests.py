@@ -23,7 +23,7 @@ from lowres.files.stamps import short_id, stamp_id
 from lowres.models.chat import AUDIO, ChatFormat
 from lowres.models.chat_template import read_chat_spec
 from lowres.models.pretrained import Pretrained
-from lowres.tasks.audio_llm.tokenization import TextRules, check_split
+from lowres.tasks.audio_llm.tokenization import TextRules
 from tests.support.manifests import PROMPT, conversation, cut, in_every_format, lines
 from tests.support.project import REPOSITORY
 
@@ -47,7 +47,7 @@ def read(tmp_path, assets, rules):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         spec = DataSpec.model_validate({"train": str(tmp_path / name), "prompt": PROMPT, "max_tokens": 999} | keys)
-        return check_split(spec, "train", rules)
+        return rules.check(spec, "train")
 
     return read
 
@@ -210,7 +210,7 @@ def test_a_list_with_weights_roots_and_paths_from_another_machine(read, project,
     (project.folder / "lists" / "b.csv").write_text("x,text\n0.wav,high\n")
     second = {"path": "lists/b.csv", "weight": 3, "audio_root": ".", "columns": {"audio": "x"}, "prompt": "b"}
     keys = {"train": ["lists/a.jsonl", second], "audio_remap": {"/their/disk": ".", "D:\\clips": "."}}
-    data = check_split(load_stage(project.stage(data=keys)).stage.data, "train", rules)
+    data = rules.check(load_stage(project.stage(data=keys)).stage.data, "train")
     assert [Path(row["clips"][0]["path"]).name for row in examples(data)] == ["0.wav", "1.wav", "0.wav"]
     assert (epoch_length(data.index), list(data.index.groups), [row for row, _ in problems(data)]) == (
         5,

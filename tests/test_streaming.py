@@ -14,7 +14,7 @@ from lowres.config.settings import Settings
 from lowres.engines.spec import streamed_among
 from lowres.engines.streaming import LayerStreamer
 from lowres.files import locations
-from lowres.models import streamed_llm
+from lowres.models import streamed_loading
 from scripts.model_shapes import llama, save_random_model
 from tests.support.many_plans import launch_together
 from tests.support.project import FIXED, Project, final_weights, log_lines
@@ -104,8 +104,8 @@ def test_the_hosts_copy_is_mapped_from_the_models_files_or_the_cache(project, va
 
 
 def test_weights_are_quantized_once_and_again_if_their_file_is_damaged(project, monkeypatch, capsys):
-    task, settings, calls, quantize = deep_task(project), streamed(**NF4), [], streamed_llm._quantize
-    monkeypatch.setattr(streamed_llm, "_quantize", lambda *given: (calls.append(1), quantize(*given))[1])
+    task, settings, calls, quantize = deep_task(project), streamed(**NF4), [], streamed_loading._quantize
+    monkeypatch.setattr(streamed_loading, "_quantize", lambda *given: (calls.append(1), quantize(*given))[1])
     expected = gradients_under(task, settings)
     assert len(calls) == 7 * LAYERS
     cut, flipped, *_ = sorted(locations.converted_weights().glob("*/*.safetensors"))

@@ -14,14 +14,14 @@ from lowres.cli.options import Assignments
 from lowres.cli.output import note
 from lowres.config.loading import load_stage
 from lowres.config.stage import Stage
+from lowres.data import checking
 from lowres.data.checking import TASK_FORMAT, CheckedData
 from lowres.data.order import epoch_length
 from lowres.data.statistics import Statistics, note_on_overlap, overlapping_rows, statistics
 from lowres.errors import counted
 from lowres.files.locations import shown
 from lowres.launch.fetch import go_offline_if_fetched
-from lowres.tasks.audio_llm.text_rules_cache import text_rules
-from lowres.tasks.audio_llm.tokenization import check_split
+from lowres.tasks.text_rules_cache import text_rules
 from lowres.tasks.user.data import read_examples
 from lowres.tasks.user.loading import locating_task_errors, make_task
 
@@ -64,8 +64,8 @@ def _reader(stage: Stage) -> tuple[Callable[[Any], CheckedData], list[str]]:
         return partial(read_examples, make_task(stage), stage.data), []
     rules = text_rules(stage)
     if isinstance(rules, str):
-        return partial(check_split, stage.data, rules=None), [f"the text's length is not checked: {rules}"]
-    return partial(check_split, stage.data, rules=rules), []
+        return partial(checking.check, stage.data), [f"the text's length is not checked: {rules}"]
+    return partial(rules.check, stage.data), []
 
 
 def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:

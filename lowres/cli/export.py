@@ -10,13 +10,16 @@ from lowres.cli.output import note
 from lowres.errors import ExitCode, LowresError
 from lowres.files.atomic import atomic_write
 from lowres.files.locations import absolute, shown
-from lowres.run.exports import find_trained
+from lowres.run.exports import ExportFormat, find_trained
 
 
 def export(
     run: Run,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Add the adapters into the model's own weights.")] = False,
+    kind: Annotated[
+        ExportFormat, typer.Option("--format", help="ctranslate2 is for faster-whisper, and ggml for whisper.cpp.")
+    ] = "transformers",
     trusted: Trusted = False,
 ) -> None:
     """Export a trained model to a folder that works without the run folder."""
@@ -27,19 +30,19 @@ def export(
 
     from safetensors import SafetensorError
 
-    from lowres.inference import export as exporting
+    from lowres.inference.export.formats import export_as
     from lowres.models.pretrained import silence_transformers
 
     silence_transformers()
     try:
         with atomic_write(folder) as partial:
             partial.mkdir(parents=True)
-            exporting.export(saved, partial, merge=merge)
+            export_as(kind, saved, partial, note, merge=merge)
     except (OSError, SafetensorError) as error:
         fix = "check that there is room there, and that the base models can be reached"
         raise LowresError(
             f"cannot export: {error}", where=shown(folder), fix=fix, exit_code=ExitCode.RUN_FAILED
         ) from error
     if (record := saved.record).quantization != "none" and record.model.pretrained:
-        note(f"it was trained with the LLM in {record.quantization}, so answers may differ with the unquantized LLM")
+        note(f"it was trained in {record.quantization}, so answers may differ with the unquantized model")
     print(shown(folder))

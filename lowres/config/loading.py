@@ -12,7 +12,7 @@ from lowres.config.document import Document, Key, with_parents
 from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
-from lowres.config.stage import WINDOW_SECONDS, Stage
+from lowres.config.stage import WHISPER_MAX_TOKENS, WINDOW_SECONDS, Stage
 from lowres.config.task_names import TaskName
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
@@ -69,6 +69,8 @@ def stage_from(path: Path, document: Document, assignments: Sequence[str], *, ne
     stage = validate(Stage, document, misplaced)
     if stage.model.architecture and "max_seconds" not in stage.data.model_fields_set:
         document.put(("data", "max_seconds"), WINDOW_SECONDS[stage.model.architecture])
+    if stage.whisper_keys and "max_tokens" not in stage.data.model_fields_set:
+        document.put(("data", "max_tokens"), WHISPER_MAX_TOKENS)
     with document.locating_errors():
         stage.require_model_or_task()
         if stage.data.features and stage.model.architecture != "ltu-as":

@@ -27,6 +27,11 @@ class Schema(BaseModel):
         return self.model_copy(update=values)
 
 
+def dumped_if_set(default: Any) -> Any:
+    """Declare a field that dumps leave out at its default, so that it changes no fingerprint of stages without it."""
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 

@@ -15,11 +15,12 @@ from pydantic import (
     Tag,
 )
 
-from lowres.config.schema import UNION_TAG, Name, OneOrMore, Schema, as_list
+from lowres.config.schema import UNION_TAG, Name, OneOrMore, Schema, as_list, dumped_if_set
 from lowres.config.settings import Tuning
 from lowres.errors import LowresError, suggest
 
-ModelPart = Literal["encoder", "projector", "llm"]
+ModelPart = Literal["encoder", "projector", "llm", "decoder"]
+SpeechTask = Literal["transcribe", "translate"]
 Tracker = Literal["tensorboard", "wandb"]
 Metric = Literal["loss", "wer", "cer", "exact_match"]
 
@@ -38,6 +39,11 @@ class ModelSpec(Schema):
     llm: Name | None = None
     system_prompt: str | None = None
     trust_remote_code: bool = False
+    language: Name | None = dumped_if_set(None)
+    language_tokens: dict[Name, Name] = dumped_if_set({})  # for each language that Whisper lacks, one that it has
+    task: SpeechTask = dumped_if_set("transcribe")
+    timestamps: bool = dumped_if_set(False)
+    previous_text_share: Annotated[float, Field(ge=0, le=1)] = dumped_if_set(0.5)
 
     @property
     def sources(self) -> dict[str, str]:
@@ -57,16 +63,18 @@ class ModelSpec(Schema):
             if key in needed and getattr(self, key) is None:
                 raise LowresError(f"`model.{key}` is missing", key="model", fix="add it; it has no default")
             if key not in (*needed, *optional, "trust_remote_code") and getattr(self, key) != field.default:
-                other = "model.pretrained" if self.pretrained else f"architecture: {form}"
+                other = "model.pretrained" if self.pretrained else f"architecture: {form}" if form else "model.llm"
                 raise LowresError(
                     f"`model.{key}` does not go with `{other}`", key=f"model.{key}", fix="remove one, or set it to null"
                 )
 
 
+WHISPER_KEYS = ("language", "language_tokens", "task", "timestamps", "previous_text_share")
+WHISPER_MAX_TOKENS = 448
 # The keys that each form of `model` needs, and those that it may have.
 _FORMS = {
     None: (("encoder", "llm"), ("encoder_window", "projector", "system_prompt")),
-    "pretrained": (("pretrained",), ("system_prompt",)),
+    "pretrained": (("pretrained",), ("system_prompt", *WHISPER_KEYS)),
     "ltu-as": (("architecture", "encoder", "llm"), ()),
     "ltu": (("architecture", "llm"), ()),
 }
@@ -94,6 +102,8 @@ class Columns(Schema):
     offset: Name | None = None
     duration: Name | None = None
     end: Name | None = None
+    language: Name | None = dumped_if_set(None)
+    task: Name | None = dumped_if_set(None)
 
 
 class Source(Schema):
@@ -132,6 +142,7 @@ class DataSpec(Schema):
     max_tokens: PositiveInt = 256
     too_long: Literal["error", "skip", "truncate"] = "error"
     bad_rows: Literal["error", "skip"] = "error"
+    empty_responses: Literal["bad", "keep"] = dumped_if_set("bad")
     group_by_audio: bool = False
 
     def sources(self, split: Literal["train", "eval"]) -> list[Source]:
@@ -148,6 +159,7 @@ class LearningRates(Schema):
     encoder: PositiveFloat | None = None
     projector: PositiveFloat | None = None
     llm: PositiveFloat | None = None
+    decoder: PositiveFloat | None = dumped_if_set(None)
 
 
 class EvalSpec(Schema):
@@ -190,13 +202,25 @@ class Stage(Schema):
 
     def trained_parts(self, tuning: Tuning) -> str:
         """Describe the parts that are trained, for example `projector, llm (LoRA)`."""
-        by_lora = {"llm": tuning == "lora", "encoder": self.encoder_lora is not None}
+        by_lora = {"llm": tuning == "lora", "decoder": tuning == "lora", "encoder": self.encoder_lora is not None}
         return ", ".join(f"{it} ({'LoRA' if by_lora[it] else 'full'})" if it in by_lora else it for it in self.train)
 
+    @property
+    def trains_decoder(self) -> bool:
+        """Whether the part that `tuning` and `lora` are for is trained: the LLM, or Whisper's decoder."""
+        return "llm" in self.train or "decoder" in self.train
+
+    @property
+    def whisper_keys(self) -> list[str]:
+        """The keys of this stage that are set to something that only Whisper takes."""
+        keys = [f"model.{key}" for key in self.model.model_dump(include=set(WHISPER_KEYS))]
+        rate = ["learning_rates.decoder"] * bool(self.learning_rates.decoder)
+        return ["train"] * ("decoder" in self.train) + keys + rate
+
     def require_model_or_task(self) -> None:
-        """Check that the stage is either an audio-LLM or a user's task, and has no keys of the other kind."""
+        """Check that the stage is either a built-in model or a user's task, and has no keys of the other kind."""
         if self.task:
-            for key in _ONLY_FOR_AUDIO_LLMS:
+            for key in _NOT_FOR_TASKS:
                 *sections, name = key.split(".")
                 owner: Schema = reduce(getattr, sections, self)
                 if getattr(owner, name) != type(owner).model_fields[name].default:
@@ -216,7 +240,7 @@ class Stage(Schema):
         self.model.require_one_form()
 
 
-_ONLY_FOR_AUDIO_LLMS = (
+_NOT_FOR_TASKS = (
     "model", "train", "tuning", "lora", "encoder_lora", "learning_rates", "eval.metrics", "data.max_tokens",
     "data.features",
 )  # fmt: skip

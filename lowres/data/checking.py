@@ -1,6 +1,6 @@
 """Check a stage's data. `lowres data check` shows the result, and every launch starts with this check."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
@@ -25,6 +25,8 @@ class CheckedData:
     spec: DataSpec
     manifests: list[Indexed]
     weights: list[float]
+    fixes: dict[problems.Kind, str] = field(default_factory=dict)  # where the usual advice would not work
+    more_notes: list[str] = field(default_factory=list)
 
     @cached_property
     def index(self) -> Index:
@@ -51,11 +53,11 @@ class CheckedData:
         read_here = all(manifest.format != TASK_FORMAT for manifest in self.manifests)
         if read_here and len(self.index) and not self.index.column("samples").any():
             file_notes.append("warning: no row has any audio; if they should, name its key in `data.columns`")
-        return file_notes + problems.problem_notes(found, self.spec)
+        return file_notes + self.more_notes + problems.problem_notes(found, self.spec)
 
     def refusal(self) -> LowresError | None:
         """Return the error that prevents using this data, or None if it is usable."""
-        if error := problems.refusal([manifest.problems for manifest in self.manifests], self.spec):
+        if error := problems.refusal([manifest.problems for manifest in self.manifests], self.spec, self.fixes):
             return error
         for manifest in self.manifests:
             if not manifest.rows:
@@ -67,8 +69,8 @@ class CheckedData:
 def check(
     spec: DataSpec,
     split: Literal["train", "eval"],
-    tokenizer: RowTokenizer | None,
-    tokenizer_digest: str,
+    tokenizer: RowTokenizer | None = None,
+    tokenizer_digest: str = "",
     *,
     keeps_text: bool = False,
     earlier: Path | None = None,

@@ -5,6 +5,7 @@ import json
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -15,7 +16,8 @@ from lowres.data.layouts.base import Layout
 from lowres.data.manifest import Record, as_row
 from lowres.data.problems import Kind, Problem
 from lowres.data.recordings import Recording, clip_of
-from lowres.data.rows import AudioSource, BadRowError, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Reading, Row, Segment
+from lowres.files.locations import shown
 
 _CLIP = pa.struct(
     {"path": pa.string(), "samples": pa.int64(), "start": pa.int64(), "channel": pa.int16(), "speed": pa.float64()}
@@ -55,11 +57,21 @@ class RowTokenizer(Protocol):
     @property
     def features_shape(self) -> list[int] | None: ...
 
+    @property
+    def reading(self) -> Reading: ...
+
     def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens: ...
 
 
 def clips_of(example: Example) -> list[Clip]:
     return [Clip(**clip) for clip in example["clips"]]
+
+
+def describe(example: Example) -> str:
+    """Say where the user can find an example, and how long it is."""
+    audio = [shown(Path(clip.path)) for clip in clips_of(example)]
+    lengths = f"{example['all_samples'] / SAMPLE_RATE:.2f} s", f"{example['context'] + example['targets']} tokens"
+    return f"{shown(Path(example['file']))}:{example['row']} ({', '.join([*audio, *lengths])})"
 
 
 class ParsedChunk(NamedTuple):
@@ -92,7 +104,7 @@ class _RowAudio(NamedTuple):
         names = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
         by_name = json.dumps(names)[:-1] + ", " * bool(names)
         by_content = str([(clip.content, clip.samples, *clip.within_file) for clip in clips])
-        return cls(clips, _group_id(clips), (sum(lengths), max(lengths, default=0)), by_name, by_content, problem)
+        return cls(clips, group_id(clips), (sum(lengths), max(lengths, default=0)), by_name, by_content, problem)
 
 
 @dataclass(frozen=True)
@@ -112,8 +124,9 @@ class ExampleMaker:
                 problems.append(item)
                 continue
             try:
-                segments, *text = as_row(item[1], self.layout)
-                rows.append((item[0], audio.setdefault(segments, len(audio)), text))
+                row = as_row(item[1], self.layout)
+                for segments, *text in row.parts or (row,):
+                    rows.append((item[0], audio.setdefault(segments, len(audio)), text))
             except BadRowError as error:
                 problems.append(Problem(self.file, item[0], str(error)))
         origins = dict.fromkeys(segment.origin for segments in audio for segment in segments)
@@ -133,7 +146,7 @@ class ExampleMaker:
             if audio.problem:
                 problems.append(Problem(self.file, number, *audio.problem))
             if tokens:
-                group = audio.group if audio.clips else _group_id([self.file, number])
+                group = audio.group if audio.clips else group_id([self.file, number])
                 sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1
                 original = _last_exchange(row, tokens) if self.keeps_text else (None, None)
                 examples.append((number, audio.clips, tokens.pieces, group, *sizes, tokens.asked, *original))
@@ -179,7 +192,7 @@ class ExampleMaker:
         return audio, tokens
 
 
-def _group_id(identity: list[Any]) -> int:
+def group_id(identity: list[Any]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=8).digest(), signed=True)
 
 
@@ -194,6 +207,8 @@ def _fingerprint_text(row: Row) -> tuple[Any, ...]:
     Finished runs store that fingerprint, so the result must never change for a row that could already be read.
     """
     asked, response = row.exchanges[0]
+    if row.language or row.task:
+        return response, row.language, row.task
     if len(row.exchanges) > 1 or row.system is not None or row.input or len(asked) != 2 or asked[0]:
         return row.exchanges, row.system, row.input
     return asked[1], response

@@ -10,6 +10,7 @@ from typing import Any
 from lowres.data.rows import BadRowError
 
 Fields = dict[str, Any]
+KEEP_EMPTY_HINT = " (`data.empty_responses: keep` trains on such rows)"
 
 
 @lru_cache(1024)
@@ -44,13 +45,21 @@ def text_of(fields: Fields, name: str | None) -> str | None:
     return value
 
 
-def required_text(fields: Fields, name: str) -> str:
+def required_text(fields: Fields, name: str, *, may_be_empty: bool = False) -> str:
     text = text_of(fields, name)
     if text is None and name not in fields:
         raise BadRowError(f"no `{name}`; the row has {', '.join(fields) or 'no keys'}")
-    if text is None or not text.strip():
+    if text is not None and text.strip():
+        return text
+    if not may_be_empty:
         raise BadRowError(f"`{name}` is empty")
-    return text
+    return ""
+
+
+def response_of(fields: Fields, name: str, *, keeps_empty: bool) -> str:
+    if (text := required_text(fields, name, may_be_empty=True)) or keeps_empty:
+        return text
+    raise BadRowError(f"`{name}` is empty{KEEP_EMPTY_HINT}")
 
 
 def seconds_of(fields: Fields, name: str | None) -> float | None:

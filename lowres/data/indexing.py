@@ -24,7 +24,7 @@ from lowres.data.pool import Pool
 from lowres.data.problems import Problem, Problems
 from lowres.data.recording_tables import EarlierCheck, Found, as_it_was, read_table, write_table
 from lowres.data.recordings import AudioFinder, Probe, Recording
-from lowres.data.rows import AudioSource
+from lowres.data.rows import AudioSource, Reading
 from lowres.errors import LowresError, counted, first_few
 from lowres.files import locations
 from lowres.files.atomic import cache_file
@@ -94,7 +94,9 @@ def indexed(
 
 
 def _audio_is_unchanged(table: str) -> bool:
-    with suppress(OSError, ValueError), Path(table).with_suffix(_AUDIO_STAMPS).open("rb") as file:
+    # A table that was made from another has that one's name, and more suffixes.
+    listing = Path(table).with_name(Path(table).name.partition(".")[0] + _AUDIO_STAMPS)
+    with suppress(OSError, ValueError), listing.open("rb") as file:
         return all(_unchanged(json.loads(line)) for line in file)
     return False
 
@@ -124,7 +126,8 @@ class _Tools(NamedTuple):
 def _build(
     source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps_text: bool, earlier: EarlierCheck | None
 ) -> Indexed:
-    manifest = open_manifest(source)
+    reading = (tokenizer.reading if tokenizer else Reading())._replace(keeps_empty=spec.empty_responses == "keep")
+    manifest = open_manifest(source, reading)
     folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
     truncate, features_shape = spec.too_long == "truncate", tokenizer.features_shape if tokenizer else None
     tools = _Tools(

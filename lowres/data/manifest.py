@@ -11,11 +11,12 @@ from lowres.config.stage import Source
 from lowres.data.containers import json_records, kaldi, parquet, tables
 from lowres.data.fields import Fields, normalize_name
 from lowres.data.layouts.base import Layout
-from lowres.data.layouts.columns import AUDIO_NAMES, RESPONSE_NAMES, ColumnLayout, column_layout
+from lowres.data.layouts.columns import AUDIO_NAMES, RESPONSE_NAMES, column_layout
 from lowres.data.layouts.lhotse import CutLayout
 from lowres.data.layouts.messages import LISTS, MessageLayout
+from lowres.data.layouts.transcripts import TranscriptLayout
 from lowres.data.problems import Problem
-from lowres.data.rows import BadRowError, Row
+from lowres.data.rows import BadRowError, Reading, Row
 from lowres.errors import LowresError, counted
 from lowres.files.locations import matching, shown
 from lowres.files.text import blocks
@@ -73,25 +74,25 @@ def files_of(source: Source) -> list[Path]:
     return [path.with_name(name) for name in kaldi.FILES] if path.name == "wav.scp" else [path]
 
 
-def open_manifest(source: Source) -> Manifest:
+def open_manifest(source: Source, reading: Reading) -> Manifest:
     """Open one of the sources that `manifests_in` returned."""
     path = Path(source.path)
     try:
         if path.name == "wav.scp":
-            return Manifest(kaldi.listing(path.parent), kaldi.rows(path.parent, source.prompt or ""), None)
+            rows = kaldi.rows(path.parent, source.prompt or "", keeps_empty=reading.keeps_empty)
+            return Manifest(kaldi.listing(path.parent), rows, None)
         if source.format == "kaldi":
             raise LowresError("`data.format` is kaldi, but this is not a folder with `wav.scp`", fix="name that folder")
         if source.format == "parquet" or _begins_with(path, parquet.MAGIC):
             names = parquet.column_names(path)
-            layout = _layout(names, source)
-            texts = (layout.response, layout.prompt) if isinstance(layout, ColumnLayout) else ()
-            return Manifest(path, parquet.records(path, layout.keys, texts), layout, _notes(layout, names))
+            layout = _as_read(_layout(names, source, reading), source, reading)
+            return Manifest(path, parquet.records(path, layout.keys, layout.texts), layout, [*layout.notes(names)])
         start = next((text for block in blocks(path, 2**16) if (text := block.lstrip())), "")
         if not start:
             raise LowresError("the file is empty", fix="add rows")
         if source.format in ("csv", "tsv") or not _LIKE_JSON.search("\n".join(start.split("\n", 3)[:3])):
-            return _open_table(path, source)
-        return _open_json(path, source, start)
+            return _open_table(path, source, reading)
+        return _open_json(path, source, start, reading)
     except LowresError as error:
         error.where = error.where or shown(path)
         raise
@@ -118,17 +119,17 @@ def _begins_with(path: Path, magic: bytes) -> bool:
     return False
 
 
-def _open_table(path: Path, source: Source) -> Manifest:
+def _open_table(path: Path, source: Source, reading: Reading) -> Manifest:
     audio = {normalize_name(source.columns.audio)} if source.columns and source.columns.audio else AUDIO_NAMES
     header = tables.find_header(path, [audio, RESPONSE_NAMES], "\t" if source.format == "tsv" else tables.DELIMITERS)
-    layout = column_layout(header.names, source)
+    layout = _as_read(column_layout(header.names, source, reading), source, reading)
     literal = header.delimiter == "\t" and (source.format == "commonvoice" or "client_id" in header.names)
     above = [f"skipping {counted(header.line - 1, 'line')} above the header"] if header.line > 1 else []
     records = tables.records(path, header, literal_quotes=literal)
-    return Manifest(path, records, layout, above + _notes(layout, header.names))
+    return Manifest(path, records, layout, [*above, *layout.notes(header.names)])
 
 
-def _open_json(path: Path, source: Source, start: str) -> Manifest:
+def _open_json(path: Path, source: Source, start: str, reading: Reading) -> Manifest:
     is_document = start.startswith("[") or start.partition("\n")[0].strip() == "{"
     records = (json_records.items if is_document else json_records.lines)(path)
     first = list(islice(records, _RECORDS_LOOKED_AT))
@@ -145,32 +146,36 @@ def _open_json(path: Path, source: Source, start: str) -> Manifest:
         raise problems[0]
     names = list(dict.fromkeys(name for fields in objects for name in fields))
     try:
-        layout = _layout(names, source)
+        layout = _as_read(_layout(names, source, reading), source, reading)
     except LowresError:
         if len(first) == 1 and not start.startswith("["):
             _refuse_wrapper(objects[0])
         raise
-    return Manifest(path, chain(first, records), layout, _notes(layout, names))
+    return Manifest(path, chain(first, records), layout, [*layout.notes(names)])
 
 
-def _layout(names: list[str], source: Source) -> Layout:
+def _as_read(layout: Layout, source: Source, reading: Reading) -> Layout:
+    return TranscriptLayout.of(layout, source.columns) if reading.transcripts else layout
+
+
+def _layout(names: list[str], source: Source, reading: Reading) -> Layout:
     explicit = (
         (source.columns and source.columns.response)
         or source.format not in (None, "parquet")
         or {"audio", "response"} <= set(names)
     )
     if source.format == "lhotse" or (not explicit and ("supervisions" in names or "tracks" in names)):
-        return CutLayout(source.prompt or "")
+        return CutLayout(source.prompt or "", reading)
     if source.format == "messages" or (not explicit and any(name in names for name in LISTS)):
         audio = source.columns.audio if source.columns else None
-        return MessageLayout(audio and normalize_name(audio), source.prompt or "")
+        return MessageLayout(audio and normalize_name(audio), source.prompt or "", reading.keeps_empty)
     lhotse_keys = "recording_id" in names or {"sources", "sampling_rate"} <= set(names)
     if not explicit and lhotse_keys and AUDIO_NAMES.isdisjoint(names):
         raise LowresError(
             f"these are Lhotse's {'supervisions' if 'recording_id' in names else 'recordings'}, not its cuts",
             fix="join the two with `lhotse cut simple -r RECORDINGS -s SUPERVISIONS cuts.jsonl.gz`",
         )
-    return column_layout(names, source)
+    return column_layout(names, source, reading)
 
 
 def _refuse_wrapper(fields: Fields) -> None:
@@ -182,7 +187,3 @@ def _refuse_wrapper(fields: Fields) -> None:
             )
         if isinstance(value, list) and value and isinstance(value[0], dict):
             raise LowresError(f"the rows are inside `{name}` of one JSON object", fix="save that array by itself")
-
-
-def _notes(layout: Layout, names: list[str]) -> list[str]:
-    return list(layout.notes(names)) if isinstance(layout, ColumnLayout) else []

@@ -1,6 +1,6 @@
 """Collect and report rows that cannot be used as they are, following the stage's policy for each kind."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -45,7 +45,7 @@ class Problems(Schema):
             self.first.setdefault(problem.kind, []).append(problem)
 
 
-def refusal(found: Sequence[Problems], spec: DataSpec) -> LowresError | None:
+def refusal(found: Sequence[Problems], spec: DataSpec, fixes: Mapping[Kind, str]) -> LowresError | None:
     """Return an error for the kinds of problem that the stage does not allow, or None if there are none."""
     kinds = [kind for kind in _LABELS if getattr(spec, kind) == "error" and _count(found, kind)]
     if not kinds:
@@ -53,7 +53,7 @@ def refusal(found: Sequence[Problems], spec: DataSpec) -> LowresError | None:
     text = "\n".join(f"{_summary(found, kind)}:{_listed(found, kind, _SHOWN)}" for kind in kinds)
     missing = "no such audio file" in text
     moved = ". For audio that has moved, set `data.audio_root` or `data.audio_remap`" if missing else ""
-    return LowresError(text, fix="; ".join(_FIXES[kind] for kind in kinds) + moved)
+    return LowresError(text, fix="; ".join(fixes.get(kind, _FIXES[kind]) for kind in kinds) + moved)
 
 
 def problem_notes(found: Sequence[Problems], spec: DataSpec) -> list[str]:

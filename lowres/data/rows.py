@@ -34,3 +34,15 @@ class Row(NamedTuple):
     exchanges: tuple[Exchange, ...]
     system: str | None = None
     input: str = ""  # in LTU's format: the words that are spoken in the clip
+    # These are only read if `Reading` asks for them:
+    language: str | None = None
+    task: str | None = None
+    parts: tuple["Row", ...] = ()  # the timed segments within the row, which stand for it
+
+
+class Reading(NamedTuple):
+    """What a stage reads of a row, beside its audio and its text."""
+
+    keeps_empty: bool = False  # an empty response is usable
+    transcripts: bool = False  # a row has a language and a task, in place of a prompt
+    times: bool = False  # a row that has timed segments is split into them

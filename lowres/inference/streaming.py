@@ -3,15 +3,14 @@
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Settings, conflict
 from lowres.config.sizes import format_bytes, memory_cap
 from lowres.data.audio import SAMPLE_RATE
 from lowres.engines.registry import engine_spec
-from lowres.models.chat import AUDIO
-from lowres.models.composed import ComposedModel
-from lowres.models.model_builder import ModelBuilder
+from lowres.models.builders import Builder, builder_of
 from lowres.plan.hardware import Hardware
 from lowres.plan.trace.fake_tensor import UntraceableError
 from lowres.plan.trace.meta_model import MetaModel
@@ -28,7 +27,7 @@ def streaming_to_fit(record: ModelRecord, settings: Settings, gpu: Gpu | None, n
     limits = [size for size in (gpu and (gpu.free_bytes or gpu.memory_bytes), memory_cap()) if size]
     if not limits or conflict(settings.changed(layer_streaming=1.0), gpu):
         return settings
-    builder, room = ModelBuilder.of(record), Hardware(gpu, 1, min(limits)).tensor_bytes
+    builder, room = builder_of(record), Hardware(gpu, 1, min(limits)).tensor_bytes
     with torch.random.fork_rng(devices=[]):
         meta_model = MetaModel(builder.build(settings, (), 0, torch.device("meta")))
 
@@ -48,16 +47,15 @@ def streaming_to_fit(record: ModelRecord, settings: Settings, gpu: Gpu | None, n
 
 
 def _pass_bytes(
-    builder: ModelBuilder, meta_model: MetaModel, record: ModelRecord, settings: Settings, gpu: Gpu | None
+    builder: Builder, meta_model: MetaModel, record: ModelRecord, settings: Settings, gpu: Gpu | None
 ) -> int:
     samples = min(builder.encoder.max_samples or _SAMPLES, _SAMPLES)
-    tokens = min(record.max_tokens, builder.llm.max_positions or _TOKENS, _TOKENS)
 
-    def batch() -> object:
-        return builder.batch(builder.dummy_clips(1, samples, settings), 0, [([0], [[AUDIO], [0] * tokens])], settings)
+    def forward(model: nn.Module, _: None) -> object:
+        return builder.largest_answer_pass(model, samples, min(record.max_tokens, _TOKENS), settings)
 
-    forward: Callable[..., object] = ComposedModel.fill_kv_cache
     try:
-        return meta_model.trace(batch, forward, settings, gpu, autocast_to=settings.dtype, gradients=None).peak_bytes
+        trace = meta_model.trace(lambda: None, forward, settings, gpu, autocast_to=settings.dtype, gradients=None)
+        return trace.peak_bytes
     except UntraceableError:
         return 0

@@ -31,11 +31,13 @@ def plan_evaluation(
     scratch: Path,
     note: Callable[[str], None],
 ) -> Plan:
-    """Plan the evaluation of a run. Memory is planned as for training the projector, which needs at least as much."""
+    """Plan the evaluation of a run. Memory is planned as for training a small part, which needs at least as much."""
     record, file = saved.record, _stage(saved, assignments, scratch, note)
     go_offline_if_fetched([file.stage], note)
     source = require_machine(_profile(profile, record, assignments, note), note)
-    (planned,) = plan_stages([file], source, rehearse=False, dry_run=False, opened={saved.path: saved})
+    (planned,) = plan_stages(
+        [file], source, rehearse=False, dry_run=False, opened={saved.path: saved}, only_evaluates=True
+    )
     if shortfall := cache_shortfall(planned.plan):
         planned = without_cache(planned, source, shortfall, rehearse=False)
     plan = planned.plan
@@ -47,7 +49,7 @@ def plan_evaluation(
         note(f"trained in {record.dtype}, evaluated in {plan.dtype}")
     if not saved.run.home.finished:
         keep_initial(planned)
-    return plan.changed(only_evaluates=True)
+    return plan
 
 
 def _stage(saved: SavedModel, assignments: Sequence[str], scratch: Path, note: Callable[[str], None]) -> StageFile:
@@ -61,7 +63,8 @@ def _stage(saved: SavedModel, assignments: Sequence[str], scratch: Path, note: C
         "max_tokens": record.max_tokens,
         "max_seconds": record.learnt["data.max_seconds"],
     }
-    model_keys: dict[str, Any] = {"model": record.model.model_dump(), "train": "projector"}
+    part = "decoder" if record.labels else "projector"
+    model_keys: dict[str, Any] = {"model": record.model.model_dump(), "train": part}
     if stage:
         data = stage.data.model_dump()
         model_keys = stage.model_dump(include={"task", "task_args"}) if record.task else model_keys
@@ -86,7 +89,7 @@ def _profile(
     name: str | None, record: ModelRecord, assignments: Sequence[str], note: Callable[[str], None]
 ) -> ProfileFile:
     """Load the named profile, or one that matches this machine."""
-    # The weights were trained with the LLM quantized in this way, so evaluation does the same.
+    # The weights were trained with the model quantized in this way, so evaluation does the same.
     defaults = ["profile.nodes=1", "profile.tuning=lora", f"profile.quantization={record.quantization}"]
     assignments = [*defaults, *assignments]
     if name:

@@ -57,6 +57,7 @@ def plan_stages(
     hours: float | None = None,
     mode: Mode = Mode.RESUME,
     opened: Mapping[Path, SavedModel] | None = None,
+    only_evaluates: bool = False,
 ) -> list[PlannedStage]:
     """Plan the stages in order. `opened` has weights to use for an `init_from`, by its path."""
     outcomes = {path: StageOutput.of(saved) for path, saved in (opened or {}).items()}
@@ -75,7 +76,9 @@ def plan_stages(
             cache = CachedPlan(stage, source, parent, earlier, [rehearse, hours], no_data=no_data) if reusable else None
             cached = cache.read() if cache else None
             planner = partial(make_planner, stage, source.profile.tuning, parent, no_data=no_data, earlier=earlier)
-            plan, outcome = cached or planner().plan(source, rehearse=rehearse, hours=hours)
+            plan, outcome = cached or planner(only_evaluates=only_evaluates).plan(
+                source, rehearse=rehearse, hours=hours
+            )
             if cache and not cached:
                 cache.write(plan, outcome)
             saved = parent.saved if parent else None
@@ -94,7 +97,15 @@ def without_cache(stage: PlannedStage, source: ProfileFile, reason: str, *, rehe
     uncached = replace(source, profile=source.profile.changed(encoder_cache=False))
     mode = Mode.EXTEND if stage.plan.extends_run else Mode.RESUME
     opened = {parent_path(stage.file.stage.init_from or ""): stage.parent} if stage.parent else None
-    (planned,) = plan_stages([stage.file], uncached, rehearse=rehearse, dry_run=False, mode=mode, opened=opened)
+    (planned,) = plan_stages(
+        [stage.file],
+        uncached,
+        rehearse=rehearse,
+        dry_run=False,
+        mode=mode,
+        opened=opened,
+        only_evaluates=stage.plan.only_evaluates,
+    )
     return replace(planned, notes=[reason, *planned.notes])
 
 
@@ -115,7 +126,13 @@ def plan_on_profiles(
 
 
 def make_planner(
-    stage: Stage, tuning: Tuning, parent: StageOutput | None, *, no_data: bool, earlier: ModelRecord | None = None
+    stage: Stage,
+    tuning: Tuning,
+    parent: StageOutput | None,
+    *,
+    no_data: bool,
+    earlier: ModelRecord | None = None,
+    only_evaluates: bool = False,
 ) -> "Planner":
     # These take seconds to import, and a repeated dry run does not need them.
     with heavy_imports():
@@ -130,7 +147,9 @@ def make_planner(
             contents[f"model.{key}"] = recorded_commit(key, name, records) or source_of(stage.model, key).commit()
     at_commits = stage.changed(model=pinned(stage.model, contents))
     task = open_task(at_commits, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
-    return Planner(task, stage, tuning, parent, contents, no_data=no_data, earlier=earlier)
+    return Planner(
+        task, stage, tuning, parent, contents, no_data=no_data, earlier=earlier, only_evaluates=only_evaluates
+    )
 
 
 def _require_launchable(plan: Plan, mode: Mode) -> None:

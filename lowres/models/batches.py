@@ -11,6 +11,7 @@ from torch import Tensor
 from lowres.config.settings import Settings
 from lowres.device.cuda import send
 from lowres.models.chat import AUDIO, Pieces
+from lowres.models.encoders.base import EncoderFamily
 from lowres.models.packing.attention import Packing
 from lowres.models.packing.rows import pack
 
@@ -21,6 +22,15 @@ class Clips(NamedTuple):
     values: Tensor  # the encoder's input, or its cached frames as `concat_frames` joins them
     samples: list[int]
     frames: list[int]
+
+    @classmethod
+    def of_waves(cls, encoder: EncoderFamily, waves: Sequence[np.ndarray]) -> "Clips":
+        samples = [len(wave) for wave in waves]
+        return cls(encoder.features(waves), samples, [encoder.frames(count) for count in samples])
+
+    @classmethod
+    def dummy(cls, encoder: EncoderFamily, count: int, samples: int) -> "Clips":
+        return cls(encoder.dummy_features(count, samples), [samples] * count, [encoder.frames(samples)] * count)
 
 
 class AudioTextBatch(NamedTuple):

@@ -40,8 +40,9 @@ def checkpoint_layers(llm: Any, share: float, *, selective: bool = False) -> Non
             _keep_only_matmuls(layer, llm.config.get_text_config().hidden_size)
 
 
-def checkpoint_encoder(encoder: nn.Module, share: float) -> None:
-    layers = transformer_layers(encoder)
+def checkpoint_part(part: nn.Module, share: float) -> None:
+    """Checkpoint this fraction of the layers of a part that is not an LLM."""
+    layers = transformer_layers(part)
     for layer in layers[: _checkpointed_count(share, layers)]:
         _checkpoint_layer(layer)
 

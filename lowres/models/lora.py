@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError, suggest
-from lowres.models.llm import inner_linear_layers
+from lowres.models.quantizable import inner_linear_layers
 
 _USUAL_TARGETS = {"phi3": ["qkv_proj"]} | TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
@@ -25,10 +25,12 @@ def with_targets(spec: LoraSpec, usual: list[str] | tuple[str, ...]) -> LoraSpec
     return spec.changed(targets=sorted(set(spec.targets or usual)))
 
 
-def add_lora(model: Any, spec: LoraSpec, key: str = "lora") -> list[nn.Parameter]:
-    """Add adapters to `model` in place, and return their parameters. `key` is the stage key, for errors."""
+def add_lora(model: Any, spec: LoraSpec | None, part: str = "LLM") -> list[nn.Parameter]:
+    """Add adapters to `model` in place, and return their parameters. `part` names the model, for errors."""
+    if spec is None:
+        return []
     linear = inner_linear_layers(model)
-    part = "LLM" if key == "lora" else "encoder"
+    key = "encoder_lora" if part == "encoder" else "lora"
     chosen: set[str] = set()
     for target in spec.targets or ():
         # peft itself complains only if none of the targets matches.
@@ -50,6 +52,17 @@ def add_lora(model: Any, spec: LoraSpec, key: str = "lora") -> list[nn.Parameter
     before = set(model.parameters())
     inject_adapter_in_model(config, model)
     return [parameter for parameter in model.parameters() if parameter not in before]
+
+
+def set_trainable(
+    part: nn.Module, adapters: list[nn.Parameter], *, learns: bool, whole: bool, skip: tuple[str, ...] = ()
+) -> None:
+    """Train the adapters, in fp32, if the part `learns`; and with `whole`, its own weights too, but for `skip`."""
+    for name, parameter in part.named_parameters():
+        parameter.requires_grad_(whole and not name.endswith(skip))
+    for parameter in adapters:
+        parameter.data = parameter.data.float()
+        parameter.requires_grad_(learns)
 
 
 def leave_casting_to_autocast(model: nn.Module) -> None:

@@ -18,19 +18,15 @@ from lowres.engines.registry import engine_spec
 from lowres.engines.streaming import STREAMABLE
 from lowres.engines.zero.deepspeed_internals import loading_whole
 from lowres.models.batches import AudioTextBatch, Clips, TokenRow, concat_frames, make_batch
-from lowres.models.chat import ChatFormat, Pieces, text_format
-from lowres.models.checkpointing import checkpoint_encoder, checkpoint_layers, transformer_layers
+from lowres.models.chat import AUDIO, ChatFormat, Pieces, text_format
+from lowres.models.checkpointing import checkpoint_layers, checkpoint_part, transformer_layers
 from lowres.models.compiling import compile_layers
 from lowres.models.composed import ComposedModel
-from lowres.models.encoders.base import PretrainedEncoder
+from lowres.models.encoders.base import NEVER_TRAINED, PretrainedEncoder
 from lowres.models.families.registry import find_family
-from lowres.models.lora import add_lora, leave_casting_to_autocast, usual_targets, with_targets
-from lowres.models.streamed_llm import load_for_streaming
-from lowres.run.base_models import pinned
-from lowres.run.folder import ModelRecord, TrainedEncoder
-
-# Whisper's sinusoidal position table, and a vector that only SpecAugment would use.
-_NEVER_TRAINED = ("embed_positions.weight", "masked_spec_embed")
+from lowres.models.lora import add_lora, leave_casting_to_autocast, set_trainable, usual_targets, with_targets
+from lowres.models.streamed_loading import load_for_streaming
+from lowres.run.folder import TrainedEncoder
 
 
 class ModelBuilder:
@@ -42,10 +38,6 @@ class ModelBuilder:
         self.trained_encoder = trained_encoder or (TrainedEncoder() if "encoder" in family.random_parts else None)
         if trained_encoder and trained_encoder.lora:
             self.trained_encoder = TrainedEncoder(lora=with_targets(trained_encoder.lora, self.encoder.lora_targets))
-
-    @classmethod
-    def of(cls, record: ModelRecord) -> "ModelBuilder":
-        return cls(pinned(record.model, record.contents), record.lora, record.encoder)
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -90,14 +82,14 @@ class ModelBuilder:
             torch.manual_seed(seed)
             projector = self.family.projector(llm.get_input_embeddings().embedding_dim, weights=weights)
             torch.manual_seed(seed + 1)
-            _set_trainable(llm, add_lora(llm, self.lora) if self.lora else [], learns="llm" in train, whole=whole_llm)
+            set_trainable(llm, add_lora(llm, self.lora), learns="llm" in train, whole=whole_llm)
             encoder = None
             if trained := self.trained_encoder:
                 encoder = self.build_trained_encoder(torch.float32 if whole_encoder else dtype, seed, weights=weights)
                 torch.manual_seed(seed + 3)
-                adapters = add_lora(encoder, trained.lora, "encoder_lora") if trained.lora else []
-                _set_trainable(encoder, adapters, learns="encoder" in train, whole=whole_encoder, skip=_NEVER_TRAINED)
-                checkpoint_encoder(encoder, settings.gradient_checkpointing * ("encoder" in train))
+                adapters = add_lora(encoder, trained.lora, "encoder")
+                set_trainable(encoder, adapters, learns="encoder" in train, whole=whole_encoder, skip=NEVER_TRAINED)
+                checkpoint_part(encoder, settings.gradient_checkpointing * ("encoder" in train))
         projector.requires_grad_("projector" in train)
         self.llm.apply_speedups(llm, packing=settings.packing)
         checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
@@ -139,18 +131,23 @@ class ModelBuilder:
         )
 
     def clips_from_waves(self, waves: Sequence[np.ndarray]) -> Clips:
-        samples = [len(wave) for wave in waves]
-        return Clips(self.encoder.features(waves), samples, [self.encoder.frames(count) for count in samples])
+        return Clips.of_waves(self.encoder, waves)
 
     def clips_from_frames(self, frames: Sequence[Tensor]) -> Clips:
         return Clips(concat_frames(frames, self.window), [], [len(clip) for clip in frames])
 
     def dummy_clips(self, count: int, samples: int, settings: Settings) -> Clips:
-        frames = self.encoder.frames(samples)
         if not settings.encoder_cache:
-            return Clips(self.encoder.dummy_features(count, samples), [samples] * count, [frames] * count)
+            return Clips.dummy(self.encoder, count, samples)
+        frames = self.encoder.frames(samples)
         length = count * (frames + -frames % self.window)
         return Clips(torch.zeros(length, self.encoder.width, dtype=TORCH_DTYPES[settings.dtype]), [], [frames] * count)
+
+    def largest_answer_pass(self, model: nn.Module, samples: int, tokens: int, settings: Settings) -> object:
+        """Run the pass that takes the most memory when one clip is answered. It is only traced."""
+        assert isinstance(model, ComposedModel)
+        rows = [([0], [[AUDIO], [0] * min(tokens, self.llm.max_positions or tokens)])]
+        return model.fill_kv_cache(self.batch(self.dummy_clips(1, samples, settings), 0, rows, settings))
 
     def batch(
         self, clips: Clips, opening: int, rows: Sequence[tuple[Sequence[int], Pieces]], settings: Settings
@@ -162,13 +159,3 @@ class ModelBuilder:
         token_rows = [TokenRow([tokens[clip] for clip in indices], pieces) for indices, pieces in rows]
         varlen = settings.packing and settings.flash_attention and self.llm.suits_varlen
         return make_batch(clips, opening, token_rows, settings, varlen=varlen)
-
-
-def _set_trainable(
-    part: nn.Module, adapters: list[nn.Parameter], *, learns: bool, whole: bool, skip: tuple[str, ...] = ()
-) -> None:
-    for name, parameter in part.named_parameters():
-        parameter.requires_grad_(whole and not name.endswith(skip))
-    for parameter in adapters:
-        parameter.data = parameter.data.float()
-        parameter.requires_grad_(learns)

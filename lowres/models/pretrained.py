@@ -115,6 +115,11 @@ class Pretrained:
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
             return [str(folder / "config.json"), *_weight_files(Location(name, folder.name), lambda _: True)]
 
+    def require_unquantized(self, config: PreTrainedConfig) -> None:
+        if getattr(config, "quantization_config", None):
+            fix = "use the unquantized model that it was made from, and set `quantization` in the profile"
+            raise LowresError(f"{self.name} is quantized already", key=self.key, fix=fix)
+
     def require_weights(self) -> None:
         folder = Path(self.name)
         if folder.is_absolute() and not weight_files(folder):

@@ -13,9 +13,9 @@ from lowres.engines.registry import engine_spec
 from lowres.errors import LowresError
 from lowres.models.checkpointing import checkpoint_layers
 from lowres.models.encoders.whisper import MELS_PER_FRAME
-from lowres.models.llm import mark_quantizable
 from lowres.models.lora import add_lora, usual_targets, with_targets
 from lowres.models.pretrained import Pretrained
+from lowres.models.quantizable import mark_quantizable
 
 # For each native audio-LLM with a Whisper-like encoder: the frames per audio token, and the name of its mask.
 _NATIVE = {

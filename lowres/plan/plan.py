@@ -89,7 +89,8 @@ class PlannedData(Schema):
 class Plan(Settings):
     # 2 adds `compile`, `flash_attention` and `clips_at_a_time`; 3 adds `extends_run` and the data's `recordings`.
     # 4 adds `layer_streaming`, `deepspeed`, `time`, `alternative`, the disk, and `memory.host_available_bytes`.
-    format_version: Literal[1, 2, 3, 4] = 4
+    # 5 adds the stage's keys for Whisper, and `data.empty_responses`.
+    format_version: Literal[1, 2, 3, 4, 5] = 5
     profile: str
     fits: bool | None = None
     parameters: ParameterCounts

@@ -10,7 +10,7 @@ from lowres.engines.registry import engine_spec
 
 def plan_warnings(stage: Stage, profile: Profile, settings: Settings, steps: int | None) -> Iterator[str]:
     if settings.quantization != "none":
-        yield f"the frozen LLM is quantized to {settings.quantization}, which is lossy"
+        yield f"the frozen model is quantized to {settings.quantization}, which is lossy"
     if settings.optimizer_spec.eight_bit:
         yield f"{settings.optimizer} keeps the optimizer's state in 8 bits, which is lossy"
     if profile.deepspeed and engine_spec(settings).library != "deepspeed":
@@ -23,3 +23,10 @@ def plan_warnings(stage: Stage, profile: Profile, settings: Settings, steps: int
         yield "`max_steps` is set, so `epochs` is ignored"
     if steps and stage.warmup_steps > steps:
         yield f"the stage ends at step {steps}, inside its warm-up, so it never reaches `learning_rate`"
+    if stage.encoder_lora and "encoder" not in stage.train:
+        yield "`encoder_lora` is ignored, since `train` does not list the encoder"
+    generates = not stage.task and stage.data.eval and stage.eval.generation_metrics
+    if generates and engine_spec(settings).shards_weights:
+        yield "ZeRO-3 gathers every weight for each token of an answer; `eval.metrics: [loss]` is much quicker"
+    if generates and settings.layer_streaming:
+        yield "each token of an answer copies every streamed layer; `eval.metrics: [loss]` is much quicker"

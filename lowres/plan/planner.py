@@ -47,10 +47,11 @@ class Planner:
         *,
         no_data: bool,
         earlier: ModelRecord | None = None,
+        only_evaluates: bool = False,
     ) -> None:
         """`contents` identify the stage's models. `earlier` is the record of the run that this one would resume."""
         self._task, self._stage, self._parent, self._contents = task, stage, parent, contents
-        self._earlier = earlier
+        self._earlier, self._only_evaluates = earlier, only_evaluates
         model = task.build(Settings(device="cpu", tuning=tuning), _META)
         tensors = task.stored_tensors(model)
         parameters = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
@@ -62,7 +63,9 @@ class Planner:
         if parent:
             require_match(parent.shapes, tensors, "`init_from`")
             self._shapes |= parent.shapes
-        self._train_data = None if no_data else _require_usable(self._read("train", earlier))
+        self._train_data = (
+            None if no_data else _require_usable(self._read("eval" if only_evaluates else "train", earlier))
+        )
         self._eval_data = _require_usable(self._read("eval", earlier)) if stage.data.eval and not no_data else None
         self._traces = TraceCache(task, [data.index for data in (self._train_data, self._eval_data) if data])
         quantizable = quantized_weights(model, "nf4")
@@ -114,7 +117,7 @@ class Planner:
                 "with `data.group_by_audio: true` they would be in the same step, and share the work on their audio"
             )
         fingerprint = train_data.fingerprint if train_data else None
-        record = make_record(stage, settings, fingerprint, parent, self._task.options.recorded)
+        record = make_record(stage, settings, fingerprint, parent, self._recorded)
         splits = {"data.train": train_data, "data.eval": self._eval_data}
         record = record.changed(contents={**self._contents, **{key: it.content for key, it in splits.items() if it}})
         plan = Plan(
@@ -127,6 +130,7 @@ class Planner:
             probes=fitted.memory_plan.probes,
             answers_at_a_time=max(1, fitted.memory_plan.answers_at_a_time),
             clips_at_a_time=fitted.memory_plan.clips_at_a_time,
+            only_evaluates=self._only_evaluates,
             may_checkpoint=True in profile.gradient_checkpointing and self._traces.layers(settings) > 0,
             rejected=fitted.rejected,
             advice=fitted.advice,
@@ -155,6 +159,11 @@ class Planner:
         if self._train_data is None:
             return assumed_amount(self._task, self._stage, self._workload.largest, cache, hours)
         return amount_in(self._stage, [data.index for data in (self._train_data, self._eval_data) if data], cache)
+
+    @cached_property
+    def _recorded(self) -> dict[str, Any]:
+        options, data = self._task.options, None if self._only_evaluates else self._train_data
+        return {**options.recorded, **options.recorded_of_data(data.index if data else None, self._parent)}
 
     @cached_property
     def _pretrained_files(self) -> PretrainedFiles:

@@ -12,7 +12,7 @@ from lowres.run.folder import ModelRecord
 
 def without_quantization(profile: Profile) -> Profile:
     if "none" not in profile.quantization:
-        problem = "`init_from` holds a fully tuned LLM, which cannot be loaded into quantized layers"
+        problem = "`init_from` holds fully tuned weights, which cannot be loaded into quantized layers"
         raise LowresError(problem, key="init_from", fix="pass `--set profile.quantization=none`")
     return profile.changed(quantization="none")
 

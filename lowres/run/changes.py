@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lowres.config.settings import Settings
-from lowres.config.stage import Stage
+from lowres.config.stage import WHISPER_KEYS, Stage
 from lowres.run.checkpoints import latest_state
 from lowres.run.folder import ModelRecord, RunFolder
 from lowres.run.lineage import ONLY_IF_SET, StageOutput, flattened
@@ -13,6 +13,7 @@ from lowres.run.moved import stored_stage
 
 LENGTH_KEYS = frozenset({"epochs", "max_steps"})
 _DEFAULTS_FOR_OLD_RECORDS = {"data.group_by_audio": False}
+_MAY_BE_UNSET = (*ONLY_IF_SET, *(f"model.{key}" for key in WHISPER_KEYS))
 _FINGERPRINTS = {"data.train": "the training data has changed", "init_from": "`init_from` holds other weights"}
 
 
@@ -56,7 +57,7 @@ def _differences(
     moved: Mapping[str, Any],
 ) -> dict[str, str]:
     """Keys that only one side has are ignored, since a later release may add keys."""
-    unset = {key: None for key in (*before, *now) if key.startswith(ONLY_IF_SET)}
+    unset = {key: None for key in (*before, *now) if key.startswith(_MAY_BE_UNSET)}
     before, now, found = unset | _DEFAULTS_FOR_OLD_RECORDS | before, unset | now, {}
     for key, old in before.items():
         new = now.get(key, old)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from lowres.errors import LowresError
 from lowres.files.locations import absolute, shown
@@ -12,10 +13,11 @@ from lowres.run.moved import stored_stage
 from lowres.run.saved_model import SavedModel, open_saved
 
 EXPORT_FILE = "lowres.json"
+ExportFormat = Literal["transformers", "ctranslate2", "ggml"]
 
 
 def find_trained(path: Path, note: Callable[[str], None], *, trusted: bool) -> SavedModel:
-    """Open an audio-LLM's trained weights. Their record names the base models where these are now."""
+    """Open a built-in model's trained weights. Their record names the base models where these are now."""
     path = absolute(path)
     if (path / EXPORT_FILE).exists():
         record = read_stored(ModelRecord, path / EXPORT_FILE)
@@ -25,7 +27,7 @@ def find_trained(path: Path, note: Callable[[str], None], *, trusted: bool) -> S
         saved = open_saved(path, note)
     if saved.record.task:
         raise LowresError(
-            f"this is a run of the task `{saved.record.task}`, and only audio-LLMs answer prompts or are exported",
+            f"this is a run of the task `{saved.record.task}`, and only audio-LLMs and Whisper answer or are exported",
             where=shown(path),
             fix=f"load {shown(saved.run.weights)} into the model that the task builds, as docs/tasks.md shows",
         )

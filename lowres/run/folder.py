@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from lowres.config.schema import Schema
+from lowres.config.schema import Schema, dumped_if_set
 from lowres.config.settings import Dtype, Quantization
-from lowres.config.stage import LoraSpec, ModelSpec
+from lowres.config.stage import LoraSpec, ModelSpec, SpeechTask
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 
@@ -41,13 +41,24 @@ class TrainedEncoder(Schema):
     lora: LoraSpec | None = None
 
 
+class LabelSummary(Schema):
+    """What Whisper's training labels held. Decoding follows it."""
+
+    languages: list[str]  # the codes of Whisper's language tokens
+    tasks: list[SpeechTask]
+    suppressed_tokens: list[int]  # those of the labels that the pretrained model's decoding would never choose
+    silence: bool  # a transcript may be empty
+
+
 class ModelRecord(Schema):
     """Everything needed to rebuild the model that the trained tensors belong to."""
 
-    format_version: Literal[1, 2] = 2  # 2 adds `contents`, `run_id` and `stopped_by_patience`
+    # 2 adds `contents`, `run_id` and `stopped_by_patience`; 3 adds `labels`, and Whisper's keys of `model`.
+    format_version: Literal[1, 2, 3] = 3
     model: ModelSpec
     lora: LoraSpec | None = None
     encoder: TrainedEncoder | None = None
+    labels: LabelSummary | None = dumped_if_set(None)  # only Whisper has them
     dtype: Dtype
     quantization: Quantization
     prompt: str | None

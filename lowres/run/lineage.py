@@ -32,9 +32,9 @@ class StageOutput:
 
 
 def lora_in_use(stage: Stage, tuning: Tuning, parent: StageOutput | None) -> LoraSpec | None:
-    """Return the LLM's LoRA settings. Inherited adapters stay, and `lora` overrides only the keys that it sets."""
+    """Return the LLM's or the decoder's LoRA settings. Inherited adapters stay, and `lora` overrides what it sets."""
     inherited = parent.record.lora if parent else None
-    return inherited if "llm" not in stage.train or tuning == "full" else _merge_lora(inherited, stage.lora, "lora")
+    return _merge_lora(inherited, stage.lora, "lora") if stage.trains_decoder and tuning == "lora" else inherited
 
 
 def encoder_in_use(stage: Stage, parent: StageOutput | None) -> TrainedEncoder | None:
@@ -86,7 +86,7 @@ def _training_config(
         "task": stage.task and TaskName.parse(stage.task).short,
         "task_args": {name: json.dumps(value) for name, value in stage.task_args.items()},  # so that 0 counts as set
         "train": sorted(set(stage.train)),
-        "tuning": tuning if "llm" in stage.train else None,
+        "tuning": tuning if stage.trains_decoder else None,
         "lora": lora.model_dump() if lora else None,
         "epochs": None if stage.max_steps else stage.epochs or 1,
         "init_from": parent.record.fingerprint if parent else None,

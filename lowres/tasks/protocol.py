@@ -154,8 +154,10 @@ class TaskOptions(NamedTuple):
     higher_is_better: tuple[str, ...] = ()
     unsupported: Mapping[str, str] = {}  # settings that must stay off, each with the reason to give the user, if any
     recorded: Mapping[str, Any] = {}  # fields of the run's `ModelRecord` that the task needs to rebuild its model
+    # More such fields, given the training data, if there is any, and the output of `init_from`.
+    recorded_of_data: Callable[[Index | None, StageOutput | None], Mapping[str, Any]] = lambda *_: {}
     predictor: Predictor[Any] | None = None
-    # With `encoder_cache`: the same object for settings that give the same outputs. `build` leaves its part out.
+    # With `encoder_cache`: the same object for settings that give the same outputs. `build` may leave its part out.
     cache: Callable[[Settings], Cache | None] = lambda _: None
     # With `packing`: the part of an example that a micro-batch computes once for all the examples that have it.
     shared_prefix: Callable[[Example], SharedPrefix] | None = None

@@ -1,11 +1,19 @@
-"""Text metrics that compare an answer with its reference: WER, CER and exact match."""
+"""Compare an answer with its reference: the saved record of both, and WER, CER and exact match."""
 
 import re
 import unicodedata
+from typing import Any
 
 import jiwer
 
+from lowres.data.examples import clips_of
+from lowres.data.index import Example
 from lowres.tasks.protocol import MetricSum
+
+
+def prediction_record(example: Example, answer: str, *, complete: bool) -> dict[str, Any]:
+    given = {name: example[name] for name in ("file", "row", "prompt", "reference")}
+    return given | {"audio": [clip.path for clip in clips_of(example)], "prediction": answer, "complete": complete}
 
 
 def normalised(text: str) -> str:

@@ -43,7 +43,8 @@ def evaluate(job: Job, step: int) -> None:
     job.engine.model.eval()
     with torch.no_grad():
         # The job is copied, so that an OOM here does not make training's micro-batches smaller.
-        metrics = _forward_metrics(replace(job), index, step) if "loss" in (*spec.metrics, spec.best) else {}
+        has_loss = "loss" in (*spec.metrics, spec.best) and index.column("targets").any()
+        metrics = _forward_metrics(replace(job), index, step) if has_loss else {}
         if (predictor := job.task.options.predictor) and predictor.metrics:
             generating = replace(job, limits=Limits(plan.answers_at_a_time, None))
             metrics |= _generation_metrics(generating, predictor, index, step)

@@ -27,7 +27,7 @@ from lowres.run.lock import locked
 from lowres.run.own_files import require_no_clash, set_final_aside, write_configs
 from lowres.run.saved_model import SavedModel, open_parent
 from lowres.tasks.protocol import changed_by_training
-from lowres.tasks.registry import open_task
+from lowres.tasks.registry import reopen_task
 from lowres.train.bad_rows import report_skipped
 from lowres.train.best_weights import save_final, set_aside_if_not_comparable
 from lowres.train.cache_filling import fill_cache
@@ -86,7 +86,7 @@ def _start(
     saved: OpenCheckpoint | None,
     parent: SavedModel | None,
 ) -> Job:
-    task = open_task(plan.pinned_stage, plan.record.lora, plan.record.encoder)
+    task = reopen_task(plan.pinned_stage, plan.record)
     if cache := task.options.cache(plan):
         fill_cache(cache, plan, engine, reporter)
     model = task.build(plan, engine.device)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lowres.data.fields import Fields, seconds_of
+from lowres.data.fields import KEEP_EMPTY_HINT, Fields, seconds_of
 from lowres.data.problems import Problem
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 from lowres.errors import LowresError
@@ -19,16 +19,16 @@ def listing(folder: Path) -> Path:
     return folder / ("segments" if (folder / "segments").is_file() else "wav.scp")
 
 
-def rows(folder: Path, prompt: str) -> Iterator[tuple[int, Row | BadRowError] | Problem]:
+def rows(folder: Path, prompt: str, *, keeps_empty: bool) -> Iterator[tuple[int, Row | BadRowError] | Problem]:
     if not (folder / "text").is_file():
         raise LowresError("this Kaldi folder has no `text`", where=shown(folder), fix="add the transcripts")
     recordings, texts = _table(folder / "wav.scp"), _table(folder / "text")
     segmented = listing(folder).name == "segments"
     for utterance, (number, rest) in (_table(listing(folder)) if segmented else recordings).items():
-        _, text = texts.pop(utterance, (0, ""))
+        line, text = texts.pop(utterance, (0, ""))
         try:
-            if not text:
-                raise BadRowError(f"`text` has no transcript for {utterance}")
+            if not (text or (line and keeps_empty)):
+                raise BadRowError(f"`text` has no transcript for {utterance}{KEEP_EMPTY_HINT if line else ''}")
             segment = _segment(rest.split(), recordings) if segmented else Segment(_audio_source(rest))
             yield number, Row((segment,), (Exchange(("", prompt), text),))
         except BadRowError as error:

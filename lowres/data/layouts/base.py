@@ -1,19 +1,34 @@
-"""The protocol that every layout implements."""
+"""The base class of all layouts."""
 
-from collections.abc import Collection
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
 
 from lowres.data.fields import Fields
 from lowres.data.rows import Row
 
 
-class Layout(Protocol):
-    @property
-    def name(self) -> str: ...
+class Layout(ABC):
+    name: str
 
     @property
+    @abstractmethod
     def keys(self) -> Collection[str]:
         """The keys of a record that this layout reads."""
 
+    @property
+    def texts(self) -> Collection[str]:
+        """The keys whose values are read as text, whatever their type in the file."""
+        return ()
+
+    @property
+    def prompts(self) -> Collection[str]:
+        """The keys that a row's prompt comes from."""
+        return ()
+
+    def notes(self, names: Collection[str]) -> Iterable[str]:
+        """Notes for the user on a file whose records have these keys."""
+        return ()
+
+    @abstractmethod
     def row(self, fields: Fields) -> Row:
         """Convert a record to a `Row`. Raises BadRowError if the record is unusable."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowres.config.stage import Columns, Source
-from lowres.data.fields import Fields, normalize_name, required_text, seconds_of, text_of, value_of
-from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
+from lowres.data.fields import Fields, normalize_name, required_text, response_of, seconds_of, text_of, value_of
+from lowres.data.layouts.base import Layout
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
 from lowres.errors import LowresError, did_you_mean, suggest
 
 
@@ -39,7 +40,7 @@ _SIGNIFICANT_KEYS = {*_PROMPTS, *_TIMES, "input"}
 
 
 @dataclass(frozen=True)
-class ColumnLayout:
+class ColumnLayout(Layout):
     name: str
     audio: str
     response: str
@@ -48,6 +49,7 @@ class ColumnLayout:
     duration: str
     end: str | None
     default_prompt: str
+    keeps_empty: bool
     unexpected: frozenset[str]  # significant keys that the first rows lack, so that no note warns of them
 
     @property
@@ -62,12 +64,23 @@ class ColumnLayout:
             "input" * (self.name == "ltu"),
         }
 
+    @property
+    def texts(self) -> Collection[str]:
+        return self.response, self.prompt
+
+    @property
+    def prompts(self) -> Collection[str]:
+        return (self.prompt,)
+
     def row(self, fields: Fields) -> Row:
         inner = value_of(fields, self.audio)
         if isinstance(inner, dict) and not inner.get("path"):
             raise BadRowError(f"`{self.audio}` has no `path`; samples inside the row are not supported")
         audio = required_text(inner, "path") if isinstance(inner, dict) else required_text(fields, self.audio)
-        response, prompt = required_text(fields, self.response), text_of(fields, self.prompt)
+        response, prompt = (
+            response_of(fields, self.response, keeps_empty=self.keeps_empty),
+            text_of(fields, self.prompt),
+        )
         if self.prompt not in fields:
             self._refuse_misspelt_prompt(fields)
         if not self.unexpected.isdisjoint(fields) and (
@@ -107,7 +120,7 @@ class ColumnLayout:
                 raise BadRowError(f"no `{self.prompt}`, but `{name}`; did you mean `{self.prompt}`?")
 
 
-def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
+def column_layout(names: Collection[str], source: Source, reading: Reading) -> ColumnLayout:
     """Choose the layout for a file that has the columns `names`."""
     stated = {role: normalize_name(name) for role, name in (source.columns or Columns()).model_dump().items() if name}
     for role, name in stated.items():
@@ -148,5 +161,6 @@ def column_layout(names: Collection[str], source: Source) -> ColumnLayout:
         duration=stated.get("duration", "duration"),
         end=stated.get("end"),
         default_prompt=source.prompt or "",
+        keeps_empty=reading.keeps_empty,
         unexpected=frozenset(() if tool == "native" else _SIGNIFICANT_KEYS - set(names)),
     )

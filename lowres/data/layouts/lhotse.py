@@ -1,18 +1,36 @@
 """The layout of Lhotse's cuts."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from lowres.data.fields import Fields, objects_of, required_text, seconds_of, text_of, value_of
-from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
+from lowres.data.fields import (
+    KEEP_EMPTY_HINT,
+    Fields,
+    objects_of,
+    required_text,
+    response_of,
+    seconds_of,
+    text_of,
+    value_of,
+)
+from lowres.data.layouts.base import Layout
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
 
 # How far a supervision may extend beyond its cut, because of rounding.
 _TOLERANCE_SECONDS = 0.05
 
 
+class _Supervision(NamedTuple):
+    start: float
+    duration: float
+    text: str
+    language: str | None
+
+
 @dataclass(frozen=True)
-class CutLayout:
+class CutLayout(Layout):
     prompt: str
+    reading: Reading
     name = "lhotse"
     keys = ("type", "tracks", "start", "duration", "channel", "supervisions", "recording")
 
@@ -26,7 +44,19 @@ class CutLayout:
         duration = seconds_of(fields, "duration")
         origin, channel = _source(recording, _channels(fields) or ["0"])
         segment = Segment(origin, seconds_of(fields, "start") or 0.0, duration, channel, _speed(recording))
-        return Row((segment,), (Exchange(("", self.prompt), _transcript(fields, duration)),))
+        spoken = _supervisions(fields, duration, self.reading)
+        if not (self.reading.times and spoken):
+            return self._row(segment, spoken)
+        start = segment.offset or 0.0
+        parts = (self._row(segment._replace(offset=start + it.start, duration=it.duration), [it]) for it in spoken)
+        return Row((), (), parts=tuple(parts))
+
+    def _row(self, segment: Segment, spoken: list[_Supervision]) -> Row:
+        languages = sorted({it.language for it in spoken if it.language})
+        if len(languages) > 1:
+            raise BadRowError(f"its supervisions are in several languages: {', '.join(languages)}")
+        exchange = Exchange(("", self.prompt), " ".join(it.text for it in spoken if it.text))
+        return Row((segment,), (exchange,), language=next(iter(languages), None))
 
 
 def _source(recording: Fields, wanted: list[Any]) -> tuple[AudioSource, int | None]:
@@ -63,7 +93,7 @@ def _channels(fields: Fields) -> list[Any]:
     return channel if isinstance(channel, list) else [channel] * (channel is not None)
 
 
-def _transcript(fields: Fields, duration: float | None) -> str:
+def _supervisions(fields: Fields, duration: float | None, reading: Reading) -> list[_Supervision]:
     spoken = []
     for supervision in objects_of(fields, "supervisions"):
         channels = _channels(supervision)
@@ -73,7 +103,9 @@ def _transcript(fields: Fields, duration: float | None) -> str:
         end = start + (seconds_of(supervision, "duration") or 0.0)
         if start < -_TOLERANCE_SECONDS or (duration and end > duration + _TOLERANCE_SECONDS):
             raise BadRowError("a supervision reaches outside the cut, so some of its text is not in the audio")
-        spoken.append((start, required_text(supervision, "text")))
-    if not spoken:
-        raise BadRowError("the cut has no supervision, and so no text")
-    return " ".join(text for _, text in sorted(spoken, key=lambda item: item[0]))
+        text = response_of(supervision, "text", keeps_empty=reading.keeps_empty)
+        language = text_of(supervision, "language") if reading.transcripts else None
+        spoken.append(_Supervision(max(start, 0.0) if reading.times else start, end - start, text, language))
+    if not (spoken or reading.keeps_empty):
+        raise BadRowError(f"the cut has no supervision, and so no text{KEEP_EMPTY_HINT}")
+    return sorted(spoken, key=lambda it: it.start)

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from lowres.data.fields import Fields, objects_of, required_text, text_of, value_of
+from lowres.data.fields import KEEP_EMPTY_HINT, Fields, objects_of, required_text, text_of, value_of
+from lowres.data.layouts.base import Layout
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
 
 LISTS = ("messages", "conversations")
@@ -16,10 +17,12 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
-class MessageLayout:
+class MessageLayout(Layout):
     audio: str | None  # the key that `data.columns` names
     prompt: str  # for a user's turn that has a clip and no text
+    keeps_empty: bool
     name = "messages"
+    prompts = LISTS
 
     @property
     def keys(self) -> Collection[str]:
@@ -44,8 +47,8 @@ class MessageLayout:
         exchanges = [
             Exchange(asked, _text_only(answer)) for (_, asked), answer in zip(turns[::2], turns[1::2], strict=True)
         ]
-        if not all(exchange.response.strip() for exchange in exchanges):
-            raise BadRowError("an assistant's turn is empty")
+        if not (self.keeps_empty or all(exchange.response.strip() for exchange in exchanges)):
+            raise BadRowError(f"an assistant's turn is empty{KEEP_EMPTY_HINT}")
         marks = sum(len(exchange.asked) - 1 for exchange in exchanges)
         if not marks:  # without markers, the clips go at the start of the conversation
             exchanges[0] = Exchange(("",) * len(paths) + exchanges[0].asked, exchanges[0].response)

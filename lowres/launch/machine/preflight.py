@@ -89,9 +89,9 @@ def cache_shortfall(plan: Plan) -> str | None:
     if not (plan.cache_bytes and plan.train_data) or plan.cache_bytes <= room:
         return None
     # Counting the clips that are already cached needs torch, so it is done only when space is short.
-    from lowres.tasks.registry import open_task
+    from lowres.tasks.registry import reopen_task
 
-    cache = open_task(plan.pinned_stage, plan.record.lora, plan.record.encoder).options.cache(plan)
+    cache = reopen_task(plan.pinned_stage, plan.record).options.cache(plan)
     assert cache
     entries = cache.entries(plan.examples_used())
     needed = sum(cache.count_bytes(entry) for entry in entries if cache.key(entry) not in cache.shards)

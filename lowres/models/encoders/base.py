@@ -11,6 +11,9 @@ from transformers import PreTrainedConfig
 
 from lowres.models.pretrained import Pretrained
 
+# Whisper's sinusoidal position table, and a vector that only SpecAugment would use.
+NEVER_TRAINED = ("embed_positions.weight", "masked_spec_embed")
+
 
 class EncoderFamily(ABC):
     """One kind of audio encoder: its input features, its sizes and its module. Only `build` needs weights.

@@ -1,7 +1,7 @@
 """Whisper's encoder, on its 30 s window or on each clip's own length."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -25,16 +25,18 @@ def _frames(samples: int) -> int:
 
 
 class WhisperFrames(nn.Module):
-    def __init__(self, stock: WhisperEncoder, trim: bool) -> None:
+    def __init__(self, stock: WhisperEncoder, trim: bool, frames: Callable[[int], int]) -> None:
         super().__init__()
+        self._frames = frames
         self.stock = stock
         self.trim = trim
 
     def forward(self, features: Tensor, samples: Sequence[int]) -> Tensor:
         features = features.to(self.stock.dtype)
+        frames = [self._frames(count) for count in samples]
         if not self.trim:
-            return self.stock(features).last_hidden_state[:, : _frames(max(samples))]
-        return self._trimmed(features, [_frames(count) for count in samples])
+            return self.stock(features).last_hidden_state[:, : max(frames)]
+        return self._trimmed(features, frames)
 
     def _trimmed(self, features: Tensor, frames: list[int]) -> Tensor:
         """Run the layers on the clips' own lengths. The stock forward() takes only the whole window, with no mask."""
@@ -88,7 +90,7 @@ class Whisper(PretrainedEncoder):
             stock = self.source.model(WhisperEncoder, self.config, dtype, key_mapping={r"^(model\.)?encoder\.": ""})
         else:
             stock = WhisperEncoder(self.config).to(dtype)
-        return WhisperFrames(stock, self._trim)
+        return WhisperFrames(stock, self._trim, self.frames)
 
     def stored_model(self) -> nn.Module:
         return WhisperModel(self.config)

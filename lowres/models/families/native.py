@@ -131,9 +131,7 @@ class Native(Family):
     template: ClassVar[str | None] = None
 
     def __init__(self, source: Pretrained, config: Any, spec: ModelSpec) -> None:
-        if getattr(config, "quantization_config", None):
-            fix = "use the unquantized model that it was made from, and set `quantization` in the profile"
-            raise LowresError(f"{source.name} is quantized already", key=source.key, fix=fix)
+        source.require_unquantized(config)
         self.source = source
         self.config = getattr(config, "thinker_config", config)
         self._system_prompt = spec.system_prompt

@@ -29,9 +29,9 @@ def find_family(spec: ModelSpec) -> Family:
     config = source.config()
     if config.model_type not in NATIVE:
         raise LowresError(
-            f"{source.name} is a `{config.model_type}` model, which is not a supported audio-LLM",
+            f"{source.name} is a `{config.model_type}` model, which is not Whisper or a supported audio-LLM",
             key=source.key,
-            fix=f"use one of these types: {', '.join(NATIVE)}; or name a `model.encoder` and a `model.llm`",
+            fix=f"use one of these types: whisper, {', '.join(NATIVE)}; or name a `model.encoder` and a `model.llm`",
         )
     file, name = NATIVE[config.model_type]
     return getattr(import_module(f"{__package__}.{file}"), name)(source, config, spec)

@@ -19,7 +19,7 @@ from lowres.models.chat import ChatFormat
 from lowres.models.composed import ComposedModel
 from lowres.models.model_builder import ModelBuilder
 from lowres.tasks.protocol import Collator, MetricSum
-from lowres.tasks.text_metrics import score_answer
+from lowres.tasks.text_metrics import prediction_record, score_answer
 
 
 class Answer(NamedTuple):
@@ -95,12 +95,7 @@ class AnswerGenerator:
     def records(self, model: nn.Module, batch: _GenerationBatch) -> list[dict[str, Any]]:
         generated = answers(model, batch.questions, self._builder.chat)
         return [
-            {name: example[name] for name in ("file", "row", "prompt", "reference")}
-            | {
-                "audio": [clip.path for clip in clips_of(example)],
-                "prediction": answer.text,
-                "complete": answer.complete,
-            }
+            prediction_record(example, answer.text, complete=answer.complete)
             for example, answer in zip(batch.examples, generated, strict=False)
         ]
 

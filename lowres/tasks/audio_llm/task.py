@@ -1,4 +1,4 @@
-"""The built-in task's implementation of the task protocol."""
+"""The audio-LLM's implementation of the task protocol."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -16,22 +16,20 @@ from lowres.config.stage import LoraSpec, Stage
 from lowres.data.audio import SAMPLE_RATE, Clip, read_clip
 from lowres.data.batching import SharedPrefix, Sizes
 from lowres.data.checking import CheckedData
-from lowres.data.examples import clips_of
+from lowres.data.examples import clips_of, describe
 from lowres.data.features import read_features
 from lowres.data.index import Example, Index
 from lowres.device.precision import TORCH_DTYPES
-from lowres.engines.registry import engine_spec
 from lowres.errors import LowresError
-from lowres.files.locations import shown
 from lowres.models.batches import AudioTextBatch
 from lowres.models.chat import AUDIO
 from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
 from lowres.run.folder import ModelRecord, TrainedEncoder
 from lowres.run.lineage import StageOutput
-from lowres.tasks.audio_llm.encoder_cache import EncoderCache
 from lowres.tasks.audio_llm.generation import AnswerGenerator
-from lowres.tasks.audio_llm.tokenization import TextRules, check_split
+from lowres.tasks.audio_llm.tokenization import TextRules
+from lowres.tasks.encoder_cache import EncoderCache
 from lowres.tasks.protocol import MetricSum, PretrainedFiles, TaskOptions
 
 _SIZES = ("samples", "context", "targets", "clip_count")
@@ -46,6 +44,10 @@ class AudioLlmTask:
     def __init__(self, stage: Stage, lora: LoraSpec | None, trained_encoder: TrainedEncoder | None = None) -> None:
         self._stage = stage
         self.builder = ModelBuilder(stage.model, lora, trained_encoder)
+        for key in stage.whisper_keys:
+            if key == "train":
+                raise LowresError("an audio-LLM has no `decoder`", key=key, fix="its language model is `llm`")
+            raise LowresError(f"`{key}` is only for Whisper", key=key, fix="remove it")
         self.options = TaskOptions(
             max_micro_batch=64,
             uniform_layers=True,
@@ -79,7 +81,7 @@ class AudioLlmTask:
         return TextRules.of(self.builder, self._stage.data)
 
     def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
-        return check_split(self._stage.data, split, self.text_rules, earlier)
+        return self.text_rules.check(self._stage.data, split, earlier)
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         stage = self._stage
@@ -125,17 +127,12 @@ class AudioLlmTask:
                 yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
             elif part == "encoder" and stage.encoder_lora:
                 yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
-        if stage.encoder_lora and "encoder" not in stage.train:
-            yield "`encoder_lora` is ignored, since `train` does not list the encoder"
-        if engine_spec(settings).shards_weights and stage.data.eval and stage.eval.generation_metrics:
-            yield "ZeRO-3 gathers every weight for each token of an answer; `eval.metrics: [loss]` is much quicker"
-        if settings.layer_streaming and stage.data.eval and stage.eval.generation_metrics:
-            yield "each token of an answer copies every streamed layer; `eval.metrics: [loss]` is much quicker"
 
     def cache(self, settings: Settings) -> EncoderCache | None:
         if not settings.encoder_cache:
             return None
-        unopened = EncoderCache(self.builder, settings.dtype)
+        spec = self._stage.model
+        unopened = EncoderCache(self.builder, settings.dtype, window=spec.architecture or spec.encoder_window)
         return self._caches.setdefault(settings.dtype, unopened)
 
     def sizes(self, example: Example) -> Sizes:
@@ -162,9 +159,7 @@ class AudioLlmTask:
         return {"data.max_seconds": np.ceil(samples / (SAMPLE_RATE // 100)) / 100, "data.max_tokens": context + targets}
 
     def describe(self, example: Example) -> str:
-        audio = [shown(Path(clip.path)) for clip in clips_of(example)]
-        lengths = f"{example['all_samples'] / SAMPLE_RATE:.2f} s", f"{example['context'] + example['targets']} tokens"
-        return f"{shown(Path(example['file']))}:{example['row']} ({', '.join([*audio, *lengths])})"
+        return describe(example)
 
     def collate(self, examples: Sequence[Example], settings: Settings) -> AudioTextBatch:
         builder, row_clips = self.builder, [clips_of(example) for example in examples]

@@ -11,7 +11,7 @@ from lowres.config.stage import DataSpec
 from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.checking import CheckedData, check
 from lowres.data.examples import Tokens
-from lowres.data.rows import BadRowError, Row
+from lowres.data.rows import BadRowError, Reading, Row
 from lowres.files.stamps import digest
 from lowres.models.chat import AUDIO, ChatFormat, ChatSpec, Pieces, text_format
 
@@ -41,18 +41,15 @@ class TextRules(Schema):
             features_shape=builder.encoder.features_shape,
         )
 
-
-def check_split(
-    spec: DataSpec, split: Literal["train", "eval"], rules: TextRules | None, earlier: Path | None = None
-) -> CheckedData:
-    if rules is None:
-        return check(spec, split, None, "")
-    # The model's name is left out of the digest, so that stages with copies of one tokenizer share their index.
-    content = rules.model_dump(exclude={"chat": {"model"}} if rules.chat.tokenizer else None)
-    return check(spec, split, _RowTokenizer(rules, spec), digest([content, spec.max_tokens]), earlier=earlier)
+    def check(self, spec: DataSpec, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
+        # The model's name is left out of the digest, so that stages with copies of one tokenizer share their index.
+        content = self.model_dump(exclude={"chat": {"model"}} if self.chat.tokenizer else None)
+        return check(spec, split, _RowTokenizer(self, spec), digest([content, spec.max_tokens]), earlier=earlier)
 
 
 class _RowTokenizer:
+    reading = Reading()
+
     def __init__(self, rules: TextRules, spec: DataSpec) -> None:
         self._rules = rules
         self.features_shape = rules.features_shape

@@ -1,10 +1,12 @@
-"""Get a stage's `TextRules` without importing torch. A subprocess computes them once, and they are cached on disk."""
+"""Get the rules for a stage's text without importing torch. A subprocess reads them once, and they are cached."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from lowres.config.stage import Stage
 from lowres.errors import LowresError
@@ -13,16 +15,19 @@ from lowres.files.atomic import cache_file
 from lowres.files.hub_cache import model_files
 from lowres.files.stamps import digest, stamps
 from lowres.tasks.audio_llm.tokenization import TextRules
+from lowres.tasks.whisper.labels import LabelRules
 from lowres.version import __version__
 
+Rules = TextRules | LabelRules
 
-def text_rules(stage: Stage) -> TextRules | str:
-    """Return the stage's `TextRules`, or the reason why they could not be read from the model."""
+
+def text_rules(stage: Stage) -> Rules | str:
+    """Return the stage's rules, or the reason why they could not be read from the model."""
     with suppress(OSError, ValueError):
-        return TextRules.model_validate_json(_path(stage).read_bytes())
+        return TypeAdapter(Rules).validate_json(_path(stage).read_bytes())
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         rules = process.submit(_read, stage).result()
-    if isinstance(rules, TextRules):
+    if isinstance(rules, Rules):
         with cache_file(_path(stage)) as file:  # a new path, if the models' files were just downloaded
             file.write(rules.model_dump_json().encode())
     return rules
@@ -35,12 +40,12 @@ def _path(stage: Stage) -> Path:
     return locations.indexes() / f"{key}.text.json"
 
 
-def _read(stage: Stage) -> TextRules | str:
+def _read(stage: Stage) -> Rules | str:
     from lowres.models.pretrained import silence_transformers
-    from lowres.tasks.audio_llm.task import AudioLlmTask
+    from lowres.tasks.registry import open_built_in
 
     silence_transformers()
     try:
-        return AudioLlmTask(stage, None).text_rules
+        return open_built_in(stage).text_rules
     except LowresError as error:
         return error.problem

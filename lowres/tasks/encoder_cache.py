@@ -1,5 +1,6 @@
 """A disk cache of the frozen encoder's frames for each clip, shared by rows, epochs, stages and runs."""
 
+import math
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowres.config.settings import Dtype, Settings
+from lowres.config.settings import Dtype
+from lowres.config.stage import WHISPER_KEYS
 from lowres.data.audio import Clip, read_clip
 from lowres.data.batching import Sizes
 from lowres.data.examples import clips_of
@@ -24,17 +26,19 @@ from lowres.files import locations
 from lowres.files.checksums import file_checksum
 from lowres.files.stamps import digest, short_id, stamp_id
 from lowres.models.batches import Clips
-from lowres.models.model_builder import ModelBuilder
+from lowres.models.builders import Builder
 from lowres.run.base_models import model_identity
 from lowres.tasks.protocol import MainThreadOnlyError
 
 # Keys of `model` that do not change the encoder's output, or that `about` holds. Any other is part of the cache key.
 _NOT_IN_THE_KEY = {"llm", "projector", "system_prompt", "trust_remote_code", "pretrained", "encoder"}
-_NOT_IN_THE_KEY |= {"architecture", "encoder_window"}
+_NOT_IN_THE_KEY |= {"architecture", "encoder_window", *WHISPER_KEYS}
 
 
 class EncoderCache:
-    def __init__(self, builder: ModelBuilder, dtype: Dtype) -> None:
+    def __init__(self, builder: Builder, dtype: Dtype, *, window: str) -> None:
+        """`window` names how the builder's encoder pads a clip, and which of its frames are kept."""
+        self._window = window
         self._builder = builder
         self._dtype = dtype
         self._checksum = cache(_checksum)
@@ -43,7 +47,7 @@ class EncoderCache:
     def shards(self) -> Shards:
         spec = self._builder.spec
         name = spec.pretrained or spec.sources["encoder"]
-        about = {"dtype": self._dtype, "window": spec.architecture or spec.encoder_window}
+        about = {"dtype": self._dtype, "window": self._window}
         others = spec.model_dump(exclude=_NOT_IN_THE_KEY, exclude_defaults=True)
         key = digest([about, model_identity(name), *others.items()])
         shards = Shards(locations.encoder_cache() / key, {"encoder": name} | about)
@@ -51,7 +55,9 @@ class EncoderCache:
         return shards
 
     def entries(self, examples: Iterable[Example]) -> list[Clip]:
-        return list(dict.fromkeys(clip for example in examples for clip in clips_of(example)))
+        # Whisper is also evaluated on recordings that are longer than its window.
+        limit = self._builder.encoder.max_samples or math.inf
+        return list(dict.fromkeys(clip for example in examples for clip in clips_of(example) if clip.samples <= limit))
 
     def key(self, entry: Clip) -> str:
         stamp = stamp_id(path := Path(entry.path))
@@ -72,10 +78,10 @@ class EncoderCache:
         return read_clip(entry)
 
     def collate(self, read: Sequence[np.ndarray]) -> Clips:
-        return self._builder.clips_from_waves(read)
+        return Clips.of_waves(self._builder.encoder, read)
 
     def dummy_inputs(self, sizes: Sizes, count: int) -> Clips:
-        return self._builder.dummy_clips(count, sizes[0], Settings(device="cpu"))
+        return Clips.dummy(self._builder.encoder, count, sizes[0])
 
     def compute(self, module: nn.Module, inputs: Clips) -> Tensor:
         return module(inputs.values, inputs.samples).to(TORCH_DTYPES[self._dtype])

@@ -1,4 +1,4 @@
-"""Load an LLM for layer streaming, one weight at a time, so that neither the device nor the host holds all of it."""
+"""Load a model for layer streaming, one weight at a time, so that neither the device nor the host holds all of it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,24 +14,24 @@ from lowres.device.precision import TORCH_DTYPES
 from lowres.engines.spec import streamed_among
 from lowres.models.checkpointing import transformer_layers
 from lowres.models.converted_weights import ConvertedWeights
-from lowres.models.llm import LanguageModel, keep_nf4_layout
 from lowres.models.loading_rules import loaded_dtypes, quantized_layers
+from lowres.models.quantizable import QuantizablePart, keep_nf4_layout
 
 _CPU = torch.device("cpu")
 
 
-def load_for_streaming(llm: LanguageModel, settings: Settings, device: torch.device) -> Any:
-    """Load the LLM onto the device, but for its streamed layers' matrices, which stay mapped from files.
+def load_for_streaming(part: QuantizablePart, settings: Settings, device: torch.device) -> Any:
+    """Load the part onto the device, but for its streamed layers' matrices, which stay mapped from files.
 
     Those are the model's own files if they have the right dtype, and otherwise files in the cache.
     """
-    model, dtype = llm.load_mapped(), TORCH_DTYPES[settings.dtype]
+    model, dtype = part.load_mapped(), TORCH_DTYPES[settings.dtype]
     with init_empty_weights(include_buffers=False):
-        reference = llm.meta_model(dtype)
+        reference = part.meta_model(dtype)
     dtypes = loaded_dtypes(reference, dtype)
     layers = streamed_among(transformer_layers(model), settings.layer_streaming)
     streamed = {parameter for layer in layers for parameter in layer.parameters() if parameter.dim() > 1}
-    cache = ConvertedWeights(llm.source.name, settings)
+    cache = ConvertedWeights(part.source.name, settings)
     quantized = quantized_layers(model) if settings.quantization == "nf4" else {}
     for name, parameter in model.named_parameters():
         if name.removesuffix(".weight") in quantized:
@@ -40,11 +40,12 @@ def load_for_streaming(llm: LanguageModel, settings: Settings, device: torch.dev
             # Copied even on the CPU, or it would keep its whole file mapped.
             parameter.data = parameter.data.to(device, dtypes[name], copy=True)
         elif parameter.dtype != dtypes[name]:
-            parameter.data = cache.get(name, partial(_cast, parameter, dtypes[name]))["weight"]
+            parameter.data = cache.get(part.prefix + name, partial(_cast, parameter, dtypes[name]))["weight"]
     for name, linear in quantized.items():
         quantize = partial(_quantize, linear, dtype, device)
         if linear.weight in streamed:
-            model.set_submodule(name, _nf4_layer(linear, partial(cache.get, name, quantize), dtype, _CPU))
+            cached = partial(cache.get, part.prefix + name, quantize)
+            model.set_submodule(name, _nf4_layer(linear, cached, dtype, _CPU))
         else:
             model.set_submodule(name, _nf4_layer(linear, quantize, dtype, device))
     if quantized:
@@ -63,7 +64,7 @@ def _matrix(linear: Any) -> Tensor:
 
 
 def _quantize(linear: nn.Module, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
-    """Quantize a layer's weight as `LanguageModel.load` does, and return the tensors that bitsandbytes would save."""
+    """Quantize a layer's weight as `QuantizablePart.load` does, and return the tensors that bitsandbytes would save."""
     from bitsandbytes.functional import quantize_4bit  # slow to import
 
     weight = _matrix(linear).to(device, dtype).contiguous()

@@ -1,0 +1,29 @@
+"""Choose the exporter for a model and a format, and add the model card."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from lowres.errors import LowresError
+from lowres.inference.export.audio_llm import export_audio_llm
+from lowres.inference.export.model_card import audio_llm_card
+from lowres.inference.export.whisper import WhisperExport
+from lowres.models.builders import builder_of
+from lowres.models.whisper.builder import WhisperBuilder
+from lowres.run.exports import ExportFormat
+from lowres.run.saved_model import SavedModel
+from lowres.train.weights import tensors_of
+
+
+def export_as(kind: ExportFormat, saved: SavedModel, folder: Path, note: Callable[[str], None], *, merge: bool) -> None:
+    record, builder = saved.record, builder_of(saved.record)
+    if isinstance(builder, WhisperBuilder):
+        card = WhisperExport(builder, record, tensors_of(saved)).write(kind, folder, note, merge=merge)
+    elif kind == "transformers":
+        export_audio_llm(builder, record, tensors_of(saved), folder, merge=merge)
+        card = audio_llm_card(record, merged=merge)
+    else:
+        raise LowresError(f"--format {kind} is only for Whisper, and this is an audio-LLM", fix="leave out --format")
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    for path in folder.rglob("*.safetensors"):
+        shutil.copymode(folder / "README.md", path)  # safetensors leaves them readable by the owner alone

@@ -1,0 +1,16 @@
+"""Load a trained model of any kind."""
+
+from lowres.config.settings import Settings
+from lowres.inference.audio_llm import TrainedAudioLlm
+from lowres.inference.model import TrainedModel
+from lowres.inference.whisper import TrainedWhisper
+from lowres.models.builders import builder_of
+from lowres.models.whisper.builder import WhisperBuilder
+from lowres.run.folder import ModelRecord
+from lowres.run.saved_model import SavedModel
+
+
+def load_model(record: ModelRecord, weights: SavedModel | None, settings: Settings) -> TrainedModel:
+    if isinstance(builder := builder_of(record), WhisperBuilder):
+        return TrainedWhisper(builder, record, weights, settings)
+    return TrainedAudioLlm(builder, record, weights, settings)

@@ -1,0 +1,87 @@
+"""Load a pretrained part of a model, such as an LLM or Whisper's decoder, and quantize it if asked."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from lowres.config.settings import Quantization
+from lowres.engines.base import QUANTIZABLE
+from lowres.models.loading_rules import quantized_layers
+from lowres.models.pretrained import Pretrained
+
+
+class QuantizablePart(ABC):
+    prefix = ""  # tells its weights from those of another part of the same files, in the cache of converted weights
+
+    def __init__(
+        self, source: Pretrained, config: PreTrainedConfig, model_class: Any, renames: dict[str, str] | None
+    ) -> None:
+        self.source, self.config, self._model_class = source, config, model_class
+        self._key_options: dict[str, Any] = {"key_mapping": renames} if renames else {}
+
+    @abstractmethod
+    def _construct(self, dtype: torch.dtype) -> Any: ...
+
+    def meta_model(self, dtype: torch.dtype) -> Any:
+        """Build the module without its weights, and mark the layers that quantization would replace."""
+        module = self._construct(dtype)
+        mark_quantizable(module)
+        return module
+
+    def load_mapped(self) -> Any:
+        """Load the module on the CPU in its files' dtypes. Its weights are then mapped from them, and not read."""
+        stored, counts = self.source.tensors(lambda _: True), Counter[torch.dtype]()
+        for tensor in stored.values():
+            counts[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+        module = self.source.model(self._model_class, self.config, counts.most_common(1)[0][0], **self._key_options)
+        for name, parameter in module.named_parameters():
+            own = stored.get(name, parameter)
+            if own.dtype != parameter.dtype and torch.equal(own.to(parameter.dtype), parameter):
+                parameter.data = own  # loading has rounded it to the dtype of the others
+        return module
+
+    def load(self, dtype: torch.dtype, quantization: Quantization, device: torch.device | None) -> Any:
+        """Load the module with its weights. If `device` is None, the engine places them."""
+        options: dict[str, Any] = self._key_options | ({} if device is None else {"device_map": {"": device}})
+        if quantization == "int8":
+            options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+        elif quantization == "nf4":
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=dtype,
+                # ZeRO-3 gathers and offloads weights in buffers of one dtype.
+                bnb_4bit_quant_storage=dtype,
+            )
+        module = self.source.model(self._model_class, self.config, dtype, **options)
+        if quantization == "int8":
+            from lowres.models.int8 import replace_int8_layers  # bitsandbytes is slow to import
+
+            replace_int8_layers(module)
+        keep_nf4_layout(module)
+        return module
+
+
+def keep_nf4_layout(model: Any) -> None:
+    """On a CPU with AVX-512 BF16, evaluation would repack NF4 weights permanently, and always compute in bf16."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+
+
+def inner_linear_layers(model: Any) -> dict[str, nn.Module]:
+    """Return the linear layers except the output head. LoRA can adapt these."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D) and module is not head}
+
+
+def mark_quantizable(model: Any, quantizable: bool = True) -> None:
+    for layer in quantized_layers(model).values():
+        setattr(layer, QUANTIZABLE, quantizable)

@@ -1,0 +1,1 @@
+"""Whisper as an encoder-decoder: its vocabulary, its module and its decoding."""

@@ -1,0 +1,1 @@
+"""The task that fine-tunes Whisper: its labels, its windows of timed segments, and its evaluation."""
