@@ -176,6 +176,44 @@ def fastest_way(model: AudioLlm, collate: Collator, rows: list[dict], plan: Plan
     return min(seconds, key=seconds.get)
 
 
+def trainer_settings(plan: Plan, micro_batch: int) -> dict:
+    return {
+        "output_dir": str(plan.run.path / "trainer"),
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": plan.stage.batch_size // micro_batch,
+        "num_train_epochs": 1,
+        "learning_rate": plan.stage.learning_rate,
+        "lr_scheduler_type": plan.stage.schedule,
+        "max_grad_norm": plan.stage.max_grad_norm,
+        "use_cpu": plan.device == "cpu",
+        "bf16": plan.dtype == "bf16",
+        "fp16": plan.dtype == "fp16",
+        "dataloader_num_workers": 0 if plan.device == "cpu" else 4,
+        "remove_unused_columns": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
+def train(trainer: hf.Trainer, steps: int, meter: Meter | None) -> dict:
+    """Train for this many steps, and return the figures."""
+    trainer.add_callback(clock := Clock(steps))
+    with meter.watching() if meter else nullcontext() as reading:
+        trainer.train()
+    weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
+    batch_size = trainer.args.per_device_train_batch_size * trainer.args.gradient_accumulation_steps
+    return {
+        "examples": min(len(trainer.train_dataset), len(clock.losses) * batch_size),
+        "seconds": clock.times[-1] - clock.times[0],
+        "losses": clock.losses,
+        "step_seconds": [end - start for start, end in pairwise(clock.times)],
+        "peak_bytes": reading and reading.peak,
+        "above_weights": reading and reading.peak - weights,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plan", type=Path)
@@ -192,46 +230,17 @@ def main() -> None:
     task = AudioLlmTask(stage, plan.record.lora)
     model = AudioLlm(plan, *starting_weights(plan, task, with_adapters=not given.own_adapters)).to(device).train()
     rows = rows_of(plan, task.builder.chat.before_audio, same_steps=given.same_steps)
-    collate, clock = Collator(model.encoder.config), Clock(given.steps)
+    collate = Collator(model.encoder.config)
     micro_batch, checkpointing = (
         (given.micro_batch, False) if given.micro_batch else fastest_way(model, collate, rows, plan, meter)
     )
     model.set_checkpointing(checkpointing)
     pass_seconds(model, collate(rows[:micro_batch]), plan)  # warm-up, to match lowres's probe
-    arguments = hf.TrainingArguments(
-        output_dir=str(given.plan.parent / "trainer"),
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=stage.batch_size // micro_batch,
-        num_train_epochs=1,
-        learning_rate=stage.learning_rate,
-        lr_scheduler_type=stage.schedule,
-        max_grad_norm=stage.max_grad_norm,
-        train_sampling_strategy="sequential" if given.same_steps else "group_by_length",
-        use_cpu=plan.device == "cpu",
-        bf16=plan.dtype == "bf16",
-        fp16=plan.dtype == "fp16",
-        dataloader_num_workers=0 if plan.device == "cpu" else 4,
-        remove_unused_columns=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-    )
-    trainer = hf.Trainer(model, arguments, collate, rows, callbacks=[clock])
-    with meter.watching() if given.memory else nullcontext() as reading:
-        trainer.train()
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    figures = {
-        "examples": min(len(rows), len(clock.losses) * stage.batch_size),
-        "seconds": clock.times[-1] - clock.times[0],
-        "losses": clock.losses,
-        "micro_batch": micro_batch,
-        "checkpointing": checkpointing,
-        "step_seconds": [end - start for start, end in pairwise(clock.times)],
-        "peak_bytes": reading and reading.peak,
-        "above_weights": reading and reading.peak - weights,
-    }
-    print(json.dumps(figures))
+    order = "sequential" if given.same_steps else "group_by_length"
+    arguments = hf.TrainingArguments(**trainer_settings(plan, micro_batch), train_sampling_strategy=order)
+    trainer = hf.Trainer(model, arguments, collate, rows)
+    figures = train(trainer, given.steps, meter if given.memory else None)
+    print(json.dumps(figures | {"micro_batch": micro_batch, "checkpointing": checkpointing}))
 
 
 if __name__ == "__main__":

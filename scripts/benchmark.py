@@ -16,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,27 +58,13 @@ class Run:
 
 
 class Contest:
-    def __init__(self, given: argparse.Namespace, folder: Path) -> None:
-        self._profile = given.profile
-        self._folder = folder
+    def __init__(self, stage: dict, given: argparse.Namespace, folder: Path, baseline: list[str]) -> None:
+        """`baseline` is the command that trains a plan with the other side."""
+        self._profile, self._overrides, self._folder, self._baseline = given.profile, given.set, folder, baseline
         self._runs = 0
         self._stage = folder / "stage.yaml"
-        # Without dropout, so that losses can be compared.
-        stage = {
-            "model": {"encoder": given.encoder, "llm": given.llm},
-            "train": ["projector", "llm"],
-            "lora": {"dropout": 0.0},
-            "data": {"train": str(given.data.resolve()), "group_by_audio": given.group_by_audio},
-            "batch_size": given.batch_size,
-            "schedule": "constant",
-            "output_dir": "unused",
-        }
-        self._peer = given.peer
-        if given.peer:  # which leaves the projector frozen
-            model = save_small_qwen2_audio(folder / "model", given.encoder, given.llm)
-            stage |= {"model": {"pretrained": str(model)}, "train": ["llm"]}
-        self._stage.write_text(json.dumps(stage))
-        self._overrides = given.set
+        shared = {"batch_size": given.batch_size, "schedule": "constant", "output_dir": "unused"}
+        self._stage.write_text(json.dumps(stage | shared))
         self.epoch = self.plan()
 
     def plan(self, steps: int | None = None, **settings: object) -> Plan:
@@ -111,14 +99,36 @@ class Contest:
 
     def baseline(self, micro_batch: int, steps: int, *flags: str) -> Run:
         launch = prepare_launch(self.epoch, self.epoch.run.path)
-        python, name = (self._peer, "peer.py") if self._peer else (sys.executable, "baseline.py")
-        script = [python, str(Path(__file__).with_name(name)), str(launch.folder / PLAN_FILE)]
+        script = [*self._baseline, str(launch.folder / PLAN_FILE)]
         # With several GPUs visible, Trainer would use them all.
         card = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
         command = [*script, f"--micro-batch={micro_batch}", f"--steps={steps}", *flags]
         output, wall = _timed(launch, command, card if self.epoch.device == "cuda" else {})
         figures = json.loads(output.splitlines()[-1])
         return Run(*(figures[name] for name in ("examples", "seconds", "losses", "above_weights")), wall_seconds=wall)
+
+
+def audio_llm_contest(given: argparse.Namespace, folder: Path) -> Contest:
+    stage = {
+        "model": {"encoder": given.encoder, "llm": given.llm},
+        "train": ["projector", "llm"],
+        "lora": {"dropout": 0.0},  # so that losses can be compared
+        "data": {"train": str(given.data.resolve()), "group_by_audio": given.group_by_audio},
+    }
+    if given.peer:  # which leaves the projector frozen
+        model = save_small_qwen2_audio(folder / "model", given.encoder, given.llm)
+        stage |= {"model": {"pretrained": str(model)}, "train": ["llm"]}
+    python, name = (given.peer, "peer.py") if given.peer else (sys.executable, "baseline.py")
+    return Contest(stage, given, folder, [python, str(Path(__file__).with_name(name))])
+
+
+@contextmanager
+def temporary_cache() -> Iterator[Path]:
+    """Give lowres a cache that can be emptied safely. Downloaded models stay where they are."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("HF_HOME", str(locations.cache().parent / "huggingface"))
+        os.environ["XDG_CACHE_HOME"] = folder
+        yield Path(folder)
 
 
 def _timed(launch: Launch, command: list[str], environment: dict[str, str]) -> tuple[str, float]:
@@ -219,15 +229,20 @@ def compete(contest: Contest, given: argparse.Namespace) -> bool:
             "lowres, no checkpointing": contest.lowres(1, memory=True, **plain),
             "lowres, selective": contest.lowres(1, memory=True, **plain | {"selective_checkpointing": True}),
         }
-        print(f"\n| One step in micro-batches of {size} | Peak above the weights | Of the baseline's |\n|---|---|---|")
-        for name, run in runs.items():
-            share = run.above_weights / runs["Trainer and peft"].above_weights
-            print(f"| {name} | {format_bytes(run.above_weights)} | {share:.2f} |")
+        memory_table(f"One step in micro-batches of {size}", runs)
         compared += runs.values()
+    return losses_agree(compared, reference, plan)
 
-    gap = max(
-        abs(own / theirs - 1) for run in compared for own, theirs in zip(run.losses, reference.losses, strict=False)
-    )
+
+def memory_table(title: str, runs: dict[str, Run]) -> None:
+    baseline = next(iter(runs.values()))
+    print(f"\n| {title} | Peak above the weights | Of the baseline's |\n|---|---|---|")
+    for name, run in runs.items():
+        print(f"| {name} | {format_bytes(run.above_weights)} | {run.above_weights / baseline.above_weights:.2f} |")
+
+
+def losses_agree(runs: list[Run], reference: Run, plan: Plan) -> bool:
+    gap = max(abs(own / theirs - 1) for run in runs for own, theirs in zip(run.losses, reference.losses, strict=False))
     agree = gap <= LOSS_TOLERANCE[plan.dtype]
     print(f"\nThe losses {'agree' if agree else 'DISAGREE'}: they are within {gap:.1e} of the baseline's.")
     return agree
@@ -252,11 +267,8 @@ def main() -> None:
     if any(given.batch_size % size for size in (*given.micro_batches, given.memory_micro_batch)):
         parser.error("Trainer needs micro-batches that divide --batch-size")
     sys.stdout.reconfigure(line_buffering=True)
-    with tempfile.TemporaryDirectory() as folder:
-        # Use a temporary lowres cache, which can be emptied safely. Downloaded models stay where they are.
-        os.environ.setdefault("HF_HOME", str(locations.cache().parent / "huggingface"))
-        os.environ["XDG_CACHE_HOME"] = folder
-        sys.exit(not compete(Contest(given, Path(folder)), given))
+    with temporary_cache() as folder:
+        sys.exit(not compete(audio_llm_contest(given, folder), given))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Print the tables of docs/memory.md, except the sweep's, and the dry-run table of docs/benchmarks.md.
 
-python -m scripts.memory_tables [published] [fits] [recipes] [int8] [speed]
+python -m scripts.memory_tables [published] [fits] [recipes] [whisper] [int8] [speed]
 """
 
 import csv
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 from lowres.config.loading import known_profiles, load_profile, load_stage
@@ -100,6 +101,29 @@ def recipes(folder: Path) -> None:
         )
 
 
+def whisper_stage(folder: Path, model: str, way: str) -> Path:
+    """Write a stage that extends the recipe's: LoRA on the `decoder`, `lora` on both parts, or `full` tuning."""
+    recipe = locations.shipped("recipes") / "whisper" / f"stage{1 if way == 'decoder' else 2}.yaml"
+    keys = {"extends": str(recipe), "model": {"pretrained": str(save_config(folder / model, SHAPES[model]))}}
+    keys |= {"init_from": None} | ({"encoder_lora": None} if way == "full" else {})
+    (path := folder / f"{model}-{way}.yaml").write_text(json.dumps(keys))
+    return path
+
+
+def whisper(folder: Path) -> None:
+    profiles = "1x4g", "1x8g", "1x16g", "1x24g"
+    print(f"| Model | Trains | {' | '.join(f'`{name}`' for name in profiles)} |\n" + "|---" * (2 + len(profiles)) + "|")
+    silence_transformers()
+    for model, way in product(("whisper-small", "whisper-large-v3"), ("decoder", "lora", "full")):
+        keys = ["profile.host_memory=64GiB", f"profile.tuning={'full' if way == 'full' else 'lora'}"]
+        sources = [load_profile(name, keys) for name in profiles]
+        stage = load_stage(whisper_stage(folder, model, way), need_data=False)
+        plans = plan_on_profiles(stage, sources, no_data=True)
+        print(
+            f"| {model} | {stage.stage.trained_parts(plans[0].tuning)} | {' | '.join(map(cell, plans))} |", flush=True
+        )
+
+
 def int8(folder: Path) -> None:
     def planned(quantization: str) -> int:
         settings = f"quantization={quantization}", "gradient_checkpointing=true", "micro_batch_size=16"
@@ -131,7 +155,7 @@ def speed(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (published, fits, recipes, int8, speed)}
+    tables = {table.__name__: table for table in (published, fits, recipes, whisper, int8, speed)}
     for chosen in sys.argv[1:] or tables:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["XDG_CACHE_HOME"] = scratch

@@ -75,6 +75,14 @@ EXACT = [
     ("zero3",               "",                      "lora",        NF4 | OFFLOAD_ALL),
     ("ddp",                 "one",                   "deep",        STREAMED | UNCACHED),
     ("one",                 "ddp",                   "deep",        STREAMED | NF4 | WHOLE),
+    ("one ddp zero1 zero2 zero3", "",                "whisper-both",          {}),
+    ("one zero3",           "ddp zero1 zero2",       "whisper-decoder",       AUTO),
+    ("zero2",               "one ddp zero3",         "whisper-decoder",       FULL | UNCACHED),
+    ("ddp zero3",           "one zero1 zero2",       "whisper-whole-encoder", FULL | WHOLE),
+    ("zero3",               "one",                   "whisper-both",          NF4 | WHOLE),
+    ("",                    "zero3",                 "whisper-both",          OFFLOAD_ALL),
+    ("one",                 "ddp",                   "whisper-both",          STREAMED | WHOLE),
+    ("",                    "one",                   "whisper-decoder",       STREAMED | NF4),
 ]
 # Each starts from the one before: carried tensors that go on learning, that stay frozen, and that LoRA comes to wrap.
 CHAIN = [
@@ -119,6 +127,9 @@ LOSSY = [
     ("ddp zero2",           "one zero3",             "gentle",      EIGHT_BITS,                  0.10),
     ("zero2",               "one",                   "gentle",      PAGED,                       0.10),
     ("zero2",               "",                      "gentle",      EIGHT_BITS | OFFLOAD,        0.10),
+    ("one",                 "ddp zero2",             "whisper-both",          FP16 | INT8,       0.15),
+    ("zero2",               "one zero3",             "whisper-decoder",       BF16,              0.10),
+    ("",                    "one zero2 zero3",       "whisper-whole-encoder", BF16 | FULL,       0.10),
 ]
 # fmt: on
 

@@ -37,14 +37,20 @@ def checkpoint_layers(llm: Any, share: float, *, selective: bool = False) -> Non
     for layer in layers[_checkpointed_count(share, layers) :]:
         layer.gradient_checkpointing = selective
         if selective:
-            _keep_only_matmuls(layer, llm.config.get_text_config().hidden_size)
+            _checkpoint_selectively(layer, partial(_is_large_matmul, llm.config.get_text_config().hidden_size))
 
 
-def checkpoint_part(part: nn.Module, share: float) -> None:
-    """Checkpoint this fraction of the layers of a part that is not an LLM."""
+def checkpoint_part(part: Any, share: float, *, selective: bool = False) -> None:
+    """Checkpoint this fraction of the layers of a part that is not an LLM.
+
+    With `selective`, the others keep their attention and recompute their MLP, since its frames are many.
+    """
     layers = transformer_layers(part)
-    for layer in layers[: _checkpointed_count(share, layers)]:
+    whole = _checkpointed_count(share, layers)
+    for layer in layers[:whole]:
         _checkpoint_layer(layer)
+    for layer in layers[whole:] * selective:
+        _checkpoint_selectively(layer, partial(_is_part_of_attention, part.config.hidden_size))
 
 
 def checkpoint_any(model: nn.Module, layers: Sequence[nn.Module], share: float) -> None:
@@ -99,17 +105,26 @@ def _checkpoint_layer(layer: Any, **options: Any) -> None:
     layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False, **options)
 
 
-def _keep_only_matmuls(layer: GradientCheckpointingLayer, width: int) -> None:
-    _checkpoint_layer(layer, context_fn=partial(create_selective_checkpoint_contexts, partial(_policy, width)))
+def _checkpoint_selectively(layer: GradientCheckpointingLayer, keeps: Callable[[Any, Sequence[Any]], bool]) -> None:
+    def policy(_: Any, operation: Any, *args: Any, **__: Any) -> CheckpointPolicy:
+        return CheckpointPolicy.MUST_SAVE if keeps(operation, args) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    _checkpoint_layer(layer, context_fn=partial(create_selective_checkpoint_contexts, policy))
     setattr(layer, VARIANT, "selective")
 
 
-def _policy(width: int, _: Any, operation: Any, *args: Any, **__: Any) -> CheckpointPolicy:
+def _is_large_matmul(width: int, operation: Any, args: Sequence[Any]) -> bool:
     if operation in _MATMULS:
         inner = args[-1].shape[0]
     elif operation.name() in _QUANTIZED_MATMULS:
         inner = args[0].shape[-1]
     else:
-        return CheckpointPolicy.PREFER_RECOMPUTE
+        return False
     # A narrower matmul is LoRA's, and cheap. A wider one ends the layer, and recomputation stops before it.
-    return CheckpointPolicy.MUST_SAVE if width / 2 <= inner <= 2 * width else CheckpointPolicy.PREFER_RECOMPUTE
+    return width / 2 <= inner <= 2 * width
+
+
+def _is_part_of_attention(width: int, operation: Any, args: Sequence[Any]) -> bool:
+    if operation in _MATMULS:
+        return args[-1].shape == (width, width)
+    return operation.name().startswith("aten::_scaled_dot_product")

@@ -4,7 +4,8 @@ model:
   language: de                   # a row's own `language` wins
   timestamps: false              # turn it on for segments of long recordings
 train: [decoder]
-lora: {rank: 16, alpha: 32, dropout: 0.05, targets: [q_proj, k_proj, v_proj, out_proj, fc1, fc2]}
+# With dropout, each cross-attention adapter would keep its own copy of the encoder's 1,500 frames.
+lora: {rank: 16, alpha: 32, dropout: 0, targets: [q_proj, k_proj, v_proj, out_proj, fc1, fc2]}
 data:
   train: corpus/train.tsv        # Common Voice, or a CSV with the columns `audio` and `text`
   eval: corpus/dev.tsv

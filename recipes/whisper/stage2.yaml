@@ -2,7 +2,7 @@
 extends: stage1.yaml
 init_from: runs/stage1
 train: [encoder, decoder]
-encoder_lora: {rank: 16, alpha: 32, dropout: 0.05, targets: [q_proj, v_proj]}
+encoder_lora: {rank: 16, alpha: 32, dropout: 0, targets: [q_proj, v_proj]}
 epochs: 1
 learning_rate: 3e-4
 output_dir: runs/stage2

@@ -5,8 +5,8 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from lowres.models.lora import by_stored_name
-from lowres.tasks.audio_llm.task import AudioLlmTask
-from tests.support import oracle
+from lowres.tasks.registry import reopen_task
+from tests.support import oracle, tiny_whisper
 from tests.support.project import final_weights, log_lines, merged
 
 STAGES = {
@@ -22,6 +22,12 @@ STAGES = {
     "chats": {"data": {"train": "chats.jsonl"}},
     "grouped": {"data": {"train": "questions.jsonl", "group_by_audio": True}},
 }
+BOTH = {"train": ["encoder", "decoder"]}
+WHISPER_STAGES = {
+    "whisper-decoder": STAGES["clipped"],
+    "whisper-both": STAGES["clipped"] | BOTH | {"encoder_lora": {"rank": 4, "dropout": 0.0}},
+    "whisper-whole-encoder": STAGES["clipped"] | BOTH,
+}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 # The relative error allowed in a gradient's norm: that of the dtype, plus that of the quantization. Each is about
 # twice the worst that was measured, or more. In fp32 the 8-bit optimizers set it, by what they make of later steps.
@@ -29,7 +35,8 @@ NORM_TOLERANCES = {"fp32": 0.005, "fp16": 0.005, "bf16": 0.08, "none": 0, "int8"
 
 
 def stage_changes(kind, assets):
-    changes = merged({"data": {"train": "train.jsonl", "eval": str(assets / "eval.jsonl")}}, STAGES[kind])
+    own = STAGES[kind] if kind in STAGES else tiny_whisper.keys(assets / tiny_whisper.FOLDER) | WHISPER_STAGES[kind]
+    changes = merged({"data": {"train": "train.jsonl", "eval": str(assets / "eval.jsonl")}}, own)
     changes["data"]["train"] = str(assets / changes["data"]["train"])
     return changes
 
@@ -38,7 +45,7 @@ def plain_loop(plan):
     """The weights at the start, and the oracle's result from there."""
     plain = plan.model_copy(update={"device": "cpu", "zero_stage": 0, "dtype": "fp32", "quantization": "none"})
     plain = plain.reset("layer_streaming")
-    model = AudioLlmTask(plan.stage, plan.record.lora).build(plain, torch.device("cpu"))
+    model = reopen_task(plan.stage, plan.record).build(plain, torch.device("cpu"))
     start = {
         name: value.detach()
         for name, value in by_stored_name(model).items()
@@ -46,7 +53,7 @@ def plain_loop(plan):
     }
     start |= final_weights(plan.parent.path) if plan.parent else {}
     quantization = {"none": None, "int8": {"load_in_8bit": True}, "nf4": NF4}[plan.quantization]
-    return start, oracle.train(
+    return start, (tiny_whisper if plan.record.labels else oracle).train(
         plan.stage,
         start,
         tuning=plan.tuning,

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -204,10 +204,15 @@ def greedy(model, row, limit):
 
 
 def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
-    examples = read_examples(stage, stage.data.train)
     llm, projector, named = stock_model(
         stage, start, hf.AutoConfig.from_pretrained(stage.model.encoder).hidden_size, tuning, quantization
     )
+    return loop(stage, start, named, partial(read_examples, stage), partial(mean_loss, llm, projector), optimizer)
+
+
+def loop(stage, start, named, read, loss_of, optimizer):
+    """`read` gives a manifest's examples, and `loss_of` the mean loss of some of them."""
+    examples = read(stage.data.train)
     trainable = [value for value in named.values() if value.requires_grad]
     kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer]
     stepper = kind(trainable, lr=stage.learning_rate, weight_decay=stage.weight_decay)
@@ -225,7 +230,7 @@ def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
     for number, positions in enumerate(steps[: stage.max_steps], 1):
         if number <= stage.warmup_steps:  # transformers would begin at zero
             stepper.param_groups[0]["lr"] = stage.learning_rate * number / stage.warmup_steps
-        loss = mean_loss(llm, projector, [examples[position] for position in positions])
+        loss = loss_of([examples[position] for position in positions])
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(trainable, stage.max_grad_norm or math.inf).item())
         losses.append(loss.item())
@@ -234,6 +239,6 @@ def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
         stepper.step()
         scheduler.step()
         stepper.zero_grad()
-    eval_loss = mean_loss(llm, projector, read_examples(stage, stage.data.eval)).item() if stage.data.eval else None
+    eval_loss = loss_of(read(stage.data.eval)).item() if stage.data.eval else None
     weights = {name: value.detach() for name, value in named.items() if value.requires_grad or name in start}
     return Result(weights, losses, norms, eval_loss)

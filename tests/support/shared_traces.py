@@ -1,4 +1,4 @@
-"""Trace each pass of the built-in task once in a test session, since most tests plan the same few tiny models.
+"""Trace each pass of a built-in task once in a test session, since most tests plan the same few tiny models.
 
 The first process that needs a trace makes it with the real tracer, and leaves it in a folder for the others. The
 planner itself always runs. Only the tests' own process and forked ones take part.
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from lowres.plan.trace_cache import TraceCache
 from lowres.tasks.audio_llm.task import AudioLlmTask
+from lowres.tasks.whisper.task import WhisperTask
 from tests.support.forked import TRACES_VARIABLE
 from tests.support.simulated_gpu import CARD_VARIABLE
 
@@ -48,7 +49,7 @@ def _trace_once(cache, *request):
 
 def _describe(task):
     """All that a trace takes from the task. None for a user's task or a model of the Hub, which are always traced."""
-    if type(task) is not AudioLlmTask:
+    if type(task) not in (AudioLlmTask, WhisperTask):
         return None
     folders = {key: Path(name) for key, name in task._stage.model.sources.items()}
     if not all(folder.is_absolute() and folder.is_dir() for folder in folders.values()):

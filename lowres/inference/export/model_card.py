@@ -30,14 +30,18 @@ def whisper_card(record: ModelRecord, library: str, generation_config: Any) -> s
     assert record.labels
     language, task = getattr(generation_config, "language", None), getattr(generation_config, "task", "transcribe")
     timed = record.model.timestamps
-    pipeline = 'print(transformers.pipeline("automatic-speech-recognition", FOLDER)("clip.wav")["text"])'
+    opening = 'pipeline = transformers.pipeline("automatic-speech-recognition", FOLDER)'
+    configuring = "pipeline.model.generation_config = transformers.GenerationConfig.from_pretrained(FOLDER)"
+    printing = 'print(pipeline("clip.wav")["text"])'
     options = f"language={language!r}, task={task!r}, without_timestamps={not timed}"
+    # By default faster-whisper never writes quotes or brackets.
+    options += ", suppress_tokens=[]" * bool(record.labels.suppressed_tokens)
     transcribe = f"segments, _ = model.transcribe('clip.wav', {options})"
     flags = [f"--language {language or 'auto'}"] * bool(record.labels.languages)
     flags += ["--translate"] * (task == "translate") + ["--no-timestamps"] * (not timed)
     usage = {
-        "peft": pipeline,
-        "transformers": pipeline,
+        "peft": "\n".join([opening, configuring, printing]),
+        "transformers": "\n".join([opening, printing]),
         "ctranslate2": f"model = faster_whisper.WhisperModel(FOLDER)\n{transcribe}",
         "ggml": " ".join([f"whisper-cli --model {GGML_FILE}", *flags, "clip.wav"]),
     }

@@ -43,6 +43,7 @@ class WhisperExport:
                 note(f"an adapter cannot hold the fully trained {' and '.join(whole)}, so the whole model is written")
             else:
                 library = "peft"
+                note("transformers ignores an adapter's generation config; load it as README.md shows, or use --merge")
         writers[library](folder)
         return whisper_card(self.record, library, self._generation_config())
 

@@ -109,7 +109,8 @@ class WhisperBuilder:
         mark_quantizable(encoder, lora is not None)
         torch.manual_seed(seed + 3)
         set_trainable(encoder, add_lora(encoder, lora, "encoder"), learns=learns, whole=whole, skip=NEVER_TRAINED)
-        checkpoint_part(encoder, settings.gradient_checkpointing * learns)
+        if learns:
+            checkpoint_part(encoder, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
         return encoder
 
     def _load(self, part: _Part, settings: Settings, device: torch.device, trained_whole: bool) -> Any:

@@ -86,8 +86,8 @@ class WhisperTask:
         return dict(by_stored_name(model))
 
     def _unsupported(self) -> dict[str, str]:
-        # A row's memory is nearly all in the encoder's frames, which neither of these two would save.
-        reasons = {"packing": "", "selective_checkpointing": ""}
+        # A row's memory is nearly all in the encoder's frames, and not in the decoder's tokens.
+        reasons = {"packing": ""} | ({} if "encoder" in self._stage.train else {"selective_checkpointing": ""})
         if trained := self.builder.trained_encoder:
             reasons["encoder_cache"] = "this run has its own encoder weights, so the encoder's outputs are not cached"
             if trained.lora and "encoder" in self._stage.train and not self._stage.encoder_lora:
