@@ -28,12 +28,16 @@ WAYS = [
     ("chats", {"dtype": "bf16", "tuning": "full", "gradient_checkpointing": True}, 0.1),
     ("trim-linear", {"dtype": "fp16", "encoder_cache": False}, 0.02),
     ("clipped", {"dtype": "bf16", "quantization": "nf4"}, 0.1),
+    ("whisper-decoder", {"dtype": "bf16"}, 0.1),
+    ("whisper-whole-encoder", {"dtype": "fp16", "tuning": "full", "gradient_checkpointing": True}, 0.02),
 ]
 STREAMED = [
+    ("whisper-both", {"layer_streaming": True, "quantization": "nf4"}, FP32),
     ("deep", {"layer_streaming": True, "encoder_cache": False}, FP32),
     ("deep", {"layer_streaming": True, "quantization": "nf4", "gradient_checkpointing": True}, FP32),
 ]
 UNSHARDED = [
+    ("whisper-both", {"dtype": "bf16", "selective_checkpointing": True}, 0.1),
     ("grouped", {"selective_checkpointing": True}, FP32),
     ("clipped", {"dtype": "fp16", "quantization": "nf4", "selective_checkpointing": True}, 0.1),
     ("clipped", {"dtype": "bf16", "quantization": "int8", "selective_checkpointing": True}, 0.15),

@@ -81,6 +81,7 @@ EXACT = [
     ("ddp zero3",           "one zero1 zero2",       "whisper-whole-encoder", FULL | WHOLE),
     ("zero3",               "one",                   "whisper-both",          NF4 | WHOLE),
     ("",                    "zero3",                 "whisper-both",          OFFLOAD_ALL),
+    ("one",                 "zero2",                 "whisper-both",          SELECTIVE),
     ("one",                 "ddp",                   "whisper-both",          STREAMED | WHOLE),
     ("",                    "one",                   "whisper-decoder",       STREAMED | NF4),
 ]

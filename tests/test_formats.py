@@ -83,6 +83,19 @@ def test_a_plan_of_version_4_still_opens():
     assert (plan.alternative.quantization, plan.deepspeed) == ("nf4", {"wall_clock_breakdown": True})
 
 
+def test_a_whisper_run_still_opens():
+    folder = V1.with_name("whisper-v3")
+    plan, record = read_stored(Plan, folder / "plan.json"), read_stored(ModelRecord, folder / "model.json")
+    assert (plan.format_version, plan.stage.train, plan.stage.data.empty_responses) == (
+        5,
+        ["encoder", "decoder"],
+        "keep",
+    )
+    assert (record.format_version, record.model.language, record.encoder.lora.rank) == (3, "de", 2)
+    labels = {"languages": ["de"], "tasks": ["transcribe"], "suppressed_tokens": [7, 8], "silence": True}
+    assert record.labels.model_dump() == labels
+
+
 def test_a_run_with_checksums_still_opens(tmp_path):
     folder = V1.with_name("run-v2")
     plan, state = read_stored(Plan, folder / "plan.json"), read_stored(State, folder / "state.json")

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support import tiny_whisper
 from tests.support.broken_cuda import ILLEGAL_ACCESS, broken_workers
 from tests.support.project import REPOSITORY
 
@@ -39,6 +40,12 @@ def test_gpu_check_gives_a_failures_reason(tmp_path):
     assert ILLEGAL_ACCESS in case["reason"]
     assert "FAILED: RuntimeError: CUDA error: an illegal memory access |" in output
     assert case["stock"]["samples_per_second"] > 0
+
+
+def test_the_whisper_benchmark_finds_the_losses_of_trainer_and_peft(tmp_path, assets):
+    model = f"--model={assets / tiny_whisper.FOLDER}", "--set=data.max_seconds=1", "--set=learning_rate=0.01"
+    output = run_script("whisper_benchmark.py", assets / "train.jsonl", *model, "--micro-batches=2", cwd=tmp_path)
+    assert output.count("The losses agree") == 2
 
 
 def test_the_benchmark_finds_the_losses_of_trainer_and_peft(tmp_path, assets):
