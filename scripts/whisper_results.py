@@ -17,6 +17,7 @@ from pathlib import Path
 import jiwer
 import numpy as np
 import soundfile
+import torch
 import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -85,6 +86,7 @@ def digits(given: argparse.Namespace) -> None:
 
     def whisper_cli() -> list[str]:
         start = ["whisper-cli", "--model", folder / "ggml" / GGML_FILE, "--language", "de", "--no-timestamps"]
+        start += ["--threads", str(torch.get_num_threads())]
         return [subprocess.run([*start, path], capture_output=True, text=True, check=True).stdout for path in paths]
 
     paths, (predictions,) = [row["audio"] for row in splits["test"]], run.glob("predictions/*.jsonl")

@@ -4,6 +4,7 @@ Its losses and gradients are in test_engines.py.
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -167,7 +168,7 @@ def test_the_pipeline_gives_the_trained_answers(project, runs, tmp_path, merge):
     exec("\n".join(loading), names := {"transformers": hf, "FOLDER": str(folder)})
     pipeline = names["pipeline"]
     config = pipeline.model.generation_config
-    assert (config.language, config.task, config.forced_decoder_ids) == ("de", "transcribe", None)
+    assert (config.language, config.task, config.forced_decoder_ids, config.num_beams) == ("de", "transcribe", None, 1)
     clips = [heard(project, name) for name in ("200.wav", "3000.wav", "silence.wav")]
     assert [pipeline(clip)["text"].strip() for clip in clips] == [*SAID.values(), ""]
 
@@ -176,6 +177,11 @@ def test_the_pipeline_gives_the_trained_answers(project, runs, tmp_path, merge):
     inputs = {"input_features": tiny_whisper.mels(stock, clips[0]), "decoder_input_ids": torch.arange(9)[None]}
     loaded = base if merge else peft.PeftModel.from_pretrained(base, folder)
     torch.testing.assert_close(loaded(**inputs).logits, stock(**inputs).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_export_prints_only_its_folder(project, runs):
+    assert project.lowres("export", runs["lora"].run.path, "merged", "--merge", env=os.environ).stdout == "merged\n"
 
 
 def test_faster_whisper_gives_the_trained_answers(project, runs, tmp_path):

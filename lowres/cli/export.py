@@ -1,5 +1,6 @@
 """`lowres export`"""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +35,7 @@ def export(
     from lowres.models.pretrained import silence_transformers
 
     silence_transformers()
+    logging.getLogger("DeepSpeed").disabled = True  # saving a model imports it, and it warns on standard output
     try:
         with atomic_write(folder) as partial:
             partial.mkdir(parents=True)

@@ -73,7 +73,6 @@ def _generate(stock: Any, request: Request, recordings: Sequence[Recording], *, 
         **_names(recordings),
         prompt_ids=request.prompt_ids,
         max_new_tokens=min(request.max_new_tokens, room),
-        num_beams=1,
         return_timestamps=timed,
         return_segments=True,
         force_unique_generate_call=not timed,  # a stray time token could otherwise restart the window for ever

@@ -75,6 +75,7 @@ class WhisperSource:
             "no_timestamps_token_id": vocabulary.no_timestamps,
             "is_multilingual": bool(vocabulary.languages),
             "max_length": vocabulary.max_labels,
+            "num_beams": 1,  # as in evaluation; the pipeline would use 5
             "forced_decoder_ids": None,  # the old way to set the language and the task
             "return_timestamps": spec.timestamps,
             "suppress_tokens": [it for it in config.suppress_tokens or () if it not in labels.suppressed_tokens],
