@@ -22,8 +22,10 @@ def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: boo
     with built_in_kernels_only():
         from lowres.inference.loading import load_model
         from lowres.inference.model import settings_for
+        from lowres.models.pretrained import quiet_transformers
 
-        return load_model(saved.record, saved, settings_for(saved.record, warnings.warn, cpu=cpu))
+        with quiet_transformers():
+            return load_model(saved.record, saved, settings_for(saved.record, warnings.warn, cpu=cpu))
 
 
 def training_arguments(kind: Any = None, *, batch_size: int | None = None, **arguments: Any) -> Any:

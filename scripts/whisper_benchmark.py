@@ -3,6 +3,7 @@
     python scripts/whisper_benchmark.py DATA.jsonl [--profile 1x24g]
 
 Each run is a process of its own, on one device. Speeds leave out starting up and loading the model, on both sides.
+Both sides use the micro-batch that is fastest for the baseline.
 """
 
 import argparse
@@ -26,7 +27,7 @@ STAGES = {
     "decoder": {"train": ["decoder"], "lora": LORA},
     "both": {"train": ["encoder", "decoder"], "lora": LORA, "encoder_lora": LORA},
 }
-# lowres's settings for each row, besides the baseline's micro-batch where that is asked for.
+# lowres's settings for each row of the tables.
 WAYS = {
     "decoder": {"lowres, cold cache": {"cold": True}, "lowres, warm cache": {}},
     "both": {"lowres": {}, "lowres, selective checkpointing": {"selective_checkpointing": True}},
@@ -41,10 +42,10 @@ def compete(name: str, given: argparse.Namespace, folder: Path) -> bool:
     contest = Contest(
         stage, given, folder / name, [sys.executable, str(Path(__file__).with_name("whisper_baseline.py"))]
     )
-    plan, ways = contest.epoch, WAYS[name]
+    plan = contest.epoch
     print(f"\n## LoRA on: {name}\n\n{plan.train_data.examples} rows in steps of {given.batch_size}; {plan.summary}")
-    print(f"lowres's micro-batches hold up to {plan.micro_batch_size}.")
     best = best_micro_batch(contest, given.micro_batches)
+    ways = {way: keys | {"micro_batch_size": best} for way, keys in WAYS[name].items()}
     # Interleave the runs, so that other load on the machine affects them equally.
     rounds = [
         (contest.baseline(best, plan.steps), *(contest.lowres(**way) for way in ways.values()))

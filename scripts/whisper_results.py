@@ -32,7 +32,7 @@ from lowres.tasks.text_metrics import normalised
 ENGLISH = "zero one two three four five six seven eight nine"
 GERMAN = "null eins zwei drei vier fünf sechs sieben acht neun"
 RECORDING_SECONDS = 180
-PAUSE_SECONDS = 0.3, 1.2
+PAUSE_SECONDS = 0.3, 2.0
 
 
 def read_rows(data: Path, split: str) -> list[dict]:
@@ -81,7 +81,8 @@ def digits(given: argparse.Namespace) -> None:
         return [transcribe(read_clip(whole(path)))["text"] for path in paths]
 
     def faster_whisper() -> list[str]:
-        model, options = WhisperModel(str(folder / "ctranslate2")), {"language": "de", "without_timestamps": True}
+        model = WhisperModel(str(folder / "ctranslate2"))
+        options = {"language": "de", "without_timestamps": True, "suppress_tokens": []}
         return ["".join(it.text for it in model.transcribe(str(path), **options)[0]) for path in paths]
 
     def whisper_cli() -> list[str]:
@@ -128,7 +129,7 @@ def timestamps(given: argparse.Namespace) -> None:
     while rows:
         segments += join(rows, folder / f"{len(segments)}.wav", random)
     keys = {"data.train": write_rows(folder / "segments.csv", segments), "data.eval": "null", "model.language": "en"}
-    keys |= {"batch_size": 4, "epochs": 8, "learning_rate": 3e-4}
+    keys |= {"data.columns.end": "end", "batch_size": 4, "epochs": 8, "learning_rate": 3e-4}
     wave = read_clip(whole(folder / "held-out.wav"))
     stock = transformers.pipeline("automatic-speech-recognition", given.model)
     chunks = stock(wave, return_timestamps=True, generate_kwargs={"language": "en", "num_beams": 1})["chunks"]

@@ -4,6 +4,7 @@ Its losses and gradients are in test_engines.py.
 """
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -148,6 +149,21 @@ def test_a_prompt_conditions_the_text_and_is_left_out_of_the_loss(project, runs)
         expected += len(labels) * untrained(features, decoder_input_ids=inputs, labels=targets).loss
     own = task.build(plan.changed(encoder_cache=False), torch.device("cpu"))
     torch.testing.assert_close(own(WhisperBatch.of(features.repeat(2, 1, 1), rows, encoded=False)), expected)
+
+
+def test_a_window_may_begin_with_the_longest_pause_that_training_has(runs, tmp_path):
+    config = hf.GenerationConfig.from_pretrained(folder := exported(runs["timed"], tmp_path / "export"))
+    assert config.max_initial_timestamp_index * 0.02 == 5
+    assert config.eos_token_id in config.begin_suppress_tokens  # no label was empty
+    with pytest.raises(LowresError, match="an export for other tools"):
+        lowres.load(folder)
+
+
+def test_loading_and_decoding_log_nothing_and_leave_the_verbosity(project, runs, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    with caplog.at_level(logging.WARNING, "transformers"):
+        assert lowres.load(runs["timed"].run.path).generate(heard(project, "200.wav")) == SAID[200]
+        assert (caplog.messages, hf.logging.get_verbosity()) == ([], logging.WARNING)
 
 
 def test_a_model_trained_without_timestamps_warns_of_a_long_recording(project, runs):

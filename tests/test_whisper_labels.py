@@ -1,6 +1,5 @@
 """Whisper's labels: against the stock processor's, and the windows that timed segments are gathered into."""
 
-import json
 import re
 from itertools import pairwise
 
@@ -68,9 +67,10 @@ def test_labels_are_the_stock_processors_with_one_start_token(read, words):
         ({"text": "låg", "language": "sv-SE", "task": "Transcribe"}, "sv", "transcribe"),
         ({"text": "low", "language": "French", "task": "translate"}, "fr", "translate"),
         ({"text": "isel", "language": "kw"}, "cy", "transcribe"),
+        ({"text": "låg", "language": "nn"}, "no", "transcribe"),
         ({"text": "", "language": ""}, "de", "transcribe"),
     ]
-    changes = {"model": {"language_tokens": {"kw": "cy"}}, "data": {"empty_responses": "keep"}}
+    changes = {"model": {"language_tokens": {"kw": "cy", "Nynorsk": "no"}}, "data": {"empty_responses": "keep"}}
     start = words.convert_tokens_to_ids("<|startoftranscript|>")
     expected = [[[start], tiny_whisper.stock_labels(words, row["text"], *names)] for row, *names in cases]
     assert [example["pieces"] for example in read([row for row, *_ in cases], **changes)] == expected
@@ -122,6 +122,10 @@ def timed(*segments):
     return [{"offset": start, "duration": round(end - start, 3), "text": text} for start, end, text in segments]
 
 
+def spans(windows):
+    return [(it["start"] / RATE, (it["start"] + it["samples"]) / RATE) for window in windows for it in window["clips"]]
+
+
 def test_segments_are_gathered_as_decoding_meets_them(read, spelled):
     rows = timed((12, 25, "two"), (0.5, 10, "one"), (27, 41, "three"), (41, 44, "four"), (60, 62, "five"))
     windows = read(rows, model={"timestamps": True, "previous_text_share": 1})
@@ -132,23 +136,62 @@ def test_segments_are_gathered_as_decoding_meets_them(read, spelled):
         f"<|startofprev|>{first}{header}<|2.00|> three<|16.00|><|16.00|> four<|19.00|>{end}",
         f"{header}<|0.00|> five<|2.00|>{end}",  # so long a gap may hold speech
     ]
-    spans = [(clip["start"] / RATE, clip["samples"] / RATE) for window in windows for clip in window["clips"]]
-    assert spans == [(0, 30), (25, 19), (60, 2)]
+    assert spans(windows) == [(0, 30), (25, 44), (60, 62)]
 
 
-def test_a_window_does_not_span_a_skipped_row(read, spelled):
-    rows = timed((0, 2, "one"), (2, 4, "<|en|>"), (4, 6, "three"))
-    windows = read(rows, model={"timestamps": True}, data={"bad_rows": "skip"})
-    assert [window["samples"] / RATE for window in windows] == [2, 2]
+SKIPPING = {"model": {"timestamps": True}, "data": {"bad_rows": "skip", "too_long": "skip"}}
+
+
+@pytest.mark.parametrize("text", ["<|en|>", "", "z" * 500])
+def test_a_skipped_rows_speech_is_in_no_window_whatever_the_order(read, text):
+    rows = timed((0, 0.7, text), (3, 5, text), (6, 7, "two"), (1, 2, "one"), (8, 9, "three"))
+    assert spans(read(rows, **SKIPPING)) == [(1, 2), (6, 9)]
+
+
+def test_a_skipped_row_without_times_is_taken_to_lie_beside_its_neighbours(read):
+    rows = timed((0, 0.7, "none"), (1, 2, "one"), (3, 5, "none"), (6, 7, "two"), (8, 9, "three"))
+    rows[0]["offset"] = rows[2]["offset"] = "soon"
+    assert spans(read(rows, **SKIPPING)) == [(1, 2), (6, 9)]
+
+
+def test_a_kaldi_segment_without_text_is_in_no_window(read, project):
+    (folder := project.folder / "kaldi").mkdir()
+    (folder / "wav.scp").write_text("talk talk.wav\n")
+    (folder / "segments").write_text("a1 talk 0 2\na2 talk 6 7\na3 talk 8 9\nb1 talk 3 5\n")
+    (folder / "text").write_text("a1 one\na2 two\na3 three\n")
+    assert spans(read([{}], **merged(SKIPPING, {"data": {"train": str(folder)}}))) == [(0, 2), (6, 9)]
+
+
+def test_another_voice_is_not_taken_as_silence(read):
+    rows = timed((0, 10, "long"), (2, 3, "yes"), (5, 6, "no"), (11, 12, "one"), (13, 14, "two"))
+    assert spans(read(rows, model={"timestamps": True})) == [(0, 10), (2, 3), (5, 6), (11, 14)]
+
+
+def test_evaluation_gathers_short_rows_beside_a_long_one(read):
+    rows = [row | {"language": "ja"} for row in timed((0, 2, "低い"), (3, 4, "音"), (5, 50, "長い"), (51, 52, "音"))]
+    windows = read(rows, "eval", model={"timestamps": True})
+    assert spans(windows) == [(0, 4), (5, 50), (51, 52)]
+    assert [window["reference"] for window in windows] == ["低い音", "長い", "音"]
+
+
+def cut_of(*segments):
+    source = {"type": "file", "channels": [0], "source": "talk.wav"}
+    spoken = [{"start": it["offset"], "language": "French"} | it for it in timed(*segments)]
+    return {"start": 0, "duration": 50, "channel": 0, "supervisions": spoken, "recording": {"sources": [source]}}
 
 
 def test_a_cuts_supervisions_are_timed_segments(read, spelled):
-    source = {"type": "file", "channels": [0], "source": "talk.wav"}
-    spoken = [{"start": 1, "duration": 2, "text": "un", "language": "French"}]
-    spoken.append({"start": 4, "duration": 1, "text": "deux", "language": "French"})
-    cut = {"start": 0, "duration": 50, "channel": 0, "supervisions": spoken, "recording": {"sources": [source]}}
-    (window,) = read([cut], model={"timestamps": True})
+    (window,) = read([cut_of((1, 3, "un"), (4, 5, "deux"))], model={"timestamps": True})
     assert "<|fr|><|transcribe|><|1.00|> un<|3.00|><|4.00|> deux<|5.00|><|endoftext|>" in spelled(window)
+
+
+def test_a_bad_supervision_is_named_and_the_others_are_kept(read):
+    cut = cut_of((0, 1, "un"), (2, 3, "deux"), (4, 5, "<|en|>"), (6, 7, "trois"), (8, 9, "quatre"))
+    assert spans(read([cut], **SKIPPING)) == [(0, 3), (6, 9)]
+    with pytest.raises(LowresError, match=r"rows\.jsonl:1: only its supervision at 4 s: its text holds"):
+        read([cut], model={"timestamps": True})
+    with pytest.raises(LowresError, match=r"`data\.columns\.language` is `lnag`"):
+        read([cut], data={"columns": {"language": "lnag"}})
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -185,9 +228,9 @@ def test_the_stated_share_of_windows_has_a_prompt(read, share, prompted):
     assert (len(windows), sum(window["context"] > 0 for window in windows)) == (13, prompted)
 
 
-def test_data_check_counts_the_windows(project, stage):
-    file = stage(timed((0, 2, "one"), (3, 4, "two")), model={"timestamps": True})
-    done = project.lowres("data", "check", file, "--json")
-    assert "2 segments are gathered into 1 window; 1.0 s between segments is taken as silence" in json.dumps(
-        [done.stdout, done.stderr]
-    )
+def test_data_check_counts_the_windows_and_their_languages(project, stage):
+    rows = [row | {"locale": "cy"} for row in timed((0, 2, "one"), (3, 4, "two"))]
+    notes = project.lowres("data", "check", stage(rows, model={"timestamps": True})).stderr
+    assert "gathered 2 segments into 1 window; 1.0 s between segments is taken as silence" in notes
+    assert "the examples of `data.train`: 1 to transcribe `de`" in notes
+    assert "`locale` will not be read, unless named in `data.columns.language`" in notes

@@ -16,7 +16,7 @@ from lowres.data.layouts.base import Layout
 from lowres.data.manifest import Record, as_row
 from lowres.data.problems import Kind, Problem
 from lowres.data.recordings import Recording, clip_of
-from lowres.data.rows import AudioSource, BadRowError, Reading, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
 from lowres.files.locations import shown
 
 _CLIP = pa.struct(
@@ -40,6 +40,9 @@ COLUMNS = pa.schema(
         "reference": pa.string(),
     }
 )
+
+
+_NO_TEXT = Row((), (Exchange(("", ""), ""),))
 
 
 class Tokens(NamedTuple):
@@ -116,8 +119,13 @@ class ExampleMaker:
     truncate: bool
     keeps_text: bool
 
+    @property
+    def _marks_skipped(self) -> bool:
+        return bool(self.tokenizer and self.tokenizer.reading.times)
+
     def parse(self, records: list[tuple[int, Record] | Problem]) -> ParsedChunk:
-        rows, problems = [], []
+        rows: list[tuple[int, int, list[Any] | None]] = []  # the text is None if the row is unusable
+        problems = []
         audio: dict[tuple[Segment, ...], int] = {}
         for item in records:
             if isinstance(item, Problem):
@@ -129,6 +137,8 @@ class ExampleMaker:
                     rows.append((item[0], audio.setdefault(segments, len(audio)), text))
             except BadRowError as error:
                 problems.append(Problem(self.file, item[0], str(error)))
+                if error.segment and self._marks_skipped:
+                    rows.append((item[0], audio.setdefault((error.segment,), len(audio)), None))
         origins = dict.fromkeys(segment.origin for segments in audio for segment in segments)
         return ParsedChunk(pickle.dumps((list(audio), rows)), list(origins), problems)
 
@@ -141,10 +151,13 @@ class ExampleMaker:
         by_name: list[str] = []
         by_content: list[str] = []
         for number, at, text in rows:
-            row = Row(segment_lists[at], *text)
-            audio, tokens = self._tokenize(row, all_audio[at])
+            row = Row(segment_lists[at], *text) if text else _NO_TEXT
+            audio, tokens = self._tokenize(row, all_audio[at]) if text else (all_audio[at]._replace(problem=None), None)
             if audio.problem:
-                problems.append(Problem(self.file, number, *audio.problem))
+                reason, kind = audio.problem
+                problems.append(Problem(self.file, number, f"only {row.name}: " * bool(row.name) + reason, kind))
+            if not tokens and self._marks_skipped and all_audio[at].clips:
+                audio, row, tokens = all_audio[at], _NO_TEXT, Tokens([], 0, 0, 1)
             if tokens:
                 group = audio.group if audio.clips else group_id([self.file, number])
                 sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1

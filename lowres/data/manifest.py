@@ -85,7 +85,7 @@ def open_manifest(source: Source, reading: Reading) -> Manifest:
             raise LowresError("`data.format` is kaldi, but this is not a folder with `wav.scp`", fix="name that folder")
         if source.format == "parquet" or _begins_with(path, parquet.MAGIC):
             names = parquet.column_names(path)
-            layout = _as_read(_layout(names, source, reading), source, reading)
+            layout = _as_read(_layout(names, source, reading), names, source, reading)
             return Manifest(path, parquet.records(path, layout.keys, layout.texts), layout, [*layout.notes(names)])
         start = next((text for block in blocks(path, 2**16) if (text := block.lstrip())), "")
         if not start:
@@ -122,7 +122,7 @@ def _begins_with(path: Path, magic: bytes) -> bool:
 def _open_table(path: Path, source: Source, reading: Reading) -> Manifest:
     audio = {normalize_name(source.columns.audio)} if source.columns and source.columns.audio else AUDIO_NAMES
     header = tables.find_header(path, [audio, RESPONSE_NAMES], "\t" if source.format == "tsv" else tables.DELIMITERS)
-    layout = _as_read(column_layout(header.names, source, reading), source, reading)
+    layout = _as_read(column_layout(header.names, source, reading), header.names, source, reading)
     literal = header.delimiter == "\t" and (source.format == "commonvoice" or "client_id" in header.names)
     above = [f"skipping {counted(header.line - 1, 'line')} above the header"] if header.line > 1 else []
     records = tables.records(path, header, literal_quotes=literal)
@@ -146,16 +146,17 @@ def _open_json(path: Path, source: Source, start: str, reading: Reading) -> Mani
         raise problems[0]
     names = list(dict.fromkeys(name for fields in objects for name in fields))
     try:
-        layout = _as_read(_layout(names, source, reading), source, reading)
+        layout = _layout(names, source, reading)
     except LowresError:
         if len(first) == 1 and not start.startswith("["):
             _refuse_wrapper(objects[0])
         raise
+    layout = _as_read(layout, names, source, reading)
     return Manifest(path, chain(first, records), layout, [*layout.notes(names)])
 
 
-def _as_read(layout: Layout, source: Source, reading: Reading) -> Layout:
-    return TranscriptLayout.of(layout, source.columns) if reading.transcripts else layout
+def _as_read(layout: Layout, names: list[str], source: Source, reading: Reading) -> Layout:
+    return TranscriptLayout.of(layout, names, source.columns) if reading.transcripts else layout
 
 
 def _layout(names: list[str], source: Source, reading: Reading) -> Layout:

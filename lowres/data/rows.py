@@ -6,6 +6,12 @@ from typing import NamedTuple
 class BadRowError(ValueError):
     """A row is unusable. The message gives the reason."""
 
+    segment: "Segment | None" = None  # the row's audio, if that much could be read
+
+    def about(self, segment: "Segment") -> "BadRowError":
+        self.segment = segment
+        return self
+
 
 class AudioSource(NamedTuple):
     """A recording's path or shell command, as written in the manifest."""
@@ -38,6 +44,7 @@ class Row(NamedTuple):
     language: str | None = None
     task: str | None = None
     parts: tuple["Row", ...] = ()  # the timed segments within the row, which stand for it
+    name: str = ""  # of such a part, for messages
 
 
 class Reading(NamedTuple):
@@ -45,4 +52,5 @@ class Reading(NamedTuple):
 
     keeps_empty: bool = False  # an empty response is usable
     transcripts: bool = False  # a row has a language and a task, in place of a prompt
-    times: bool = False  # a row that has timed segments is split into them
+    # A row that has timed segments is split into them, and a skipped row leaves its clip, as an example without text.
+    times: bool = False

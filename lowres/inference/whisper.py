@@ -11,8 +11,10 @@ from lowres.data.audio import SAMPLE_RATE
 from lowres.device.cuda import send
 from lowres.errors import LowresError, suggest
 from lowres.inference.model import Audio, TrainedModel, read_audio, warn_if_cut
+from lowres.models.pretrained import quiet_transformers
 from lowres.models.whisper.builder import WhisperBuilder
 from lowres.models.whisper.decoding import Recording, Request
+from lowres.models.whisper.vocabulary import UnknownLanguageError
 from lowres.run.folder import ModelRecord
 from lowres.run.saved_model import SavedModel
 from lowres.tasks.audio_llm.generation import Answer
@@ -78,7 +80,7 @@ class TrainedWhisper(TrainedModel):
         config.return_timestamps |= timestamps  # type: ignore[attr-defined]
         recording = Recording(self._builder.mels(wave), *names)
         request = Request([recording], config, max_new_tokens or self._record.max_tokens, self._prompt_ids(prompt))
-        with self._precision():
+        with self._precision(), quiet_transformers():  # it warns that `max_new_tokens` wins over `max_length`
             (decoded,) = self._model(send(request, self._device))
         seconds, text = len(wave) / SAMPLE_RATE, self._files.text
         # The padding of the last window may be given times too.
@@ -92,7 +94,11 @@ class TrainedWhisper(TrainedModel):
         vocabulary = self._files.vocabulary
         if task and task not in (tasks := list(vocabulary.tasks) or ["transcribe"]):
             raise LowresError(f"this Whisper has no task `{task}`", fix=suggest(task, tasks))
-        code = language and vocabulary.language_code(language, self._record.model.language_tokens)
+        try:
+            code = language and vocabulary.language_code(language, self._record.model.language_tokens)
+        except UnknownLanguageError as error:
+            fix = "give a code such as `de`, or leave it out, for the trained language or to detect one of several"
+            raise LowresError(error.problem, fix=fix) from error
         return (code or None, task) if vocabulary.languages else (None, None)
 
     def _prompt_ids(self, prompt: str | None) -> Tensor | None:

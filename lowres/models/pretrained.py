@@ -192,6 +192,17 @@ def read_tensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Tenso
     return {name: value for name, value in loaded.items() if wanted(name)}
 
 
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' warnings inside the block, for calls in a user's own process."""
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)
+
+
 def silence_transformers() -> None:
     """Turn off load reports and progress bars, which every rank would print. `Pretrained.model` checks the reports."""
     transformers.logging.set_verbosity_error()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lowres.config.settings import Settings
-from lowres.config.stage import WHISPER_KEYS, Stage
+from lowres.config.stage import WHISPER_KEYS, ModelSpec, Stage
 from lowres.run.checkpoints import latest_state
 from lowres.run.folder import ModelRecord, RunFolder
 from lowres.run.lineage import ONLY_IF_SET, StageOutput, flattened
@@ -69,5 +69,12 @@ def _differences(
             same = new in (old, moved.get(key, old)) or unread or given_a_revision
         if not same:
             replaced = f"the weights of `{key}` have been replaced, in {new}"
-            found[key] = _FINGERPRINTS.get(key) or (replaced if new == old else f"`{key}` is {new} (it was {old})")
+            changed = f"`{key}` is {_as_shown(key, new)} (it was {_as_shown(key, old)})"
+            found[key] = _FINGERPRINTS.get(key) or (replaced if new == old else changed)
     return found
+
+
+def _as_shown(key: str, value: Any) -> Any:
+    """Records leave out Whisper's keys that are at their defaults."""
+    name = key.removeprefix("model.")
+    return ModelSpec.model_fields[name].default if value is None and name in WHISPER_KEYS else value

@@ -108,6 +108,8 @@ def no_weights_error(path: Path, key: str | None = None) -> LowresError:
         fix = f"that run has {kept}" if kept else "check the path"
         return LowresError(f"there is no checkpoint {shown(path)}", key=key, fix=fix)
     fix = "launch that stage first, or list it before this one" if key else "give the `output_dir` of a stage"
+    if any(any(path.glob(pattern)) for pattern in ("config.json", "adapter_config.json", "*.bin")):
+        fix = "this is a model or an export for other tools; give the `output_dir` of the stage that trained it"
     return LowresError(f"there is no finished run in {shown(path)}, and no checkpoint", key=key, fix=fix)
 
 

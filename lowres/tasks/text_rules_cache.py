@@ -36,7 +36,7 @@ def text_rules(stage: Stage) -> Rules | str:
 def _path(stage: Stage) -> Path:
     files = stamps(file for name in stage.model.sources.values() for file in model_files(name))
     versions = __version__, version("transformers"), version("tokenizers")
-    key = digest([stage.model.model_dump(), stage.data.max_seconds, versions, *files])
+    key = digest([stage.model.model_dump(), stage.data.max_seconds, stage.train, versions, *files])
     return locations.indexes() / f"{key}.text.json"
 
 

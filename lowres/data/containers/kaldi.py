@@ -27,9 +27,10 @@ def rows(folder: Path, prompt: str, *, keeps_empty: bool) -> Iterator[tuple[int,
     for utterance, (number, rest) in (_table(listing(folder)) if segmented else recordings).items():
         line, text = texts.pop(utterance, (0, ""))
         try:
-            if not (text or (line and keeps_empty)):
-                raise BadRowError(f"`text` has no transcript for {utterance}{KEEP_EMPTY_HINT if line else ''}")
             segment = _segment(rest.split(), recordings) if segmented else Segment(_audio_source(rest))
+            if not (text or (line and keeps_empty)):
+                problem = f"`text` has no transcript for {utterance}{KEEP_EMPTY_HINT if line else ''}"
+                raise BadRowError(problem).about(segment)
             yield number, Row((segment,), (Exchange(("", prompt), text),))
         except BadRowError as error:
             yield number, error

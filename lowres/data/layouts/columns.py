@@ -1,6 +1,6 @@
 """The layout of flat records with one clip and one answer. Tools differ only in their names for the columns."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -77,10 +77,12 @@ class ColumnLayout(Layout):
         if isinstance(inner, dict) and not inner.get("path"):
             raise BadRowError(f"`{self.audio}` has no `path`; samples inside the row are not supported")
         audio = required_text(inner, "path") if isinstance(inner, dict) else required_text(fields, self.audio)
-        response, prompt = (
-            response_of(fields, self.response, keeps_empty=self.keeps_empty),
-            text_of(fields, self.prompt),
-        )
+        segment = self._segment(AudioSource(audio), fields)
+        try:
+            response = response_of(fields, self.response, keeps_empty=self.keeps_empty)
+        except BadRowError as error:
+            raise error.about(segment) from None
+        prompt = text_of(fields, self.prompt)
         if self.prompt not in fields:
             self._refuse_misspelt_prompt(fields)
         if not self.unexpected.isdisjoint(fields) and (
@@ -92,7 +94,7 @@ class ColumnLayout(Layout):
             raise BadRowError("its votes are not numbers, so its cells have shifted; look for a missing tab")
         exchange = Exchange(("", self.default_prompt if prompt is None else prompt), response)
         spoken = text_of(fields, "input") if self.name == "ltu" else None
-        return Row((self._segment(AudioSource(audio), fields),), (exchange,), None, spoken or "")
+        return Row((segment,), (exchange,), None, spoken or "")
 
     def notes(self, names: Collection[str]) -> Iterator[str]:
         if unread := [f"`{name}`" for name in names if name in _SIGNIFICANT_KEYS and name not in self.keys]:
@@ -120,14 +122,20 @@ class ColumnLayout(Layout):
                 raise BadRowError(f"no `{self.prompt}`, but `{name}`; did you mean `{self.prompt}`?")
 
 
-def column_layout(names: Collection[str], source: Source, reading: Reading) -> ColumnLayout:
-    """Choose the layout for a file that has the columns `names`."""
-    stated = {role: normalize_name(name) for role, name in (source.columns or Columns()).model_dump().items() if name}
+def stated_columns(names: Collection[str], columns: Columns | None, roles: Iterable[str]) -> dict[str, str]:
+    """Return the columns that `data.columns` gives for these roles. Each must be among the file's `names`."""
+    stated = {role: normalize_name(name) for role in roles if (name := getattr(columns, role, None))}
     for role, name in stated.items():
         if name not in names:
             raise LowresError(
                 f"`data.columns.{role}` is `{name}`, and there is no such column", fix=suggest(name, names)
             )
+    return stated
+
+
+def column_layout(names: Collection[str], source: Source, reading: Reading) -> ColumnLayout:
+    """Choose the layout for a file that has the columns `names`."""
+    stated = stated_columns(names, source.columns, Columns.model_fields)
 
     def found(tool: str, role: str) -> list[str]:
         return [stated[role]] if role in stated else [name for name in getattr(_TOOLS[tool], role) if name in names]

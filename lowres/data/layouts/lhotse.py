@@ -44,12 +44,17 @@ class CutLayout(Layout):
         duration = seconds_of(fields, "duration")
         origin, channel = _source(recording, _channels(fields) or ["0"])
         segment = Segment(origin, seconds_of(fields, "start") or 0.0, duration, channel, _speed(recording))
-        spoken = _supervisions(fields, duration, self.reading)
+        try:
+            spoken = _supervisions(fields, duration, self.reading)
+        except BadRowError as error:
+            raise error.about(segment) from None
         if not (self.reading.times and spoken):
             return self._row(segment, spoken)
-        start = segment.offset or 0.0
-        parts = (self._row(segment._replace(offset=start + it.start, duration=it.duration), [it]) for it in spoken)
-        return Row((), (), parts=tuple(parts))
+        return Row((), (), parts=tuple(self._part(segment, it) for it in spoken))
+
+    def _part(self, cut: Segment, spoken: _Supervision) -> Row:
+        row = self._row(cut._replace(offset=(cut.offset or 0.0) + spoken.start, duration=spoken.duration), [spoken])
+        return row._replace(name=f"its supervision at {spoken.start:g} s")
 
     def _row(self, segment: Segment, spoken: list[_Supervision]) -> Row:
         languages = sorted({it.language for it in spoken if it.language})

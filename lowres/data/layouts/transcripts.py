@@ -4,9 +4,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from lowres.config.stage import Columns
-from lowres.data.fields import Fields, normalize_name, text_of
+from lowres.data.fields import Fields, text_of
 from lowres.data.layouts.base import Layout
+from lowres.data.layouts.columns import stated_columns
 from lowres.data.rows import Row
+
+_ROLES = ("language", "task")
+_OTHER_NAMES_FOR_LANGUAGE = ("locale", "lang", "language_code", "source_lang")
 
 
 @dataclass(frozen=True)
@@ -17,9 +21,9 @@ class TranscriptLayout(Layout):
     task: str
 
     @classmethod
-    def of(cls, inner: Layout, columns: Columns | None) -> "TranscriptLayout":
-        language, task = (normalize_name(getattr(columns, role, None) or role) for role in ("language", "task"))
-        return cls(inner.name, inner, language, task)
+    def of(cls, inner: Layout, names: Collection[str], columns: Columns | None) -> "TranscriptLayout":
+        stated = stated_columns(names, columns, _ROLES)
+        return cls(inner.name, inner, *(stated.get(role, role) for role in _ROLES))
 
     @property
     def keys(self) -> Collection[str]:
@@ -31,6 +35,9 @@ class TranscriptLayout(Layout):
 
     def notes(self, names: Collection[str]) -> Iterator[str]:
         yield from self.inner.notes(names)
+        for name in _OTHER_NAMES_FOR_LANGUAGE:
+            if name in names and self.language not in names:
+                yield f"`{name}` will not be read, unless named in `data.columns.language`"
         for name in self.inner.prompts:
             if name in names:
                 yield f"the prompts in `{name}` are not used: this model learns from audio and transcripts alone"

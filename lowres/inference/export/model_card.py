@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lowres.data.audio import SAMPLE_RATE
 from lowres.files.hub_cache import Location
 from lowres.inference.export.ggml import GGML_FILE
+from lowres.models.whisper.vocabulary import MAX_PAUSE
 from lowres.run.base_models import pinned
 from lowres.run.folder import ModelRecord
 from lowres.version import __version__
@@ -34,6 +36,7 @@ def whisper_card(record: ModelRecord, library: str, generation_config: Any) -> s
     configuring = "pipeline.model.generation_config = transformers.GenerationConfig.from_pretrained(FOLDER)"
     printing = 'print(pipeline("clip.wav")["text"])'
     options = f"language={language!r}, task={task!r}, without_timestamps={not timed}"
+    options += f", max_initial_timestamp={MAX_PAUSE / SAMPLE_RATE:g}" * timed
     # By default faster-whisper never writes quotes or brackets.
     options += ", suppress_tokens=[]" * bool(record.labels.suppressed_tokens)
     transcribe = f"segments, _ = model.transcribe('clip.wav', {options})"

@@ -9,7 +9,7 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from lowres.config.stage import ModelSpec, SpeechTask
 from lowres.errors import LowresError
 from lowres.models.pretrained import Pretrained
-from lowres.models.whisper.vocabulary import SAMPLES_PER_TICK, Vocabulary
+from lowres.models.whisper.vocabulary import MAX_PAUSE, SAMPLES_PER_TICK, Vocabulary
 from lowres.run.folder import LabelSummary
 
 _ENGLISH_ONLY_VOCABULARY = 51_864
@@ -82,6 +82,8 @@ class WhisperSource:
             "begin_suppress_tokens": [it for it in never_first if not (labels.silence and it == vocabulary.end)],
             "_from_model_config": False,  # or else loading would replace it with one made from config.json
         }
+        if spec.timestamps:  # a window may begin with a pause; the stock limit is 1 s
+            values["max_initial_timestamp_index"] = MAX_PAUSE // SAMPLES_PER_TICK
         if vocabulary.languages:
             values |= {
                 "lang_to_id": {f"<|{code}|>": token for code, token in vocabulary.languages.items()},

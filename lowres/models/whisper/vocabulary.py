@@ -8,7 +8,15 @@ from lowres.errors import LowresError, did_you_mean
 
 # A time token stands for this many samples, which is 20 ms.
 SAMPLES_PER_TICK = 320
+# The audio between two segments is taken as silence if it is no longer than this. More may be speech without a row.
+MAX_PAUSE = 250 * SAMPLES_PER_TICK
 ENGLISH = "en"
+_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my")
+
+
+def separator(language: str, task: str) -> str:
+    """Return what begins a timed segment: a space, unless its text is in a language that is written without them."""
+    return " " * (task == "translate" or language not in _WITHOUT_SPACES)
 
 
 class UnknownLanguageError(LowresError):
@@ -46,17 +54,17 @@ class Vocabulary(Schema):
     def language_code(self, name: str, borrowed: Mapping[str, str]) -> str:
         """Return the code of the token for a language: a code, a tag like `sv-SE`, or an English name."""
         known = self.languages or [ENGLISH]
-        spellings = _spellings(name)
-        replacements = {_spellings(lacking)[0]: other for lacking, other in borrowed.items()}
-        for spelling in spellings:
-            if spelling in replacements:
-                return self.language_code(replacements[spelling], {})
-            if (code := self.language_names.get(spelling, spelling)) in known:
+        spellings = self._spellings(name)
+        replacements = {self._spellings(lacking)[0]: other for lacking, other in borrowed.items()}
+        for code in spellings:
+            if code in replacements:
+                return self.language_code(replacements[code], {})
+            if code in known:
                 return code
         if not self.languages:
             fix = "use a multilingual Whisper, whose name has no `.en`"
             raise UnknownLanguageError(f"this Whisper is English-only, and the language is `{name}`", fix=fix)
-        similar = did_you_mean(spellings[0], self.language_names) if len(spellings[-1]) > 3 else None
+        similar = did_you_mean(spellings[0], self.language_names) if len(spellings[-1]) > 4 else None
         borrow = f"borrow the token of a related language, as in `model.language_tokens: {{{name}: CODE}}`"
         fix = f"{similar} If Whisper lacks it, {borrow}" if similar else f"give a code such as `de`; or {borrow}"
         raise UnknownLanguageError(f"Whisper has no token for the language `{name}`", fix=fix)
@@ -73,8 +81,7 @@ class Vocabulary(Schema):
             fix = "use a multilingual Whisper, whose name has no `.en`"
             raise LowresError("this Whisper is English-only, and cannot translate", key="model.task", fix=fix)
 
-
-def _spellings(name: str) -> list[str]:
-    """Return a language's name in lower case, and then without its region or script."""
-    whole = name.strip().lower().replace("_", "-")
-    return [whole, whole.partition("-")[0]]
+    def _spellings(self, name: str) -> list[str]:
+        """Return a language in lower case, and then without its region or script. A known name gives its code."""
+        whole = name.strip().lower().replace("_", "-")
+        return [self.language_names.get(it, it) for it in (whole, whole.partition("-")[0])]

@@ -1,25 +1,28 @@
 """Turn rows into Whisper's labels, and check their length. Imports no torch."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
+
+import numpy as np
+from pyarrow import compute
 
 from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec, ModelSpec, SpeechTask
 from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.checking import CheckedData, check
 from lowres.data.examples import Tokens
+from lowres.data.index import Index
 from lowres.data.rows import BadRowError, Reading, Row
 from lowres.errors import LowresError, counted
 from lowres.files.stamps import digest
 from lowres.models.token_backends import RustTokenizer
-from lowres.models.whisper.vocabulary import ENGLISH, UnknownLanguageError, Vocabulary
+from lowres.models.whisper.vocabulary import ENGLISH, UnknownLanguageError, Vocabulary, separator
 from lowres.tasks.whisper.windows import WindowRules, gathered
 
-# Whisper begins a timed segment with a space, except in the languages that are written without spaces.
-_WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my")
 _ANY_LENGTH = 1e14  # seconds
 
 
@@ -50,11 +53,24 @@ class LabelRules(Schema):
             rules = WindowRules(samples, max_labels, self.model.previous_text_share * trains, cuts_segments=trains)
             manifests = [gathered(manifest, vocabulary, rules) for manifest in manifests]
         data = replace(data, manifests=manifests, fixes={"too_long": self._fix_for_long_rows(spec)})
-        if long := int((data.index.column("targets") == 0).sum()):
-            window = f"{vocabulary.window_samples / SAMPLE_RATE:g} s"
-            note = f"{counted(long, 'row')} over {window} will be transcribed, but left out of the loss"
-            data = replace(data, more_notes=[note])
-        return data
+        return replace(data, more_notes=list(self._notes(data.index, split)))
+
+    def _headers(self, index: Index) -> Counter[tuple[str, str]]:
+        """Count the examples in each language and task."""
+        counts = Counter[tuple[str, str]]()
+        for pieces in index.cells("pieces", np.arange(len(index))):
+            starts = compute.list_slice(compute.list_element(pieces, 1), 0, 2).flatten().to_numpy().reshape(-1, 2)
+            for header, count in zip(*np.unique(starts, axis=0, return_counts=True), strict=True):
+                counts[self.vocabulary.header_of(header.tolist())] += int(count)
+        return counts
+
+    def _notes(self, index: Index, split: str) -> Iterator[str]:
+        if self.vocabulary.languages and len(index):
+            counts = [f"{count:,} to {task} `{code}`" for (code, task), count in self._headers(index).most_common()]
+            yield f"the examples of `data.{split}`: {', '.join(counts)}"
+        if long := int((index.column("targets") == 0).sum()):
+            window = f"{self.vocabulary.window_samples / SAMPLE_RATE:g} s"
+            yield f"{counted(long, 'row')} over {window} will be transcribed, but left out of the loss"
 
     def _fix_for_long_rows(self, spec: DataSpec) -> str:
         limits = {
@@ -62,7 +78,7 @@ class LabelRules(Schema):
             "data.max_tokens": (spec.max_tokens, self.vocabulary.max_labels),
         }
         raises = [f"raise `{key}` to {most:g}" for key, (value, most) in limits.items() if value < most]
-        split = "split these rows into segments with `offset` and `duration`"
+        split = "split these rows into segments with `offset` and `duration` (`data.columns` names others, or an `end`)"
         return ", ".join([*raises, split, "or set `data.too_long: skip`"])
 
 
@@ -91,8 +107,7 @@ class _RowLabeller:
         if clips[0].samples > vocabulary.window_samples:  # only evaluation lets it through
             return Tokens([[vocabulary.start], labels], 0, 0, 1)
         if timed:
-            spaced = task == "translate" or language not in _WITHOUT_SPACES
-            ids = self._text_ids(" " * spaced + text.strip()) if text.strip() else []
+            ids = self._text_ids(separator(language, task) + text.strip()) if text.strip() else []
             labels += [vocabulary.time(0), *ids, *[vocabulary.time(clips[0].samples)] * bool(ids)]
         else:
             labels += self._text_ids(text)
@@ -124,5 +139,8 @@ class _RowLabeller:
     def _task(self, row: Row) -> str:
         task = (row.task or self._model.task).lower()
         if task not in (allowed := list(self._vocabulary.tasks) or get_args(SpeechTask)[:1]):
-            raise BadRowError(f"its `task` is `{task[:30]}`, and this Whisper can only {' or '.join(allowed)}")
+            raise BadRowError(
+                f"its `task` is `{task[:30]}`, and this Whisper can only {' or '.join(allowed)}; if that column is "
+                "for something else, rename it, or name another with `data.columns.task`"
+            )
         return task

@@ -22,6 +22,7 @@ from lowres.errors import LowresError
 from lowres.models.lora import by_stored_name
 from lowres.models.whisper.builder import WhisperBuilder
 from lowres.models.whisper.module import WhisperBatch
+from lowres.models.whisper.vocabulary import ENGLISH
 from lowres.run.folder import LabelSummary, TrainedEncoder
 from lowres.run.lineage import StageOutput
 from lowres.tasks.encoder_cache import EncoderCache
@@ -111,11 +112,12 @@ class WhisperTask:
         for pieces in index.cells("pieces", np.arange(len(index))):
             used.update(compute.unique(pieces.flatten().flatten()).to_pylist())
         suppressed = used.intersection(files.suppressed_tokens).union(inherited.suppressed_tokens if inherited else ())
+        no_text = len(files.vocabulary.header(ENGLISH, "transcribe", timestamps=False)) + 1
         summary = {
             "languages": [code for code, token in files.vocabulary.languages.items() if token in used],
             "tasks": [task for task, token in files.vocabulary.tasks.items() if token in used],
             "suppressed_tokens": sorted(suppressed),
-            "silence": self._stage.data.empty_responses == "keep" or bool(inherited and inherited.silence),
+            "silence": bool((index.column("targets") == no_text).any() or (inherited and inherited.silence)),
         }
         return {"labels": LabelSummary.model_validate(summary)}
 

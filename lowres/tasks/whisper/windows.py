@@ -1,7 +1,6 @@
 """Gather the timed segments of each recording into windows, labelled as Whisper was trained. Imports no torch."""
 
 import json
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
@@ -19,11 +18,9 @@ from lowres.data.indexing import CHUNK_ROWS, Indexed
 from lowres.errors import counted
 from lowres.files.atomic import cache_file
 from lowres.files.stamps import digest
-from lowres.models.whisper.vocabulary import Vocabulary
+from lowres.models.whisper.vocabulary import MAX_PAUSE, Vocabulary, separator
 
-# The audio between two segments is taken as silence if it is no longer than this. More may be speech without a row.
-MAX_PAUSE = 5 * SAMPLE_RATE
-# The same before a recording's first segment. Decoding allows no later first time.
+# The audio before a recording's first segment is taken as silence if it is no longer than this.
 MAX_LEAD_IN = SAMPLE_RATE
 # Segments may overlap by this much, since times are rounded and padded. More is two voices at once.
 MAX_OVERLAP = SAMPLE_RATE // 4
@@ -45,6 +42,10 @@ class _Segment(NamedTuple):
     start: int  # in samples
     end: int
 
+    @property
+    def skipped(self) -> bool:
+        return not self.example["pieces"]
+
 
 def gathered(manifest: Indexed, vocabulary: Vocabulary, rules: WindowRules) -> Indexed:
     """Return the index of a manifest's windows, given that of its rows. It is kept beside that one."""
@@ -60,10 +61,10 @@ def gathered(manifest: Indexed, vocabulary: Vocabulary, rules: WindowRules) -> I
         while chunk := list(islice(windows, CHUNK_ROWS)):
             writer.write_batch(pa.RecordBatch.from_pylist(chunk, COLUMNS))
             rows += len(chunk)
-    note = f"{counted(manifest.rows, 'segment')} are gathered into {counted(rows, 'window')}"
+    note = f"gathered {counted(gatherer.segments, 'segment')} into {counted(rows, 'window')}"
     note += f", {gatherer.prompted:,} with the text before as a prompt" if gatherer.prompted else ""
     note += f"; {gatherer.paused / SAMPLE_RATE:,.1f} s between segments is taken as silence" if gatherer.paused else ""
-    notes = [*manifest.notes, *[note] * bool(rows != manifest.rows or gatherer.prompted or gatherer.paused)]
+    notes = [*manifest.notes, *[note] * bool(rows != gatherer.segments or gatherer.prompted or gatherer.paused)]
     built = manifest.changed(table=str(table), table_bytes=table.stat().st_size, rows=rows, notes=notes)
     with cache_file(record) as file:
         file.write(json.dumps(built.model_dump()).encode())
@@ -75,55 +76,57 @@ class _Gatherer:
         self._vocabulary, self._rules = vocabulary, rules
         self._index = Index(store([IndexPart(manifest.table, manifest.file)]))
         self._header_length = 2 * bool(vocabulary.languages)
-        with Path(manifest.problems.listing).open() as lines:
-            problems = (it for it in map(json.loads, lines) if it["kind"] != "misstated")
-            self._dropped = sorted(it["row"] for it in problems if it["file"] == manifest.file)
+        self._after_unplaced = _after_unplaced_rows(manifest, self._index)
         self._followers = 0  # the windows so far that have text before them
-        self.prompted = self.paused = 0
+        self.segments = self.prompted = self.paused = 0
 
     def windows(self) -> Iterator[dict[str, Any]]:
-        for _, segments in groupby(self._sorted_segments(), self._recording):
-            run: list[_Segment] = []
-            lead_in = True
-            for segment in segments:
-                if not segment.example["targets"]:  # it is longer than a window, so evaluation takes it whole
-                    yield dict(segment.example)
-                    continue
-                if run and not self._follows(run[-1], segment):
-                    yield from self._windows_of(run, lead_in=lead_in)
-                    run, lead_in = [], False
-                run.append(segment._replace(start=max(segment.start, run[-1].end)) if run else segment)
-            if run:
-                yield from self._windows_of(run, lead_in=lead_in)
+        for _, group in groupby(self._sorted_segments(), _recording):
+            segments = list(group)
+            self.segments += sum(not it.skipped for it in segments)
+            # A recording's transcript and its translation are gathered apart.
+            for task in dict.fromkeys(tuple(it.header[1:]) for it in segments if not it.skipped):
+                yield from self._gather([it for it in segments if it.skipped or tuple(it.header[1:]) == task])
 
-    def _recording(self, segment: _Segment) -> tuple[Any, ...]:
-        """A recording's transcript and its translation are gathered apart."""
-        (clip,) = segment.example["clips"]
-        return clip["path"], clip["channel"], clip["speed"], *segment.header[1:]
+    def _gather(self, segments: Sequence[_Segment]) -> Iterator[dict[str, Any]]:
+        """Split one recording's segments into runs that have only pauses between them."""
+        run: list[_Segment] = []
+        lead_in = segments[0].position not in self._after_unplaced
+        others_end = 0  # until here, there is speech that is not in the run
+        for segment in segments:
+            if run and not (others_end <= run[-1].end + MAX_OVERLAP and self._follows(run[-1], segment)):
+                yield from self._windows_of(run, lead_in=lead_in)
+                run, lead_in, others_end = [], False, max(others_end, run[-1].end)
+            if segment.example["targets"]:
+                run.append(segment._replace(start=max(segment.start, run[-1].end)) if run else segment)
+                continue
+            lead_in, others_end = False, max(others_end, segment.end)
+            if not segment.skipped:  # it is longer than a window, so evaluation takes it whole
+                yield dict(segment.example)
+        if run:
+            yield from self._windows_of(run, lead_in=lead_in)
 
     def _sorted_segments(self) -> Iterator[_Segment]:
         """Yield the segments by recording and time. Recordings keep the manifest's order, which no move changes."""
         numbers: dict[tuple[Any, ...], int] = {}
         keys = np.zeros((2, len(self._index)), np.int64)
         for segment in self._segments(np.arange(len(self._index))):
-            keys[:, segment.position] = segment.start, numbers.setdefault(self._recording(segment), len(numbers))
+            keys[:, segment.position] = segment.start, numbers.setdefault(_recording(segment), len(numbers))
         return self._segments(np.lexsort(keys))
 
     def _segments(self, positions: np.ndarray) -> Iterator[_Segment]:
         for at in range(0, len(positions), CHUNK_ROWS):
             chunk = positions[at : at + CHUNK_ROWS]
             for position, example in zip(chunk.tolist(), self._index.take(chunk), strict=True):
-                (clip,), labels = example["clips"], example["pieces"][1]
+                clip, labels = example["clips"][0], example["pieces"][1] if example["pieces"] else []
                 header, text = labels[: self._header_length], labels[self._header_length + 1 : -2]
                 yield _Segment(position, example, header, text, clip["start"], clip["start"] + clip["samples"])
 
     def _follows(self, before: _Segment, after: _Segment) -> bool:
-        """Whether nothing but a pause lies between two segments. A skipped row between them would be speech."""
-        first, last = sorted((before.example["row"], after.example["row"]))
-        skipped = bisect_right(self._dropped, first - 1) < bisect_right(self._dropped, last)
-        neighbours = abs(after.position - before.position) == 1
+        """Whether nothing but a pause lies between two segments."""
         close = -MAX_OVERLAP <= after.start - before.end <= MAX_PAUSE and after.end > before.end
-        return close and after.header == before.header and not (skipped and neighbours)
+        unplaced = not self._after_unplaced.isdisjoint((before.position + 1, after.position))
+        return close and bool(after.example["targets"]) and after.header == before.header and not unplaced
 
     def _windows_of(self, run: Sequence[_Segment], *, lead_in: bool) -> Iterator[dict[str, Any]]:
         """Each window starts where the last whole segment of the one before ended, as it does in decoding."""
@@ -168,13 +171,27 @@ class _Gatherer:
         first = segments[0].example
         clip = Clip(**first["clips"][0])._replace(start=start, samples=end - start)
         texts = [segment.example["reference"].strip() for segment in segments if segment.example["reference"]]
+        between = separator(*self._vocabulary.header_of(labels))
         return dict(first) | {
-            "clips": [clip],
+            "clips": [clip._asdict()],
             "pieces": [[*prompt, self._vocabulary.start], labels],
             "group": group_id([clip]),
             "all_samples": clip.samples,
             "samples": clip.samples,
             "context": len(prompt),
             "targets": len(labels),
-            "reference": None if first["reference"] is None else " ".join(texts),
+            "reference": None if first["reference"] is None else between.join(texts),
         }
+
+
+def _recording(segment: _Segment) -> tuple[Any, ...]:
+    clip = segment.example["clips"][0]
+    return clip["path"], clip["channel"], clip["speed"]
+
+
+def _after_unplaced_rows(manifest: Indexed, index: Index) -> set[int]:
+    """Return the positions that follow a skipped row whose times are unknown. Its speech is likely beside them."""
+    with Path(manifest.problems.listing).open() as lines:
+        named = [problem["row"] for problem in map(json.loads, lines) if problem["file"] == manifest.file]
+    rows = index.column("row")
+    return set(np.searchsorted(rows, np.setdiff1d(named, rows)).tolist())
