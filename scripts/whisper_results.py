@@ -129,7 +129,8 @@ def timestamps(given: argparse.Namespace) -> None:
     while rows:
         segments += join(rows, folder / f"{len(segments)}.wav", random)
     keys = {"data.train": write_rows(folder / "segments.csv", segments), "data.eval": "null", "model.language": "en"}
-    keys |= {"data.columns.end": "end", "batch_size": 4, "epochs": 8, "learning_rate": 3e-4}
+    # The recipe's larger adapters overfit so little speech. These were chosen on one of the training recordings.
+    keys |= {"data.columns.end": "end", "batch_size": 4, "warmup_steps": 5, "lora.targets": "[q_proj, v_proj]"}
     wave = read_clip(whole(folder / "held-out.wav"))
     stock = transformers.pipeline("automatic-speech-recognition", given.model)
     chunks = stock(wave, return_timestamps=True, generate_kwargs={"language": "en", "num_beams": 1})["chunks"]
