@@ -12,6 +12,7 @@ import csv
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import jiwer
@@ -120,38 +121,43 @@ def join(rows: list[dict], path: Path, random: np.random.Generator) -> list[dict
     return segments
 
 
+def score(found: list, segments: list[dict]) -> tuple[int, np.ndarray]:
+    """Return the word errors, and the distance from each true start or end to the nearest start or end found."""
+    texts = (row["text"] for row in segments), (text for *_, text in found)
+    words = jiwer.process_words(*(normalised(" ".join(it)) for it in texts))
+    true = np.array([(row["offset"], row["end"]) for row in segments])
+    distances = np.abs(true[:, None] - np.array([segment[:2] for segment in found])).min(axis=1)
+    return words.substitutions + words.deletions + words.insertions, distances.ravel()
+
+
 def timestamps(given: argparse.Namespace) -> None:
-    """Train with and without timestamps on joined recordings, and transcribe one that was held out."""
-    folder, random, segments = given.folder, np.random.default_rng(0), []
+    """Hold out each joined recording in turn, and transcribe it after training on the others."""
+    random, recordings = np.random.default_rng(0), []
     # The test split comes last, and so goes into the first recording.
     rows = [row for split in ("train", "test") for row in random.permutation(read_rows(given.data, split))]
-    held_out = join(rows, folder / "held-out.wav", random)
     while rows:
-        segments += join(rows, folder / f"{len(segments)}.wav", random)
-    keys = {"data.train": write_rows(folder / "segments.csv", segments), "data.eval": "null", "model.language": "en"}
-    # The recipe's larger adapters overfit so little speech. These were chosen on one of the training recordings.
-    keys |= {"data.columns.end": "end", "batch_size": 4, "warmup_steps": 5, "lora.targets": "[q_proj, v_proj]"}
-    wave = read_clip(whole(folder / "held-out.wav"))
-    stock = transformers.pipeline("automatic-speech-recognition", given.model)
-    chunks = stock(wave, return_timestamps=True, generate_kwargs={"language": "en", "num_beams": 1})["chunks"]
-    found = {
-        "Before training": [
-            (it["timestamp"][0], it["timestamp"][1] or held_out[-1]["end"], it["text"]) for it in chunks
-        ]
-    }
-    for name, timed in (("with", True), ("without", False)):
-        run = train(given, folder / name, keys | {"model.timestamps": timed})
-        found[f"Trained {name} timestamps"] = lowres.load(run).segments(wave)
-    reference = normalised(" ".join(row["text"] for row in held_out))
-    print(f"{len(wave) / SAMPLE_RATE:.0f} s, {len(held_out)} segments and {len(reference.split())} words\n")
-    print("| | Word errors | Segments | Times within 0.5 s | Median error | Largest |\n" + "|---" * 6 + "|")
-    for name, own in found.items():
-        words = jiwer.process_words(reference, normalised(" ".join(text for *_, text in own)))
-        # For each true start, the nearest start; and the same for the ends.
-        true = np.array([(row["offset"], row["end"]) for row in held_out])
-        errors = np.abs(true[:, None] - np.array([segment[:2] for segment in own])).min(axis=1)
-        times = f"{(errors <= 0.5).sum()} of {errors.size} | {np.median(errors):.2f} s | {errors.max():.2f} s"
-        print(f"| {name} | {words.substitutions + words.deletions + words.insertions} | {len(own)} | {times} |")
+        recordings.append(join(rows, given.folder / f"{len(recordings)}.wav", random))
+    whole_ones = [it for it in recordings if it[-1]["end"] >= RECORDING_SECONDS]
+    keys = {"data.eval": "null", "data.columns.end": "end", "model.language": "en", "batch_size": 4, "warmup_steps": 5}
+    # The recipe's larger adapters overfit so little speech. The settings were chosen on the second recording.
+    keys["lora.targets"] = "[q_proj, v_proj]"
+    stock, scores = transformers.pipeline("automatic-speech-recognition", given.model), defaultdict(list)
+    for at, held_out in enumerate(whole_ones):
+        wave = read_clip(whole(held_out[0]["audio"]))
+        chunks = stock(wave, return_timestamps=True, generate_kwargs={"language": "en", "num_beams": 1})["chunks"]
+        found = [(it["timestamp"][0], it["timestamp"][1] or held_out[-1]["end"], it["text"]) for it in chunks]
+        scores["Before training"].append(score(found, held_out))
+        others = [row for it in recordings if it is not held_out for row in it]
+        keys["data.train"] = write_rows(given.folder / f"{at}.csv", others)
+        for name, timed in (("with", True), ("without", False)):
+            run = train(given, given.folder / f"{at}-{name}", keys | {"model.timestamps": timed})
+            scores[f"Trained {name} timestamps"].append(score(lowres.load(run).segments(wave), held_out))
+    words = sum(len(normalised(row["text"]).split()) for it in whole_ones for row in it)
+    print(f"| | Errors in {words} words | By recording | Times within 0.5 s | Median | Largest |\n" + "|---" * 6 + "|")
+    for name, own in scores.items():
+        errors, misses = [count for count, _ in own], np.concatenate([it for _, it in own])
+        times = f"{(misses <= 0.5).sum()} of {misses.size} | {np.median(misses):.2f} s | {misses.max():.2f} s"
+        print(f"| {name} | {sum(errors)} | {', '.join(map(str, errors))} | {times} |")
 
 
 def main() -> None:
