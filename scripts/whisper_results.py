@@ -88,7 +88,8 @@ def digits(given: argparse.Namespace) -> None:
 
     def whisper_cli() -> list[str]:
         start = ["whisper-cli", "--model", folder / "ggml" / GGML_FILE, "--language", "de", "--no-timestamps"]
-        start += ["--threads", str(torch.get_num_threads())]
+        # conda-forge's build uses no AVX, and is then twice as fast without flash attention.
+        start += ["--threads", str(torch.get_num_threads()), "--no-flash-attn"]
         return [subprocess.run([*start, path], capture_output=True, text=True, check=True).stdout for path in paths]
 
     paths, (predictions,) = [row["audio"] for row in splits["test"]], run.glob("predictions/*.jsonl")
