@@ -29,7 +29,8 @@ from lowres.tasks.registry import reopen_task
 from scripts.memory_tables import whisper_stage
 from tests.support import tiny, tiny_whisper
 from tests.support.many_plans import launch_together
-from tests.support.project import FIXED, Project, final_weights, log_lines, merged
+from tests.support.on_gpu import CARDS
+from tests.support.project import FIXED, Project, final_weights, log_lines, merged, set_flags
 
 SAID = {200: "tief (leise)", 3000: "höher"}  # by the tone's pitch; stock decoding never writes brackets
 
@@ -120,6 +121,18 @@ def test_sharded_ranks_transcribe_recordings_of_different_lengths_together(proje
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     lines = (project.folder / "sharded.jsonl").read_text().splitlines()
     assert [json.loads(line)["prediction"] for line in lines] == predictions(plan.run.path)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
+def test_a_gpu_transcribes_as_the_cpu_does(project, runs, gpu, dtype):
+    run, card = runs["lora"].run.path, gpu(CARDS[dtype])
+    flags = *set_flags(gpu=CARDS[dtype], dtype=dtype), f"--predictions={dtype}.jsonl"
+    project.lowres("eval", run, "--profile=1x24g", *flags, variables=card)
+    lines = (project.folder / f"{dtype}.jsonl").read_text().splitlines()
+    # The other rows were not trained on, so rounding may change their text.
+    assert [json.loads(line)["prediction"] for line in lines[:3]] == predictions(run)[:3]
+    asked = "generate", runs["timed"].run.path, "long.wav", "--timestamps"
+    assert project.lowres(*asked, variables=card).stdout == project.lowres(*asked).stdout
 
 
 def test_generate_gives_the_segments_of_a_long_recording_with_their_times(project, runs):

@@ -19,7 +19,11 @@ UNAVOIDABLE = {
 _STOCK_CTC_MASK = ("ctc_task.py", "listen"), ("transformers/masking_utils.py", "_ignore_bidirectional_mask_sdpa")
 _PASSES = {("torch/nn/modules/module.py", "_call_impl"), ("lowres/train/step.py", "forward_backward")}
 # These decode text, for which they need the values.
-_DECODING = {("lowres/models/composed.py", "_answer"), ("_task.py", "metrics")}
+_DECODING = {
+    ("lowres/models/composed.py", "_answer"),
+    ("lowres/models/whisper/decoding.py", "transcribe"),
+    ("_task.py", "metrics"),
+}
 
 counts = Counter()
 _unreported = []
