@@ -28,7 +28,7 @@ from lowres.data.audio import SAMPLE_RATE, read_clip, whole
 from lowres.files import locations
 from lowres.inference.export.ggml import GGML_FILE
 from lowres.models.pretrained import silence_transformers
-from lowres.tasks.text_metrics import normalised
+from lowres.scoring.normalizers import NORMALIZERS
 
 ENGLISH = "zero one two three four five six seven eight nine"
 GERMAN = "null eins zwei drei vier fünf sechs sieben acht neun"
@@ -125,7 +125,7 @@ def join(rows: list[dict], path: Path, random: np.random.Generator) -> list[dict
 def score(found: list, segments: list[dict]) -> tuple[int, np.ndarray]:
     """Return the word errors, and the distance from each true start or end to the nearest start or end found."""
     texts = (row["text"] for row in segments), (text for *_, text in found)
-    words = jiwer.process_words(*(normalised(" ".join(it)) for it in texts))
+    words = jiwer.process_words(*(NORMALIZERS["default"](" ".join(it)).words for it in texts))
     true = np.array([(row["offset"], row["end"]) for row in segments])
     distances = np.abs(true[:, None] - np.array([segment[:2] for segment in found])).min(axis=1)
     return words.substitutions + words.deletions + words.insertions, distances.ravel()
@@ -153,7 +153,7 @@ def timestamps(given: argparse.Namespace) -> None:
         for name, timed in (("with", True), ("without", False)):
             run = train(given, given.folder / f"{at}-{name}", keys | {"model.timestamps": timed})
             scores[f"Trained {name} timestamps"].append(score(lowres.load(run).segments(wave), held_out))
-    words = sum(len(normalised(row["text"]).split()) for it in whole_ones for row in it)
+    words = sum(len(NORMALIZERS["default"](row["text"]).words.split()) for it in whole_ones for row in it)
     print(f"| | Errors in {words} words | By recording | Times within 0.5 s | Median | Largest |\n" + "|---" * 6 + "|")
     for name, own in scores.items():
         errors, misses = [count for count, _ in own], np.concatenate([it for _, it in own])

@@ -15,6 +15,7 @@ from lowres.cli.output import note
 from lowres.config.loading import load_stage
 from lowres.config.stage import Stage
 from lowres.data import checking
+from lowres.data.augmentation import checked_noise
 from lowres.data.checking import TASK_FORMAT, CheckedData
 from lowres.data.order import epoch_length
 from lowres.data.statistics import Statistics, note_on_overlap, overlapping_rows, statistics
@@ -41,18 +42,20 @@ def check(
     spec = file.stage.data
     with file.document.locating_errors(), locating_task_errors(file.stage):
         read, notes = _reader(file.stage)
-        splits = {name: read(name) for name in ("train", "eval") if getattr(spec, name)}
-    shared = overlapping_rows(splits["train"].index, splits["eval"].index) if spec.eval else []
+        splits: dict[str, CheckedData] = {name: read(name) for name in spec.splits}
+        if spec.augment.noise:
+            checked_noise(Path(spec.augment.noise.path))
+    shared = overlapping_rows(splits["train"].index, splits["eval"].index) if spec.has_eval else []
     notes += [text for data in splits.values() for text in data.notes] + ([note_on_overlap(shared)] if shared else [])
     if as_json:
-        evaluation = asdict(statistics(splits["eval"].index)) if spec.eval else None
+        evaluation = asdict(statistics(splits["eval"].index)) if spec.has_eval else None
         rows = [{"file": example["file"], "row": example["row"]} for example in shared]
         summary = asdict(statistics(splits["train"].index)) | {"eval": evaluation, "in_both": rows}
         _print_json(summary, list(splits.values()))
     else:
         for name, data in splits.items():
             print(*_summary_lines(name, data, statistics(data.index)), sep="\n", flush=True)
-    for text in notes:
+    for text in dict.fromkeys(notes):
         note(text)
     for data in splits.values():
         if error := data.refusal():

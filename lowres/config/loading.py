@@ -73,11 +73,7 @@ def stage_from(path: Path, document: Document, assignments: Sequence[str], *, ne
         document.put(("data", "max_tokens"), WHISPER_MAX_TOKENS)
     with document.locating_errors():
         stage.require_model_or_task()
-        if stage.data.features and stage.model.architecture != "ltu-as":
-            raise LowresError("`data.features` is for `architecture: ltu-as`", key="data.features", fix="remove it")
-        if stage.eval.patience and not (stage.eval.steps and stage.data.eval):
-            problem = "`eval.patience` counts evaluations during training, and this stage has none"
-            raise LowresError(problem, key="eval.patience", fix="set both `data.eval` and `eval.steps`")
+        stage.require_consistent_data()
         _resolve_paths(document, need_data)
         _resolve_task(document)
     return StageFile(path, Stage.model_validate(document.values), document)
@@ -154,7 +150,7 @@ def _with_absolute_paths(value: Any, folder: Path) -> Any:
 def _data_keys(document: Document) -> tuple[list[Key], list[Key]]:
     """Return the keys that name manifests, and the keys that name folders of audio."""
     manifests: list[Key] = []
-    folders: list[Key] = [("data", "audio_root"), ("data", "features")]
+    folders: list[Key] = [("data", "audio_root"), ("data", "features"), ("data", "augment", "noise", "path")]
     for split in ("train", "eval"):
         key = ("data", split)
         items = document.get(key)

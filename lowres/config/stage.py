@@ -22,7 +22,10 @@ from lowres.errors import LowresError, suggest
 ModelPart = Literal["encoder", "projector", "llm", "decoder"]
 SpeechTask = Literal["transcribe", "translate"]
 Tracker = Literal["tensorboard", "wandb"]
-Metric = Literal["loss", "wer", "cer", "exact_match"]
+Split = Literal["train", "eval"]
+Metric = Literal["loss", "wer", "cer", "exact_match", "bleu", "chrf"]
+DEFAULT_METRICS: list[Metric] = ["loss", "wer", "cer", "exact_match"]
+Normalizer = Literal["default", "whisper-english", "none"]
 
 
 class ProjectorSpec(Schema):
@@ -128,9 +131,31 @@ Sources = Annotated[
 ]
 
 
+class NoiseSpec(Schema):
+    path: Name
+    # In dB: one value, or the ends of a range.
+    snr: Annotated[OneOrMore[Annotated[float, Field(ge=-100, le=100)]], Field(max_length=2)] = Field(
+        default=[5.0, 20.0]
+    )
+    probability: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+
+class AugmentSpec(Schema):
+    speed: Annotated[OneOrMore[Annotated[float, Field(ge=0.5, le=2)]], Field(max_length=16)] = dumped_if_set([1.0])
+    noise: NoiseSpec | None = dumped_if_set(None)
+    spec_augment: bool = dumped_if_set(False)
+
+    @property
+    def uncacheable(self) -> list[str]:
+        """The keys that are set and that give a clip other features in each epoch."""
+        return [f"data.augment.{key}" for key in ("noise", "spec_augment") if getattr(self, key)]
+
+
 class DataSpec(Schema):
     train: Sources
     eval: Sources | None = None
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = dumped_if_set(None)
+    eval_split_by: Name | None = dumped_if_set(None)
     format: Format | None = None
     columns: Columns | None = None
     audio_root: Name | None = None
@@ -144,10 +169,19 @@ class DataSpec(Schema):
     bad_rows: Literal["error", "skip"] = "error"
     empty_responses: Literal["bad", "keep"] = dumped_if_set("bad")
     group_by_audio: bool = False
+    augment: AugmentSpec = dumped_if_set(AugmentSpec())
 
-    def sources(self, split: Literal["train", "eval"]) -> list[Source]:
+    @property
+    def splits(self) -> list[Split]:
+        return ["train", "eval"] if self.has_eval else ["train"]
+
+    @property
+    def has_eval(self) -> bool:
+        return bool(self.eval or self.eval_fraction)
+
+    def sources(self, split: Split) -> list[Source]:
         """Return a split's data files. Options that a file does not set are taken from this section."""
-        given = getattr(self, split) or []
+        given = (self.train if self.eval_fraction else getattr(self, split)) or []
         shared = {key: getattr(self, key) for key in ("format", "columns", "audio_root", "prompt")}
         return [
             source.changed(**{key: value for key, value in shared.items() if getattr(source, key) is None})
@@ -164,9 +198,11 @@ class LearningRates(Schema):
 
 class EvalSpec(Schema):
     steps: PositiveInt | None = None
-    metrics: OneOrMore[Metric] = Field(default=list(get_args(Metric)))
+    metrics: OneOrMore[Metric] = Field(default=DEFAULT_METRICS)
     best: Name = "loss"
     patience: PositiveInt | None = None
+    at_start: bool = dumped_if_set(False)
+    normalizer: Normalizer = dumped_if_set("default")
 
     @property
     def generation_metrics(self) -> list[Metric]:
@@ -239,8 +275,27 @@ class Stage(Schema):
             raise LowresError(f"`eval.best` cannot be `{self.eval.best}`", key="eval.best", fix=fix)
         self.model.require_one_form()
 
+    def require_consistent_data(self) -> None:
+        """Check the keys of `data` and `eval` that need one another, or that exclude one another."""
+        data, dev_set = self.data, "`data.eval` or `data.eval_fraction`"
+        if data.features and self.model.architecture != "ltu-as":
+            raise LowresError("`data.features` is for `architecture: ltu-as`", key="data.features", fix="remove it")
+        if data.features and data.augment != AugmentSpec():
+            raise LowresError("`data.features` cannot be augmented", key="data.augment", fix="remove one of the two")
+        if data.eval and data.eval_fraction:
+            problem = "`data.eval` names a dev set, and `data.eval_fraction` holds out another"
+            raise LowresError(problem, key="data.eval_fraction", fix="remove one, or set it to null")
+        if data.eval_split_by and not data.eval_fraction:
+            problem = "`data.eval_split_by` needs `data.eval_fraction`"
+            raise LowresError(problem, key="data.eval_split_by", fix="add `eval_fraction: 0.1`, or remove it")
+        if self.eval.at_start and not data.has_eval:
+            raise LowresError("`eval.at_start` needs a dev set", key="eval.at_start", fix=f"set {dev_set}")
+        if self.eval.patience and not (self.eval.steps and data.has_eval):
+            problem = "`eval.patience` counts evaluations during training, and this stage has none"
+            raise LowresError(problem, key="eval.patience", fix=f"set `eval.steps`, and {dev_set}")
+
 
 _NOT_FOR_TASKS = (
     "model", "train", "tuning", "lora", "encoder_lora", "learning_rates", "eval.metrics", "data.max_tokens",
-    "data.features",
+    "data.features", "eval.normalizer", "data.augment.spec_augment",
 )  # fmt: skip

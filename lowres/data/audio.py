@@ -25,10 +25,14 @@ class Clip(NamedTuple):
     # The file's checksum when it was checked, and the `stamp_id` that it had then. Both are 0 if it was not.
     content: int = 0
     stamp: int = 0
+    # The part is played this many times as fast, for `data.augment.speed`. That changes `samples`, but not `start`.
+    perturbation: float = 1.0
 
     @property
     def within_file(self) -> list[float | None]:
-        """The start, channel and speed, which identify the clip within its file. Empty if all are the defaults."""
+        """The start, channel and speeds, which identify the clip within its file. Empty if all are the defaults."""
+        if self.perturbation != 1:
+            return [*self[2:5], self.perturbation]
         return list(self[2:5]) if self[2:5] != (0, None, 1.0) else []
 
 
@@ -50,6 +54,14 @@ def whole(path: Path) -> Clip:
 
 
 def read_clip(clip: Clip) -> np.ndarray:
+    if clip.perturbation == 1:
+        return _read_part(clip)
+    wave = _read_part(clip._replace(samples=max(1, int(clip.samples * clip.perturbation))))
+    wave = soxr.resample(wave, SAMPLE_RATE * clip.perturbation, SAMPLE_RATE)[: clip.samples]
+    return np.pad(wave, (0, clip.samples - len(wave)))
+
+
+def _read_part(clip: Clip) -> np.ndarray:
     path = Path(clip.path)
     with opened(path) as file:
         rate = _rate(file.rate, clip.speed)

@@ -1,6 +1,6 @@
 """Check a stage's data. `lowres data check` shows the result, and every launch starts with this check."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,7 @@ from lowres.data.index import Index, IndexPart, store
 from lowres.data.indexing import Indexed, indexed
 from lowres.data.manifest import manifests_in
 from lowres.data.recording_tables import EarlierCheck, manifest_number
+from lowres.data.split import split_manifests
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.stamps import digest
@@ -27,11 +28,21 @@ class CheckedData:
     weights: list[float]
     fixes: dict[problems.Kind, str] = field(default_factory=dict)  # where the usual advice would not work
     more_notes: list[str] = field(default_factory=list)
+    copies: list[list[Indexed]] = field(default_factory=list)  # with `data.augment.speed`, the manifests at each speed
 
     @cached_property
     def index(self) -> Index:
-        pairs = zip(self.manifests, self.weights, strict=True)
-        return Index(store([IndexPart(manifest.table, manifest.file, weight) for manifest, weight in pairs]))
+        copies = self.copies or [self.manifests]
+        pairs = (pair for manifests in copies for pair in zip(manifests, self.weights, strict=True))
+        return Index(store([IndexPart(it.table, it.file, weight) for it, weight in pairs], len(copies)))
+
+    def part(self, split: Literal["train", "eval"], *, whole_recordings: bool = False) -> "CheckedData":
+        """Return this split's rows, if both splits are in these files because of `data.eval_fraction`."""
+        if not (self.spec.eval_fraction and all(manifest.rows for manifest in self.manifests)):
+            return self
+        manifests, note = split_manifests(self.manifests, self.spec, split, whole_recordings=whole_recordings)
+        weights = self.weights if split == "train" else [1.0] * len(manifests)
+        return replace(self, manifests=manifests, weights=weights, more_notes=[*self.more_notes, note])
 
     @property
     def fingerprint(self) -> str:
@@ -60,7 +71,7 @@ class CheckedData:
         if error := problems.refusal([manifest.problems for manifest in self.manifests], self.spec, self.fixes):
             return error
         for manifest in self.manifests:
-            if not manifest.rows:
+            if not (manifest.rows or manifest.in_other_split):
                 text = "\n".join(["no rows are left to use", *problems.problem_notes([manifest.problems], self.spec)])
                 return LowresError(text, where=shown(Path(manifest.file)), fix="add rows, or fix the unusable ones")
         return None
@@ -81,15 +92,18 @@ def check(
     """
     require_unweighted(spec, split)
     sources = [manifest for source in spec.sources(split) for manifest in manifests_in(source)]
-    keeps_text |= split == "eval"
+    keeps_text |= split == "eval" or bool(spec.eval_fraction)
+    listed_in = "train" if spec.eval_fraction else split
     index = partial(indexed, spec=spec, tokenizer=tokenizer, tokenizer_digest=tokenizer_digest, keeps_text=keeps_text)
     manifests = [
-        index(it, earlier=EarlierCheck(earlier, manifest_number(split, at)) if earlier else None)
+        index(it, earlier=EarlierCheck(earlier, manifest_number(listed_in, at)) if earlier else None)
         for at, it in enumerate(sources)
     ]
-    return CheckedData(spec, manifests, [source.weight for source in sources])
+    # Audio between a recording's segments is taken as silence, so no segment may be missing from it.
+    whole_recordings = bool(tokenizer and tokenizer.reading.times)
+    return CheckedData(spec, manifests, [it.weight for it in sources]).part(split, whole_recordings=whole_recordings)
 
 
 def require_unweighted(spec: DataSpec, split: Literal["train", "eval"]) -> None:
-    if split == "eval" and any(source.weight != 1 for source in spec.sources(split)):
+    if split == "eval" and spec.eval and any(source.weight != 1 for source in spec.sources(split)):
         raise LowresError("`data.eval` takes no weights: each row counts once", key="data.eval", fix="remove them")

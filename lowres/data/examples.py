@@ -21,7 +21,7 @@ from lowres.files.locations import shown
 
 _CLIP = pa.struct(
     {"path": pa.string(), "samples": pa.int64(), "start": pa.int64(), "channel": pa.int16(), "speed": pa.float64()}
-    | {"content": pa.int64(), "stamp": pa.int64()}
+    | {"content": pa.int64(), "stamp": pa.int64(), "perturbation": pa.float64()}
 )
 COLUMNS = pa.schema(
     {
@@ -38,6 +38,7 @@ COLUMNS = pa.schema(
         # The original text, which is only stored with `keeps_text`, as for evaluation:
         "prompt": pa.string(),
         "reference": pa.string(),
+        "columns": pa.string(),  # see `row_columns`
     }
 )
 
@@ -132,7 +133,7 @@ class ExampleMaker:
                 problems.append(item)
                 continue
             try:
-                row = as_row(item[1], self.layout)
+                row = as_row(item[1], self.layout, columns=self.keeps_text)
                 for segments, *text in row.parts or (row,):
                     rows.append((item[0], audio.setdefault(segments, len(audio)), text))
             except BadRowError as error:
@@ -161,7 +162,7 @@ class ExampleMaker:
             if tokens:
                 group = audio.group if audio.clips else group_id([self.file, number])
                 sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1
-                original = _last_exchange(row, tokens) if self.keeps_text else (None, None)
+                original = (*_last_exchange(row, tokens), row.columns) if self.keeps_text else (None, None, None)
                 examples.append((number, audio.clips, tokens.pieces, group, *sizes, tokens.asked, *original))
                 rest = json.dumps([*_fingerprint_text(row), tokens.targets])[1:]
                 by_name += audio.by_name, rest

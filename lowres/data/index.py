@@ -14,7 +14,7 @@ from lowres.files import locations
 from lowres.files.atomic import cache_file
 from lowres.files.stamps import digest
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Examples are read this many at a time, so that memory does not grow with the data.
 _CHUNK = 1024
 
@@ -27,11 +27,15 @@ class IndexPart(NamedTuple):
     weight: float = 1.0
 
 
-def store(parts: Sequence[IndexPart]) -> Path:
-    """Write the file that lists these parts, and return its path for `Index` to open."""
-    path = locations.indexes() / f"{digest(parts)}.index.json"
+def store(parts: Sequence[IndexPart], copies: int = 1) -> Path:
+    """Write the file that lists these parts, and return its path for `Index` to open.
+
+    With several `copies`, the parts are those of the first copy, then those of the second, and so on. Each copy has the
+    same rows at another speed.
+    """
+    path = locations.indexes() / f"{digest([*parts, copies])}.index.json"
     with cache_file(path) as file:
-        file.write(json.dumps({"format_version": FORMAT_VERSION, "parts": parts}).encode())
+        file.write(json.dumps({"format_version": FORMAT_VERSION, "parts": parts, "copies": copies}).encode())
     return path
 
 
@@ -39,7 +43,8 @@ class Index:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.parts = [IndexPart(*part) for part in json.loads(path.read_bytes())["parts"]]
+            stored = json.loads(path.read_bytes())
+            self.parts, self.copies = [IndexPart(*part) for part in stored["parts"]], stored.get("copies", 1)
             tables = [pa.ipc.open_file(pa.memory_map(part.table)).read_all() for part in self.parts]
         except (OSError, ValueError) as error:
             raise LowresError(
@@ -67,9 +72,11 @@ class Index:
         ]
         return [found[at] for at in order.argsort()]
 
-    def in_chunks(self, done: int = 0) -> Iterator[list[Example]]:
-        for start in range(done * _CHUNK, len(self), _CHUNK):
-            yield self.take(range(start, min(start + _CHUNK, len(self))))
+    def in_chunks(self, done: int = 0, among: np.ndarray | None = None) -> Iterator[list[Example]]:
+        """Yield all the examples, or those at these positions, without the first `done` chunks."""
+        positions = range(len(self)) if among is None else among
+        for start in range(done * _CHUNK, len(positions), _CHUNK):
+            yield self.take(positions[start : start + _CHUNK])
 
     def one_of_each_group(self, among: np.ndarray | None = None) -> Iterator[Example]:
         """Yield each group's first example, in the whole index or among these positions."""

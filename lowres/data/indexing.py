@@ -40,6 +40,7 @@ _AUDIO_STAMPS = ".audio.jsonl"
 _RECORDINGS = ".recordings.arrow"
 # The cache key has every key of `data` but these, which do not affect an index or enter the key in another form.
 _NOT_IN_THE_KEY = {"train", "eval", "bad_rows", "group_by_audio", "too_long", "max_tokens", *Source.model_fields}
+_NOT_IN_THE_KEY |= {"eval_fraction", "eval_split_by", "augment"}
 
 
 class Indexed(Schema):
@@ -55,6 +56,8 @@ class Indexed(Schema):
     recordings: str = ""  # the table of its audio files
     usable_files: int = 0
     gone_bad: int = 0  # of the usable files, those that an earlier check vouches for
+    in_other_split: int = 0  # the usable rows that `data.eval_fraction` keeps out of this table
+    at_recorded_speed: int = 0  # in a copy for `data.augment.speed`, the rows that could not be changed
     problems: Problems
     notes: list[str]
 
@@ -126,8 +129,8 @@ class _Tools(NamedTuple):
 def _build(
     source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps_text: bool, earlier: EarlierCheck | None
 ) -> Indexed:
-    reading = (tokenizer.reading if tokenizer else Reading())._replace(keeps_empty=spec.empty_responses == "keep")
-    manifest = open_manifest(source, reading)
+    reading = tokenizer.reading if tokenizer else Reading()
+    manifest = open_manifest(source, reading._replace(keeps_empty=spec.empty_responses == "keep", columns=keeps_text))
     folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
     truncate, features_shape = spec.too_long == "truncate", tokenizer.features_shape if tokenizer else None
     tools = _Tools(

@@ -16,6 +16,7 @@ from lowres.data.layouts.lhotse import CutLayout
 from lowres.data.layouts.messages import LISTS, MessageLayout
 from lowres.data.layouts.transcripts import TranscriptLayout
 from lowres.data.problems import Problem
+from lowres.data.row_columns import as_columns
 from lowres.data.rows import BadRowError, Reading, Row
 from lowres.errors import LowresError, counted
 from lowres.files.locations import matching, shown
@@ -50,13 +51,17 @@ class Manifest:
         return [folder, *(folder.parents if self.format in _SEARCH_PARENT_FOLDERS else ())]
 
 
-def as_row(record: Record, layout: Layout | None) -> Row:
+def as_row(record: Record, layout: Layout | None, *, columns: bool = False) -> Row:
     if isinstance(record, BadRowError):
         raise record
     if isinstance(record, Row):
         return record
     assert layout
-    return layout.row(json_records.parse(record) if isinstance(record, str) else record)
+    row = layout.row(fields := json_records.parse(record) if isinstance(record, str) else record)
+    if not columns:
+        return row
+    text = as_columns(layout.columns(fields))
+    return row._replace(columns=text, parts=tuple(part._replace(columns=text) for part in row.parts))
 
 
 def manifests_in(source: Source) -> list[Source]:
@@ -79,14 +84,15 @@ def open_manifest(source: Source, reading: Reading) -> Manifest:
     path = Path(source.path)
     try:
         if path.name == "wav.scp":
-            rows = kaldi.rows(path.parent, source.prompt or "", keeps_empty=reading.keeps_empty)
+            rows = kaldi.rows(path.parent, source.prompt or "", reading)
             return Manifest(kaldi.listing(path.parent), rows, None)
         if source.format == "kaldi":
             raise LowresError("`data.format` is kaldi, but this is not a folder with `wav.scp`", fix="name that folder")
         if source.format == "parquet" or _begins_with(path, parquet.MAGIC):
             names = parquet.column_names(path)
             layout = _as_read(_layout(names, source, reading), names, source, reading)
-            return Manifest(path, parquet.records(path, layout.keys, layout.texts), layout, [*layout.notes(names)])
+            records = parquet.records(path, layout.keys, layout.texts, others=reading.columns)
+            return Manifest(path, records, layout, [*layout.notes(names)])
         start = next((text for block in blocks(path, 2**16) if (text := block.lstrip())), "")
         if not start:
             raise LowresError("the file is empty", fix="add rows")

@@ -16,10 +16,8 @@ Shares = Sequence[tuple[int, int]]
 
 def shares_of(index: Index) -> Shares:
     """Return each data file's number of examples, and how many its weight draws in an epoch."""
-    return [
-        (rows, rows and max(1, round(rows * part.weight)))
-        for rows, part in zip(index.lengths, index.parts, strict=True)
-    ]
+    files = list(zip(index.lengths, index.parts, strict=True))[: len(index.parts) // index.copies]
+    return [(rows, rows and max(1, round(rows * part.weight))) for rows, part in files]
 
 
 def epoch_length(index: Index) -> int:
@@ -32,9 +30,24 @@ def count_steps(stage: Stage, examples: int) -> int:
 
 def steps_of(stage: Stage, index: Index, done: int = 0) -> Iterator[list[int]]:
     """Yield each step's positions in the index, to the end of the stage, skipping the first `done` steps."""
-    groups = index.groups if stage.data.group_by_audio else None
+    groups = index.groups[: len(index) // index.copies] if stage.data.group_by_audio else None
     steps = shuffled_steps(shares_of(index), stage.batch_size, stage.seed, groups, done)
+    if index.copies > 1:
+        steps = _at_speeds(steps, stage, index, done)
     return islice(steps, max(0, count_steps(stage, epoch_length(index)) - done))
+
+
+def epoch_at(step: int, stage: Stage, index: Index) -> int:
+    """Return the epoch, counted from 0, of a step that is counted from 1."""
+    return (step - 1) // math.ceil(epoch_length(index) / stage.batch_size)
+
+
+def _at_speeds(steps: Iterator[list[int]], stage: Stage, index: Index, done: int) -> Iterator[list[int]]:
+    """Take each row from one of the index's copies. A clip starts at a random speed, and has the next in each epoch."""
+    rows = len(index) // index.copies
+    first = np.random.RandomState([stage.seed, 0, 2]).randint(index.copies, size=rows)[index.groups[:rows]]
+    for number, positions in enumerate(steps, done + 1):
+        yield (positions + rows * ((first[positions] + epoch_at(number, stage, index)) % index.copies)).tolist()
 
 
 def uses_all(stage: Stage, index: Index) -> bool:

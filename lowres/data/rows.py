@@ -45,6 +45,7 @@ class Row(NamedTuple):
     task: str | None = None
     parts: tuple["Row", ...] = ()  # the timed segments within the row, which stand for it
     name: str = ""  # of such a part, for messages
+    columns: str | None = None  # the record's own fields, as JSON
 
 
 class Reading(NamedTuple):
@@ -54,3 +55,5 @@ class Reading(NamedTuple):
     transcripts: bool = False  # a row has a language and a task, in place of a prompt
     # A row that has timed segments is split into them, and a skipped row leaves its clip, as an example without text.
     times: bool = False
+    columns: bool = False  # a row keeps all its record's fields
+    unanswered: bool = False  # a row needs no response, since the model is to give one

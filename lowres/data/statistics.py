@@ -98,5 +98,5 @@ def _distinct_clips(index: Index) -> pa.Table:
 def _overlap(one: Clip, other: Clip) -> bool:
     """Return whether two clips of a file overlap by over 5%. Rounding can make neighbours overlap by less."""
     start = max(clip.start * clip.speed for clip in (one, other))
-    end = min((clip.start + clip.samples) * clip.speed for clip in (one, other))
+    end = min((clip.start + clip.samples * clip.perturbation) * clip.speed for clip in (one, other))
     return end - start > min(one.samples, other.samples) / 20

@@ -1,4 +1,4 @@
-"""Read users' text files, gzipped or not, in the encodings and line endings that editors save."""
+"""Read users' text files, gzipped or not, as editors save them; and write JSON lines."""
 
 import gzip
 import io
@@ -18,6 +18,8 @@ MAX_ROW_CHARACTERS = 1_000_000
 _GZIP = b"\x1f\x8b"
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
 _SAVE_AS_UTF8 = "save it as plain text in UTF-8"
+# Some readers end a line at the first three, and UTF-8 cannot hold the others.
+_ESCAPED_IN_JSON = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -38,6 +40,11 @@ def blocks(path: Path, characters: int) -> Iterator[str]:
             _require_decoded(block, path, line)
             line += block.count("\n")
             yield block
+
+
+def json_line(value: object) -> str:
+    """Return a line of JSON whose text is readable in any script. Write it as UTF-8."""
+    return _ESCAPED_IN_JSON.sub(lambda it: f"\\u{ord(it[0]):04x}", json.dumps(value, ensure_ascii=False)) + "\n"
 
 
 def too_large(path: Path, row: int) -> LowresError:

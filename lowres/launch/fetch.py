@@ -42,11 +42,10 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
             say(f"building the model of {stage.task}")
             task.build(Settings(device="cpu"), torch.device("cpu"))
             record_fetch(_downloads(stage)[0], [])
-        for split in ("train", "eval"):
-            if getattr(stage.data, split):
-                if error := (data := task.read(split)).refusal():
-                    raise error
-                say(f"indexed `data.{split}`: {counted(len(data.index), 'row')}")
+        for split in stage.data.splits:
+            if error := (data := task.read(split)).refusal():
+                raise error
+            say(f"indexed `data.{split}`: {counted(len(data.index) // data.index.copies, 'row')}")
 
 
 def go_offline_if_fetched(stages: Sequence[Stage], note: Callable[[str], None]) -> None:

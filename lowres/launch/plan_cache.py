@@ -7,6 +7,8 @@ from pathlib import Path
 
 from lowres.config.loading import ProfileFile, known_profiles
 from lowres.config.stage import Stage
+from lowres.data.audio_folders import audio_files
+from lowres.data.augmentation import NOISE_KEY
 from lowres.data.indexing import is_current
 from lowres.data.manifest import files_of, manifests_in
 from lowres.errors import LowresError
@@ -33,6 +35,7 @@ class CachedPlan:
         no_data: bool,
     ) -> None:
         sources = [] if no_data else [*stage.data.sources("train"), *stage.data.sources("eval")]
+        noise = None if no_data else stage.data.augment.noise
         package = Path(__file__).parents[1]
         self._models = list(stage.model.sources.values())
         self._inputs = digest(
@@ -45,6 +48,7 @@ class CachedPlan:
                 [version(library) for library in _LIBRARIES],
                 *stamps([*sorted(package.rglob("*.py")), *sorted(package.rglob("*.csv")), *known_profiles().values()]),
                 *stamps(path for source in sources for each in manifests_in(source) for path in files_of(each)),
+                *stamps(audio_files(Path(noise.path), NOISE_KEY)[0] if noise else ()),
             ]
         )
 

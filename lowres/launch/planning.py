@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from lowres.config.loading import ProfileFile, StageFile
 from lowres.config.settings import Tuning
 from lowres.config.stage import Stage
+from lowres.data.augmentation import NOISE_KEY, checked_noise
 from lowres.files.locations import shown
 from lowres.launch.configs import config_names
 from lowres.launch.earlier_run import Mode, changes, notes_on_earlier_run, require_same_run, will_train
@@ -145,6 +146,8 @@ def make_planner(
     for key, name in stage.model.sources.items():
         if not Path(name).is_absolute():
             contents[f"model.{key}"] = recorded_commit(key, name, records) or source_of(stage.model, key).commit()
+    if stage.data.augment.noise and not no_data:
+        contents[NOISE_KEY] = checked_noise(Path(stage.data.augment.noise.path))
     at_commits = stage.changed(model=pinned(stage.model, contents))
     task = open_task(at_commits, lora_in_use(stage, tuning, parent), encoder_in_use(stage, parent))
     return Planner(

@@ -9,6 +9,7 @@ import numpy as np
 
 from lowres.config.gpus import Gpu
 from lowres.config.settings import Settings
+from lowres.config.sizes import format_bytes, format_duration
 from lowres.config.stage import Stage
 from lowres.data.batching import Sizes
 from lowres.data.index import Index
@@ -110,7 +111,7 @@ class Forecast:
         )
 
     def disk(self, settings: Settings, trainable: int) -> dict[str, int]:
-        keeps_best = bool(self.stage.eval.steps and self.stage.data.eval)
+        keeps_best = bool(self.stage.eval.steps and self.stage.data.has_eval)
         return {
             "pretrained weights": self.files.total_bytes,
             CONVERTED_WEIGHTS: self._converted_bytes(settings),
@@ -125,13 +126,30 @@ class Forecast:
         return round(engine_spec(settings).memory(self.traces.model_size(settings)).shared_host)
 
     def _cache_seconds(self, settings: Settings, memory: MemoryPlan) -> float:
-        if not self.amount.used_entries:
+        return self._encoding_seconds(settings, self.amount.used_entries, memory.clips_at_a_time)
+
+    def cost_without_cache(self, settings: Settings, clips: int | None) -> str:
+        """Say what it costs to run the frozen part in every step, and not once for each of the data's `clips`."""
+        cached, examples = settings.changed(encoder_cache=True), self.amount.examples
+        size = self.traces.encoder_size(cached)
+        weights = f"its weights take {format_bytes(size.frozen_bytes + size.unshardable_bytes)}"
+        step = self._encoding_seconds(cached, self.stage.batch_size, settings.micro_batch_size)
+        text = f"{weights}, and it adds about {format_duration(step)} to each step"
+        if not examples:
+            return text
+        trained = round(count_steps(self.stage, examples) * examples / math.ceil(examples / self.stage.batch_size))
+        once = min(trained, clips or examples * len(set(self.stage.data.augment.speed)))
+        more = self._encoding_seconds(cached, trained - once, settings.micro_batch_size)
+        return f"{text}. It encodes {trained:,} clips and not {once:,}, which takes about {format_duration(more)} more"
+
+    def _encoding_seconds(self, settings: Settings, entries: int, at_a_time: int) -> float:
+        if not entries:
             return 0
-        sizes, clips = self.workload.typical, math.ceil(self.amount.used_entries / settings.world_size)
+        sizes, clips = self.workload.typical, math.ceil(entries / settings.world_size)
         trace = self.traces.encoder_trace(settings, self.gpu, sizes)
         weights = self.traces.encoder_size(settings)
         plain = Settings(
             device=settings.device, world_size=settings.world_size, nodes=settings.nodes, dtype=settings.dtype
         )
-        encoding = speed.forward_seconds(plain, self.gpu, weights, trace, clips, memory.clips_at_a_time)
+        encoding = speed.forward_seconds(plain, self.gpu, weights, trace, clips, at_a_time)
         return max(encoding, clips * CLIP_READING_SECONDS)

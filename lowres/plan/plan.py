@@ -90,7 +90,8 @@ class Plan(Settings):
     # 2 adds `compile`, `flash_attention` and `clips_at_a_time`; 3 adds `extends_run` and the data's `recordings`.
     # 4 adds `layer_streaming`, `deepspeed`, `time`, `alternative`, the disk, and `memory.host_available_bytes`.
     # 5 adds the stage's keys for Whisper, and `data.empty_responses`.
-    format_version: Literal[1, 2, 3, 4, 5] = 5
+    # 6 adds `scored_by`, and the stage's keys for a held-out dev set, augmentation, scoring and new tokens.
+    format_version: Literal[1, 2, 3, 4, 5, 6] = 6
     profile: str
     fits: bool | None = None
     parameters: ParameterCounts
@@ -101,6 +102,7 @@ class Plan(Settings):
     answers_at_a_time: int = 1  # on each rank, in evaluation
     clips_at_a_time: int = 1  # on each rank, while the encoder cache is filled
     only_evaluates: bool = False  # for `lowres eval`: evaluate the model of `init_from`, and train nothing
+    scored_by: list[str] = Field(default=[])  # with `lowres eval --by`: the manifest's columns
     extends_run: bool = False  # with `--extend`: the run in the folder may have been shorter, and may have finished
     may_checkpoint: bool = False  # the profile and the model allow checkpointing every layer after an OOM
     rejected: list[str] = Field(default=[])  # faster settings, and why they were not chosen

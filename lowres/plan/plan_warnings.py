@@ -17,15 +17,15 @@ def plan_warnings(stage: Stage, profile: Profile, settings: Settings, steps: int
         yield "the profile's `deepspeed` options are not used, since this plan has no ZeRO"
     elif "zero_optimization" in profile.deepspeed:
         yield "memory is planned without the profile's `deepspeed.zero_optimization`, which may change it"
-    if stage.eval.steps and not stage.data.eval:
-        yield "`eval.steps` is ignored, since there is no `data.eval`"
+    if stage.eval.steps and not stage.data.has_eval:
+        yield "`eval.steps` is ignored, since there is no `data.eval` or `data.eval_fraction`"
     if stage.max_steps and stage.epochs:
         yield "`max_steps` is set, so `epochs` is ignored"
     if steps and stage.warmup_steps > steps:
         yield f"the stage ends at step {steps}, inside its warm-up, so it never reaches `learning_rate`"
     if stage.encoder_lora and "encoder" not in stage.train:
         yield "`encoder_lora` is ignored, since `train` does not list the encoder"
-    generates = not stage.task and stage.data.eval and stage.eval.generation_metrics
+    generates = not stage.task and stage.data.has_eval and stage.eval.generation_metrics
     if generates and engine_spec(settings).shards_weights:
         yield "ZeRO-3 gathers every weight for each token of an answer; `eval.metrics: [loss]` is much quicker"
     if generates and settings.layer_streaming:

@@ -1,6 +1,6 @@
 """Make a plan from a stage and a profile, without a GPU and without loading weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lowres.config.loading import ProfileFile
+from lowres.config.profile import Profile
 from lowres.config.settings import Settings, Tuning
 from lowres.config.stage import Stage
 from lowres.data.batching import Sizes
@@ -66,7 +67,7 @@ class Planner:
         self._train_data = (
             None if no_data else _require_usable(self._read("eval" if only_evaluates else "train", earlier))
         )
-        self._eval_data = _require_usable(self._read("eval", earlier)) if stage.data.eval and not no_data else None
+        self._eval_data = _require_usable(self._read("eval", earlier)) if stage.data.has_eval and not no_data else None
         self._traces = TraceCache(task, [data.index for data in (self._train_data, self._eval_data) if data])
         quantizable = quantized_weights(model, "nf4")
         self._can_quantize = not (parent and any(tensors[name] in quantizable for name in parent.shapes))
@@ -101,7 +102,7 @@ class Planner:
         disk = forecast.disk(settings, self._counts.trainable)
 
         steps = count_steps(stage, epoch_length(train_data.index)) if train_data else None
-        data_notes = [note for data in (train_data, self._eval_data) if data for note in data.notes]
+        data_notes = list(dict.fromkeys(note for data in (train_data, self._eval_data) if data for note in data.notes))
         notes += data_notes
         if train_data and self._eval_data and (shared := overlapping_rows(train_data.index, self._eval_data.index)):
             notes.append(note_on_overlap(shared))
@@ -109,6 +110,7 @@ class Planner:
             *fitted.notes,
             *plan_warnings(stage, profile, settings, steps),
             *self._task.options.notes(settings, parent),
+            *self._notes_on_augmentation(forecast, settings if fitted.option else None, profile),
         ]
         notes += changes_from_parent(stage, settings, self._contents, parent) if parent else []
         if settings.shares_prefixes and not stage.data.group_by_audio and self._rows_per_clip >= 2:
@@ -150,6 +152,14 @@ class Planner:
         )
         return plan, StageOutput(record, self._shapes)
 
+    def _notes_on_augmentation(self, forecast: Forecast, traced: Settings | None, profile: Profile) -> Iterator[str]:
+        keys = " and ".join(f"`{key}`" for key in self._stage.data.augment.uncacheable)
+        cached = (traced or Settings(device="cpu")).changed(encoder_cache=True)
+        if keys and True in profile.allowed["encoder_cache"] and self._task.options.cache(cached):
+            clips = len(self._train_data.index.firsts) if self._train_data else None
+            cost = f": {forecast.cost_without_cache(traced, clips)}" if traced else ""
+            yield f"with {keys}, a clip differs in each epoch, so the encoder's outputs are not cached{cost}"
+
     def _cached_parameters(self, settings: Settings) -> int:
         cache = self._task.options.cache(settings)
         return sum(parameter.numel() for parameter in cache.build(_META).parameters()) if cache else 0
@@ -172,7 +182,7 @@ class Planner:
     @cached_property
     def _rows_per_clip(self) -> float:
         index = self._train_data.index if self._train_data else None
-        return 1 if index is None else epoch_length(index) / len(index.firsts)
+        return 1 if index is None else epoch_length(index) * index.copies / len(index.firsts)
 
     @cached_property
     def _workload(self) -> Workload:
@@ -182,7 +192,8 @@ class Planner:
         index = self._train_data.index
         evaluation = self._task.all_sizes(self._eval_data.index) if self._eval_data else None
         steps = count_steps(self._stage, epoch_length(index))
-        shares_prefixes = len(index.firsts) < max(len(index), epoch_length(index))
+        evaluations = -(-steps // (self._stage.eval.steps or steps)) + self._stage.eval.at_start
+        shares_prefixes = len(index.firsts) < max(len(index), epoch_length(index) * index.copies)
         return Workload(
             self._task.all_sizes(index),
             evaluation,
@@ -191,7 +202,7 @@ class Planner:
             shares_prefixes=shares_prefixes,
             epoch=epoch_length(index),
             unshared=self._unshared_sizes(index) if self._stage.data.group_by_audio else None,
-            evaluations_per_step=-(-steps // (self._stage.eval.steps or steps)) / steps if self._eval_data else 0,
+            evaluations_per_step=evaluations / steps if self._eval_data else 0,
         )
 
     def _unshared_sizes(self, index: Index) -> Sizes | None:

@@ -13,7 +13,7 @@ from lowres.run.moved import stored_stage
 
 LENGTH_KEYS = frozenset({"epochs", "max_steps"})
 _DEFAULTS_FOR_OLD_RECORDS = {"data.group_by_audio": False}
-_MAY_BE_UNSET = (*ONLY_IF_SET, *(f"model.{key}" for key in WHISPER_KEYS))
+_MAY_BE_UNSET = (*ONLY_IF_SET, "data.augment", *(f"model.{key}" for key in WHISPER_KEYS))
 _FINGERPRINTS = {"data.train": "the training data has changed", "init_from": "`init_from` holds other weights"}
 
 
@@ -68,7 +68,9 @@ def _differences(
             given_a_revision = key in contents and str(new).startswith(f"{old}@")
             same = new in (old, moved.get(key, old)) or unread or given_a_revision
         if not same:
-            replaced = f"the weights of `{key}` have been replaced, in {new}"
+            replaced = (
+                f"the {'files' if key.startswith('data.') else 'weights'} of `{key}` have been replaced, in {new}"
+            )
             changed = f"`{key}` is {_as_shown(key, new)} (it was {_as_shown(key, old)})"
             found[key] = _FINGERPRINTS.get(key) or (replaced if new == old else changed)
     return found

@@ -81,7 +81,8 @@ def _training_config(
     """Collect all that affects the result. Fingerprints replace paths, so that data and runs can be moved."""
     ignored = {"format_version", "output_dir", "save_steps", "save_minutes", "eval", "trackers"}
     values = stage.model_dump(exclude=ignored)
-    values["data"] = {"train": data_fingerprint, **stage.data.model_dump(include={"max_seconds", "group_by_audio"})}
+    data = stage.data.model_dump(include={"max_seconds", "group_by_audio", "augment"})
+    values["data"] = {"train": data_fingerprint, **data}
     values |= {
         "task": stage.task and TaskName.parse(stage.task).short,
         "task_args": {name: json.dumps(value) for name, value in stage.task_args.items()},  # so that 0 counts as set

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from lowres.files.atomic import atomic_write
+from lowres.files.text import json_line
 from lowres.run.folder import FORMAT_VERSION
 
 
 def as_line(values: dict[str, Any]) -> str:
-    return json.dumps(_finite(values) | {"format_version": FORMAT_VERSION}) + "\n"
+    return json_line(_finite(values) | {"format_version": FORMAT_VERSION})
 
 
 def append(path: Path, text: str) -> None:

@@ -17,6 +17,7 @@ from lowres.data.checking import CheckedData
 from lowres.data.index import Example, Index
 from lowres.data.shards import Shards
 from lowres.run.lineage import StageOutput
+from lowres.scoring.scorer import Scorer
 
 
 class Batch(Protocol):
@@ -134,10 +135,11 @@ class Predictor(Collator[B], Protocol[B]):
     def largest_pass(self, model: nn.Module, batch: Any) -> object:
         """Run the pass that takes the most memory in generation, on one of the task's batches. It is only traced."""
 
-    def records(self, model: nn.Module, batch: B) -> list[dict[str, Any]]:
-        """Generate a record for each example, with its `file` and `row`, to be saved as JSON."""
+    def records(self, model: nn.Module, batch: B) -> list[tuple[Example, dict[str, Any]]]:
+        """Generate a record for each example, to be saved as JSON."""
 
-    def score(self, record: dict[str, Any]) -> dict[str, MetricSum]: ...
+    def scorer(self) -> Scorer:
+        """Make a scorer for one evaluation's records."""
 
 
 class PretrainedFiles(NamedTuple):

@@ -26,14 +26,17 @@ def skip_or_stop(job: Job, example: Example, error: AudioError, step: int) -> No
         )
     print(f"step {step}: skipping {job.task.describe(example)}: {reason}", flush=True)
     line = {"file": example["file"], "row": example["row"], "reason": reason, "step": step}
-    with suppress(OSError), job.plan.run.skipped.open("a") as file:  # a full disk must not end the run
+    with (
+        suppress(OSError),
+        job.plan.run.skipped.open("a", encoding="utf-8") as file,
+    ):  # a full disk must not end the run
         file.write(metrics_log.as_line(line))
 
 
 def report_skipped(job: Job, step: int) -> None:
     job.engine.barrier()  # every rank has written its lines
     listing, rows = job.plan.run.skipped, set()
-    for text in listing.read_text().splitlines() if listing.exists() else ():
+    for text in listing.read_bytes().splitlines() if listing.exists() else ():
         with suppress(ValueError):  # cut short by a kill
             line = json.loads(text)
             rows.add((line["file"], line["row"]))

@@ -9,7 +9,7 @@ import torch
 
 from lowres.config.stage import Stage
 from lowres.data.index import Example, Index
-from lowres.data.order import steps_of
+from lowres.data.order import epoch_at, steps_of
 from lowres.errors import ExitCode, LowresError
 from lowres.files.locations import shown
 from lowres.run.checkpoints import Progress
@@ -71,9 +71,10 @@ def train(job: Job, progress: Progress, saver: "Saver") -> Progress:
 
 
 def _examples_by_step(stage: Stage, index: Index, done: int) -> Iterator[list[Example]]:
-    """Yield the examples of each step after `done`. Each has a `step` key, from which a task may seed its noise."""
+    """Yield the examples of each step after `done`. Their `step` and `epoch` are for a task to seed its noise."""
     for number, positions in enumerate(steps_of(stage, index, done), done + 1):
-        yield [{**example, "step": number} for example in index.take(positions)]
+        when = {"step": number, "epoch": epoch_at(number, stage, index)}
+        yield [{**example, **when} for example in index.take(positions)]
 
 
 def _evaluate_between_steps(job: Job, progress: Progress, saver: "Saver", *, again: bool = True) -> Progress:

@@ -117,6 +117,9 @@ def _train_and_evaluate(job: Job, progress: Progress) -> None:
             evaluate(job, 0)
         return report_skipped(job, 0)
     set_aside_if_not_comparable(job, progress.step)
+    if plan.stage.eval.at_start and not progress.step:
+        with measure_if_cheap(job.meter):
+            evaluate(job, 0)
     saver = Saver(job, progress)
     with control.deferring_stops():
         with measure_if_cheap(job.meter) as reading:

@@ -1,4 +1,4 @@
-"""Read a Kaldi data folder: `wav.scp`, `text`, and optionally `segments`."""
+"""Read a Kaldi data folder: `wav.scp`, `text`, and optionally `segments` and `utt2spk`."""
 
 import re
 from collections.abc import Iterator
@@ -6,12 +6,13 @@ from pathlib import Path
 
 from lowres.data.fields import KEEP_EMPTY_HINT, Fields, seconds_of
 from lowres.data.problems import Problem
-from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
+from lowres.data.row_columns import as_columns
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.text import numbered_lines
 
-FILES = ("wav.scp", "text", "segments")
+FILES = ("wav.scp", "text", "segments", "utt2spk")
 
 
 def listing(folder: Path) -> Path:
@@ -19,19 +20,22 @@ def listing(folder: Path) -> Path:
     return folder / ("segments" if (folder / "segments").is_file() else "wav.scp")
 
 
-def rows(folder: Path, prompt: str, *, keeps_empty: bool) -> Iterator[tuple[int, Row | BadRowError] | Problem]:
-    if not (folder / "text").is_file():
+def rows(folder: Path, prompt: str, reading: Reading) -> Iterator[tuple[int, Row | BadRowError] | Problem]:
+    if not ((has_text := (folder / "text").is_file()) or reading.unanswered):
         raise LowresError("this Kaldi folder has no `text`", where=shown(folder), fix="add the transcripts")
-    recordings, texts = _table(folder / "wav.scp"), _table(folder / "text")
+    recordings, texts = _table(folder / "wav.scp"), _table(folder / "text") if has_text else {}
+    speakers = _table(folder / "utt2spk") if reading.columns and (folder / "utt2spk").is_file() else {}
     segmented = listing(folder).name == "segments"
     for utterance, (number, rest) in (_table(listing(folder)) if segmented else recordings).items():
         line, text = texts.pop(utterance, (0, ""))
         try:
             segment = _segment(rest.split(), recordings) if segmented else Segment(_audio_source(rest))
-            if not (text or (line and keeps_empty)):
+            if not (text or (line and reading.keeps_empty) or reading.unanswered):
                 problem = f"`text` has no transcript for {utterance}{KEEP_EMPTY_HINT if line else ''}"
                 raise BadRowError(problem).about(segment)
-            yield number, Row((segment,), (Exchange(("", prompt), text),))
+            names = {"id": utterance} | ({"speaker": speakers[utterance][1]} if utterance in speakers else {})
+            columns = as_columns(names) if reading.columns else None
+            yield number, Row((segment,), (Exchange(("", prompt), text),), columns=columns)
         except BadRowError as error:
             yield number, error
     for utterance, (number, _) in texts.items():

@@ -23,9 +23,16 @@ def column_names(path: Path) -> list[str]:
         return [normalize_name(name) for name in file.schema_arrow.names]
 
 
-def records(path: Path, wanted: Collection[str], texts: Collection[str]) -> Iterator[tuple[int, Fields]]:
-    """Yield the `wanted` columns of each row, numbered. Columns in `texts` are converted to text from any type."""
+def records(
+    path: Path, wanted: Collection[str], texts: Collection[str], *, others: bool = False
+) -> Iterator[tuple[int, Fields]]:
+    """Yield the `wanted` columns of each row, numbered. Columns in `texts` are converted to text from any type.
+
+    With `others`, so is every other column that holds single values.
+    """
     with _opened(path) as file:
+        single = {normalize_name(field.name) for field in file.schema_arrow if others and _is_single(field.type)}
+        wanted, texts = {*wanted, *single}, {*texts, *single.difference(wanted)}
         columns = [name for name in file.schema_arrow.names if normalize_name(name) in wanted]
         metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         features, number = metadata.get("info", {}).get("features", {}), 0
@@ -38,6 +45,11 @@ def records(path: Path, wanted: Collection[str], texts: Collection[str]) -> Iter
             ]
             for row in zip(*cells, strict=True):
                 yield (number := number + 1), normalize_keys([*zip(columns, row, strict=True)])
+
+
+def _is_single(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.types.is_primitive(kind) or pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
 def _as_text(column: pa.Array, feature: Any) -> list[Any]:

@@ -29,6 +29,10 @@ class Layout(ABC):
         """Notes for the user on a file whose records have these keys."""
         return ()
 
+    def columns(self, fields: Fields) -> Fields:
+        """The fields by which a usable record can be grouped, such as its speaker."""
+        return fields
+
     @abstractmethod
     def row(self, fields: Fields) -> Row:
         """Convert a record to a `Row`. Raises BadRowError if the record is unusable."""

@@ -50,6 +50,7 @@ class ColumnLayout(Layout):
     end: str | None
     default_prompt: str
     keeps_empty: bool
+    unanswered: bool
     unexpected: frozenset[str]  # significant keys that the first rows lack, so that no note warns of them
 
     @property
@@ -79,7 +80,7 @@ class ColumnLayout(Layout):
         audio = required_text(inner, "path") if isinstance(inner, dict) else required_text(fields, self.audio)
         segment = self._segment(AudioSource(audio), fields)
         try:
-            response = response_of(fields, self.response, keeps_empty=self.keeps_empty)
+            response = "" if self.unanswered else response_of(fields, self.response, keeps_empty=self.keeps_empty)
         except BadRowError as error:
             raise error.about(segment) from None
         prompt = text_of(fields, self.prompt)
@@ -138,6 +139,8 @@ def column_layout(names: Collection[str], source: Source, reading: Reading) -> C
     stated = stated_columns(names, source.columns, Columns.model_fields)
 
     def found(tool: str, role: str) -> list[str]:
+        if role == "response" and reading.unanswered:
+            return [_TOOLS[tool].response[0]]
         return [stated[role]] if role in stated else [name for name in getattr(_TOOLS[tool], role) if name in names]
 
     tools = [source.format] if source.format in _TOOLS else list(_TOOLS)
@@ -170,5 +173,6 @@ def column_layout(names: Collection[str], source: Source, reading: Reading) -> C
         end=stated.get("end"),
         default_prompt=source.prompt or "",
         keeps_empty=reading.keeps_empty,
+        unanswered=reading.unanswered,
         unexpected=frozenset(() if tool == "native" else _SIGNIFICANT_KEYS - set(names)),
     )

@@ -52,6 +52,13 @@ class CutLayout(Layout):
             return self._row(segment, spoken)
         return Row((), (), parts=tuple(self._part(segment, it) for it in spoken))
 
+    def columns(self, fields: Fields) -> Fields:
+        """The cut's own fields, and those that Lhotse keeps in its first supervision and under `custom`."""
+        first = (objects_of(fields, "supervisions") or [{}])[0]
+        custom = [it["custom"] for it in (first, fields) if isinstance(it.get("custom"), dict)]
+        named = {name: first[name] for name in ("speaker", "gender", "language", "recording_id") if name in first}
+        return {name: value for part in (*custom, named, fields) for name, value in part.items()}
+
     def _part(self, cut: Segment, spoken: _Supervision) -> Row:
         row = self._row(cut._replace(offset=(cut.offset or 0.0) + spoken.start, duration=spoken.duration), [spoken])
         return row._replace(name=f"its supervision at {spoken.start:g} s")

@@ -42,6 +42,9 @@ class TranscriptLayout(Layout):
             if name in names:
                 yield f"the prompts in `{name}` are not used: this model learns from audio and transcripts alone"
 
+    def columns(self, fields: Fields) -> Fields:
+        return self.inner.columns(fields)
+
     def row(self, fields: Fields) -> Row:
         language, task = ((text_of(fields, name) or "").strip() or None for name in (self.language, self.task))
 

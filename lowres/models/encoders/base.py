@@ -24,6 +24,7 @@ class EncoderFamily(ABC):
 
     model_types: ClassVar[tuple[str, ...]] = ()
     lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")
+    has_spectrogram: ClassVar[bool] = True  # a clip's features are (bins, frames), with 100 frames a second
     width: int
     max_samples: int | None = None
     features_shape: list[int] | None = None  # the shape of the arrays that `data.features` may name

@@ -40,6 +40,7 @@ class ClipByClip(nn.Module):
 
 class Wav2Vec2(PretrainedEncoder):
     model_types = ("wav2vec2", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
+    has_spectrogram = False
 
     def __init__(self, source: Pretrained, config: PreTrainedConfig, spec: ModelSpec) -> None:
         super().__init__(source, config)

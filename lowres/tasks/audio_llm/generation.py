@@ -12,14 +12,15 @@ from lowres.config.stage import Stage
 from lowres.data.batching import Sizes
 from lowres.data.examples import clips_of
 from lowres.data.index import Example
+from lowres.data.predictions import prediction_record
 from lowres.device.cuda import send
 from lowres.errors import LowresError
 from lowres.models.batches import AudioTextBatch, Questions
 from lowres.models.chat import ChatFormat
 from lowres.models.composed import ComposedModel
 from lowres.models.model_builder import ModelBuilder
-from lowres.tasks.protocol import Collator, MetricSum
-from lowres.tasks.text_metrics import prediction_record, score_answer
+from lowres.scoring.scorer import Scorer
+from lowres.tasks.protocol import Collator
 
 
 class Answer(NamedTuple):
@@ -47,7 +48,7 @@ class AnswerGenerator:
     """The audio-LLM's `Predictor`. A prompt and its answer together may have up to `data.max_tokens` text tokens."""
 
     def __init__(self, task: Collator[AudioTextBatch], builder: ModelBuilder, stage: Stage) -> None:
-        self._task, self._builder = task, builder
+        self._task, self._builder, self._spec = task, builder, stage.eval
         self._max_tokens = stage.data.max_tokens
         self.metrics: Sequence[str] = stage.eval.generation_metrics
 
@@ -92,13 +93,12 @@ class AnswerGenerator:
         lengths = [rows.input_ids.shape[1]] * count
         return _GenerationBatch(Questions(rows, lengths, [1] * count, self._builder.chat.stop_ids), [])
 
-    def records(self, model: nn.Module, batch: _GenerationBatch) -> list[dict[str, Any]]:
+    def records(self, model: nn.Module, batch: _GenerationBatch) -> list[tuple[Example, dict[str, Any]]]:
         generated = answers(model, batch.questions, self._builder.chat)
         return [
-            prediction_record(example, answer.text, complete=answer.complete)
+            (example, prediction_record(example, answer.text, complete=answer.complete))
             for example, answer in zip(batch.examples, generated, strict=False)
         ]
 
-    def score(self, record: dict[str, Any]) -> dict[str, MetricSum]:
-        sums = score_answer(self._builder.chat.without_heading(record["reference"]), record["prediction"])
-        return {name: sums[name] for name in self.metrics}
+    def scorer(self) -> Scorer:
+        return Scorer(self._spec, self._builder.chat.without_heading)

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from lowres.config.settings import Dtype, Settings
 from lowres.config.stage import LoraSpec, Stage
-from lowres.data.audio import SAMPLE_RATE, Clip, read_clip
+from lowres.data.audio import SAMPLE_RATE, Clip
+from lowres.data.augmentation import Augmenter, epoch_of
 from lowres.data.batching import SharedPrefix, Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.examples import clips_of, describe
 from lowres.data.features import read_features
 from lowres.data.index import Example, Index
+from lowres.data.speeds import with_speeds
 from lowres.device.precision import TORCH_DTYPES
 from lowres.errors import LowresError
 from lowres.models.batches import AudioTextBatch
@@ -27,6 +29,7 @@ from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
 from lowres.run.folder import ModelRecord, TrainedEncoder
 from lowres.run.lineage import StageOutput
+from lowres.scoring.metrics import HIGHER_IS_BETTER
 from lowres.tasks.audio_llm.generation import AnswerGenerator
 from lowres.tasks.audio_llm.tokenization import TextRules
 from lowres.tasks.encoder_cache import EncoderCache
@@ -42,16 +45,19 @@ class AudioLlmTask:
     """
 
     def __init__(self, stage: Stage, lora: LoraSpec | None, trained_encoder: TrainedEncoder | None = None) -> None:
-        self._stage = stage
+        self._stage, self._augmenter = stage, Augmenter(stage)
         self.builder = ModelBuilder(stage.model, lora, trained_encoder)
         for key in stage.whisper_keys:
             if key == "train":
                 raise LowresError("an audio-LLM has no `decoder`", key=key, fix="its language model is `llm`")
             raise LowresError(f"`{key}` is only for Whisper", key=key, fix="remove it")
+        if stage.data.augment.spec_augment and not self.builder.encoder.has_spectrogram:
+            problem = "SpecAugment masks a spectrogram, and this encoder reads the waveform itself"
+            raise LowresError(problem, key="data.augment.spec_augment", fix="remove it; speed and noise do work")
         self.options = TaskOptions(
             max_micro_batch=64,
             uniform_layers=True,
-            higher_is_better=("exact_match",),
+            higher_is_better=HIGHER_IS_BETTER,
             unsupported=self._unsupported(),
             recorded={"lora": self.builder.lora, "encoder": self.builder.trained_encoder},
             predictor=AnswerGenerator(self, self.builder, stage),
@@ -81,7 +87,8 @@ class AudioLlmTask:
         return TextRules.of(self.builder, self._stage.data)
 
     def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
-        return self.text_rules.check(self._stage.data, split, earlier)
+        data = self.text_rules.check(self._stage.data, split, earlier)
+        return with_speeds(data, self.text_rules.at_speed) if split == "train" else data
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         stage = self._stage
@@ -110,6 +117,8 @@ class AudioLlmTask:
             reasons["encoder_cache"] = "`data.features` replaces Whisper and its cache"
         elif not self.builder.can_cache:
             reasons["encoder_cache"] = "this run has its own encoder weights, so the encoder's outputs are not cached"
+        elif self._stage.data.augment.uncacheable:
+            reasons["encoder_cache"] = ""  # the planner's own note says what this costs
         return reasons
 
     def _notes(self, settings: Settings, parent: StageOutput | None) -> Iterator[str]:
@@ -129,7 +138,7 @@ class AudioLlmTask:
                 yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
 
     def cache(self, settings: Settings) -> EncoderCache | None:
-        if not settings.encoder_cache:
+        if not (settings.encoder_cache and self.builder.can_cache):
             return None
         spec = self._stage.model
         unopened = EncoderCache(self.builder, settings.dtype, window=spec.architecture or spec.encoder_window)
@@ -171,7 +180,8 @@ class AudioLlmTask:
         elif cache := self.cache(settings):
             clips = builder.clips_from_frames([cache.frames(clip) for clip in numbers])
         else:
-            clips = builder.clips_from_waves([read_clip(clip) for clip in numbers])
+            clips = builder.clips_from_waves([self._augmenter.read(clip, epoch_of(examples)) for clip in numbers])
+            self._augmenter.mask(clips.values.numpy(), list(numbers), epoch_of(examples))
         rows = [([numbers[it] for it in used], row["pieces"]) for used, row in zip(row_clips, examples, strict=True)]
         return builder.batch(clips, len(builder.chat.before_audio), rows, settings)
 

@@ -1,5 +1,6 @@
 """Tokenize the audio-LLM's rows, and check their length against the stage's limits. Imports no torch."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +11,8 @@ from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec
 from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.checking import CheckedData, check
-from lowres.data.examples import Tokens
+from lowres.data.examples import Tokens, clips_of
+from lowres.data.index import Example
 from lowres.data.rows import BadRowError, Reading, Row
 from lowres.files.stamps import digest
 from lowres.models.chat import AUDIO, ChatFormat, ChatSpec, Pieces, text_format
@@ -46,6 +48,15 @@ class TextRules(Schema):
         content = self.model_dump(exclude={"chat": {"model"}} if self.chat.tokenizer else None)
         return check(spec, split, _RowTokenizer(self, spec), digest([content, spec.max_tokens]), earlier=earlier)
 
+    def positions_left(self, clips: Sequence[Clip]) -> float:
+        """Return how many text tokens the LLM can take beside these clips."""
+        return (self.positions or math.inf) - sum(bisect_left(self.most_samples, clip.samples) for clip in clips)
+
+    def at_speed(self, example: dict[str, Any], _: float) -> Example | None:
+        """Return an example whose clips have a new speed, unless the LLM now has too few positions for it."""
+        clips = clips_of(example)
+        return example if sum(map(len, example["pieces"])) - len(clips) <= self.positions_left(clips) else None
+
 
 class _RowTokenizer:
     reading = Reading()
@@ -79,10 +90,8 @@ class _RowTokenizer:
         return Tokens(pieces, context - kept + unshared, targets, kept, asked, too_long)
 
     def _limit(self, clips: Sequence[Clip]) -> tuple[int, str]:
-        if positions := self._rules.positions:
-            left = positions - sum(bisect_left(self._rules.most_samples, clip.samples) for clip in clips)
-            if left < self._max_tokens:
-                return left, f"the LLM's {positions} positions leave {max(left, 0)} beside the audio"
+        if (left := self._rules.positions_left(clips)) < self._max_tokens:
+            return int(left), f"the LLM's {self._rules.positions} positions leave {max(left, 0)} beside the audio"
         return self._max_tokens, f"`data.max_tokens` is {self._max_tokens}"
 
 

@@ -1,6 +1,7 @@
 """Adapt a user's `lowres.Task` to the task protocol, which the planner and the training loop use."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -10,18 +11,20 @@ from torch import Tensor, nn
 
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
-from lowres.data.audio import SAMPLE_RATE, read_clip
+from lowres.data.audio import SAMPLE_RATE
+from lowres.data.augmentation import Augmenter, epoch_of
 from lowres.data.batching import Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.examples import clips_of
 from lowres.data.index import Example, Index
+from lowres.data.speeds import with_speeds
 from lowres.device.cuda import send
 from lowres.device.seeding import seed_from
 from lowres.errors import LowresError, suggest
 from lowres.files.locations import shown
 from lowres.tasks.protocol import MetricSum, TaskOptions
 from lowres.tasks.user.base import defines
-from lowres.tasks.user.data import read_examples, user_example
+from lowres.tasks.user.data import at_speed, read_examples, user_example
 from lowres.tasks.user.loading import make_task
 from lowres.tasks.user.model import Builder, Runner
 
@@ -44,7 +47,7 @@ class UserBatch(NamedTuple):
 
 class UserTask:
     def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+        self._stage, self._augmenter = stage, Augmenter(stage)
         self._task = make_task(stage)
         self._builder = Builder(self._task, stage.seed)
         self._indexes: list[Index] = []
@@ -58,6 +61,8 @@ class UserTask:
 
     def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
         data = read_examples(self._task, self._stage.data, split, earlier)
+        if split == "train":  # the task's code may have changed since its sizes were cached
+            data = with_speeds(data, partial(at_speed, self._task), reuse=False)
         self._indexes.append(data.index)
         return data
 
@@ -101,7 +106,7 @@ class UserTask:
             user_example(example)
             # Evaluation has no step, so it draws the same noise each time.
             | {"seed": seed_from(self._stage.seed, example.get("step", 0), example["position"])}
-            | ({"audio": read_clip(clips[0])} if (clips := clips_of(example)) else {})
+            | ({"audio": self._augmenter.read(clips[0], epoch_of(examples))} if (clips := clips_of(example)) else {})
             for example in examples
         ]
         return UserBatch(self._task.collate(given), sum(example["targets"] for example in examples))

@@ -15,10 +15,12 @@ import pyarrow as pa
 
 from lowres.config.stage import DataSpec
 from lowres.data.checking import TASK_FORMAT, CheckedData, check, require_unweighted
+from lowres.data.derived import index_of
 from lowres.data.examples import COLUMNS
-from lowres.data.index import Example, Index, IndexPart, store
+from lowres.data.index import Example
 from lowres.data.indexing import CHUNK_ROWS, Indexed
 from lowres.data.problems import Problem, Problems
+from lowres.data.row_columns import as_columns
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
 from lowres.files import locations
@@ -28,11 +30,11 @@ from lowres.files.locations import matching, shown
 from lowres.files.stamps import digest
 from lowres.tasks.user.base import Task, defines
 
-_SHARED = ("row", "clips", "group", "all_samples", "samples", "context", "targets", "clip_count")
+_SHARED = ("row", "clips", "group", "all_samples", "samples", "context", "targets", "clip_count", "columns")
 _COLUMNS = pa.schema(
     [*map(COLUMNS.field, _SHARED), ("position", pa.int64()), ("sizes", pa.list_(pa.int64())), ("own", pa.string())]
 )
-_KEYS_FOR_ANY_DATA = ("train", "eval", "bad_rows")
+_KEYS_FOR_ANY_DATA = ("train", "eval", "bad_rows", "eval_fraction", "eval_split_by")
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 64, 2**14
 
 
@@ -48,7 +50,7 @@ def read_examples(
     if not defines(task, "examples"):
         checked = check(spec, split, None, "", keeps_text=True, earlier=earlier)
         sized = [indexer.write(_manifest_rows(manifest), manifest) for manifest in checked.manifests]
-        return CheckedData(spec, sized, checked.weights)
+        return CheckedData(spec, sized, checked.weights, more_notes=checked.more_notes)
     for key, field in DataSpec.model_fields.items():
         if key not in _KEYS_FOR_ANY_DATA and getattr(spec, key) != field.default:
             problem = f"`data.{key}` is for manifests, and this task reads its files itself"
@@ -56,11 +58,20 @@ def read_examples(
     require_unweighted(spec, split)
     paths = [(path, it.weight) for it in spec.sources(split) for path in matching(Path(it.path)) or [Path(it.path)]]
     sized = [indexer.write(_task_rows(task, path), _empty_source(path)) for path, _ in paths]
-    return CheckedData(spec, sized, [weight for _, weight in paths])
+    return CheckedData(spec, sized, [weight for _, weight in paths]).part(split)
+
+
+def at_speed(task: Task, example: dict[str, Any], _: float) -> Example | None:
+    """Ask the task about an example whose clip has a new speed. Return None if it rejects the new length."""
+    example["own"] = json.dumps(json.loads(example["own"]) | {"samples": example["samples"]})
+    try:
+        return example | _IndexWriter(task).measured(example)
+    except BadRowError:
+        return None
 
 
 def _manifest_rows(manifest: Indexed) -> Iterator[Example]:
-    for chunk in Index(store([IndexPart(manifest.table, manifest.file)])).in_chunks():
+    for chunk in index_of(manifest).in_chunks():
         for row in chunk:
             path = row["clips"][0]["path"] if len(row["clips"]) == 1 else None
             fields = {"text": row["reference"], "prompt": row["prompt"], "path": path, "samples": row["samples"]}
@@ -78,7 +89,7 @@ def _task_rows(task: Task, path: Path) -> Iterator[Example]:
                 where=f"{shown(path)}:{number}",
                 fix="give a reference to the example, such as its number, and read its arrays in `collate`",
             ) from error
-        yield no_audio | {"row": number, "own": fields, "fault": None}
+        yield no_audio | {"row": number, "own": fields, "columns": as_columns(json.loads(fields)), "fault": None}
 
 
 def _task_examples(task: Task, path: Path) -> Iterator[Mapping[str, Any]]:
@@ -156,14 +167,17 @@ class _IndexWriter:
             try:
                 if row["fault"]:
                     raise BadRowError(row["fault"])
-                given = user_example(row)
-                measures = self._checked(self._task.sizes(given), self._task.count_targets(given), given)
+                measures = self.measured(row)
             except BadRowError as error:
                 problems.add(problem := Problem(row["file"], row["row"], str(error)))
                 lines.append(json.dumps(problem._asdict()).encode() + b"\n")
                 continue
             yield {"group": self._position, **row, **measures, "position": self._position}
             self._position += 1
+
+    def measured(self, row: Example) -> dict[str, Any]:
+        given = user_example(row)
+        return self._checked(self._task.sizes(given), self._task.count_targets(given), given)
 
     def _checked(self, sizes: Any, targets: Any, example: Mapping[str, Any]) -> dict[str, Any]:
         def make_error(problem: str, fix: str) -> LowresError:

@@ -15,12 +15,12 @@ from lowres.config.stage import DataSpec, ModelSpec, SpeechTask
 from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.checking import CheckedData, check
 from lowres.data.examples import Tokens
-from lowres.data.index import Index
+from lowres.data.index import Example, Index
 from lowres.data.rows import BadRowError, Reading, Row
 from lowres.errors import LowresError, counted
 from lowres.files.stamps import digest
 from lowres.models.token_backends import RustTokenizer
-from lowres.models.whisper.vocabulary import ENGLISH, UnknownLanguageError, Vocabulary, separator
+from lowres.models.whisper.vocabulary import ENGLISH, SAMPLES_PER_TICK, UnknownLanguageError, Vocabulary, separator
 from lowres.tasks.whisper.windows import WindowRules, gathered
 
 _ANY_LENGTH = 1e14  # seconds
@@ -42,7 +42,8 @@ class LabelRules(Schema):
         """Check and index a split. A row for evaluation may be of any length."""
         self.require_usable(spec)
         vocabulary, trains = self.vocabulary, split == "train"
-        seconds = min(spec.max_seconds, vocabulary.window_samples / SAMPLE_RATE) if trains else _ANY_LENGTH
+        limited = trains or spec.eval_fraction  # a dev set is held out of the rows that could be trained on
+        seconds = min(spec.max_seconds, vocabulary.window_samples / SAMPLE_RATE) if limited else _ANY_LENGTH
         max_labels = min(spec.max_tokens, vocabulary.max_labels)
         labelling = self.model.model_dump(include={"language", "language_tokens", "task", "timestamps"})
         key = digest([vocabulary.model_dump(), labelling, max_labels])
@@ -53,7 +54,19 @@ class LabelRules(Schema):
             rules = WindowRules(samples, max_labels, self.model.previous_text_share * trains, cuts_segments=trains)
             manifests = [gathered(manifest, vocabulary, rules) for manifest in manifests]
         data = replace(data, manifests=manifests, fixes={"too_long": self._fix_for_long_rows(spec)})
-        return replace(data, more_notes=list(self._notes(data.index, split)))
+        return replace(data, more_notes=[*data.more_notes, *self._notes(data.index, split)])
+
+    def at_speed(self, example: dict[str, Any], speed: float) -> Example | None:
+        """Move the time tokens of an example whose clip has a new speed. Return None if it is longer than a window."""
+        vocabulary, first = self.vocabulary, self.vocabulary.time(0)
+        if example["samples"] > vocabulary.window_samples:
+            return None
+
+        def moved(token: int) -> int:
+            samples = round((token - first) * SAMPLES_PER_TICK / speed)
+            return token if token < first else vocabulary.time(min(samples, vocabulary.window_samples))
+
+        return example | {"pieces": [list(map(moved, piece)) for piece in example["pieces"]]}
 
     def _headers(self, index: Index) -> Counter[tuple[str, str]]:
         """Count the examples in each language and task."""

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from lowres.config.settings import Dtype, Settings
 from lowres.config.stage import LoraSpec, Stage
-from lowres.data.audio import SAMPLE_RATE, read_clip
+from lowres.data.audio import SAMPLE_RATE
+from lowres.data.augmentation import Augmenter, epoch_of
 from lowres.data.batching import Sizes
 from lowres.data.checking import CheckedData
 from lowres.data.examples import clips_of, describe
 from lowres.data.index import Example, Index
+from lowres.data.speeds import with_speeds
 from lowres.errors import LowresError
 from lowres.models.lora import by_stored_name
 from lowres.models.whisper.builder import WhisperBuilder
@@ -25,6 +27,7 @@ from lowres.models.whisper.module import WhisperBatch
 from lowres.models.whisper.vocabulary import ENGLISH
 from lowres.run.folder import LabelSummary, TrainedEncoder
 from lowres.run.lineage import StageOutput
+from lowres.scoring.metrics import HIGHER_IS_BETTER
 from lowres.tasks.encoder_cache import EncoderCache
 from lowres.tasks.protocol import MetricSum, PretrainedFiles, TaskOptions
 from lowres.tasks.whisper.labels import LabelRules
@@ -47,12 +50,12 @@ class WhisperTask:
         labels: LabelSummary | None = None,
     ) -> None:
         _refuse_keys_of_audio_llms(stage)
-        self._stage = stage
+        self._stage, self._augmenter = stage, Augmenter(stage)
         self.builder = builder = WhisperBuilder(stage.model, lora, trained_encoder)
         self.options = TaskOptions(
             max_micro_batch=64,
             uniform_layers=True,
-            higher_is_better=("exact_match",),
+            higher_is_better=HIGHER_IS_BETTER,
             unsupported=self._unsupported(),
             recorded={"lora": builder.lora, "encoder": builder.trained_encoder},
             recorded_of_data=self._label_summary,
@@ -74,11 +77,11 @@ class WhisperTask:
         if needs_loss and len(data.index) and not data.index.column("targets").any():
             problem = "every row of `data.eval` is longer than Whisper's window, so there is no loss to evaluate"
             raise LowresError(problem, key="data.eval", fix="set `eval.best: wer`")
-        return data
+        return with_speeds(data, self.text_rules.at_speed) if split == "train" else data
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         stage = self._stage
-        generates = bool(stage.data.eval and stage.eval.generation_metrics)
+        generates = bool(stage.data.has_eval and stage.eval.generation_metrics)
         return self.builder.build(
             settings, stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None, generates=generates
         )
@@ -89,6 +92,7 @@ class WhisperTask:
     def _unsupported(self) -> dict[str, str]:
         # A row's memory is nearly all in the encoder's frames, and not in the decoder's tokens.
         reasons = {"packing": ""} | ({} if "encoder" in self._stage.train else {"selective_checkpointing": ""})
+        reasons |= {"encoder_cache": ""} if self._stage.data.augment.uncacheable else {}
         if trained := self.builder.trained_encoder:
             reasons["encoder_cache"] = "this run has its own encoder weights, so the encoder's outputs are not cached"
             if trained.lora and "encoder" in self._stage.train and not self._stage.encoder_lora:
@@ -122,7 +126,7 @@ class WhisperTask:
         return {"labels": LabelSummary.model_validate(summary)}
 
     def cache(self, settings: Settings) -> EncoderCache | None:
-        if not settings.encoder_cache:
+        if not settings.encoder_cache or self.builder.trained_encoder:
             return None
         return self._caches.setdefault(settings.dtype, EncoderCache(self.builder, settings.dtype, window="padded"))
 
@@ -150,7 +154,8 @@ class WhisperTask:
         if cache := self.cache(settings):
             audio = torch.stack([cache.frames(clip) for clip in clips])
         else:
-            audio = self.builder.encoder.features([read_clip(clip) for clip in clips])
+            audio = self.builder.encoder.features([self._augmenter.read(clip, epoch_of(rows)) for clip in clips])
+            self._augmenter.mask(audio.numpy(), clips, epoch_of(rows))
         return WhisperBatch.of(audio, [example["pieces"] for example in rows], encoded=cache is not None)
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> WhisperBatch:

@@ -15,13 +15,13 @@ from lowres.data.audio import read_clip
 from lowres.data.batching import Sizes
 from lowres.data.examples import clips_of
 from lowres.data.index import Example
+from lowres.data.predictions import prediction_record
 from lowres.device.cuda import send
 from lowres.models.whisper.builder import WhisperBuilder
 from lowres.models.whisper.decoding import Recording, Request
 from lowres.models.whisper.module import WhisperBatch
 from lowres.run.folder import LabelSummary
-from lowres.tasks.protocol import MetricSum
-from lowres.tasks.text_metrics import prediction_record, score_answer
+from lowres.scoring.scorer import Scorer
 
 
 class _Rows(NamedTuple):
@@ -36,7 +36,7 @@ class Transcriber:
     """Whisper's `Predictor`. Each row is decoded in its own language and task."""
 
     def __init__(self, builder: WhisperBuilder, stage: Stage, labels: LabelSummary | None) -> None:
-        self._builder, self._labels = builder, labels
+        self._builder, self._labels, self._spec = builder, labels, stage.eval
         self._max_tokens = min(stage.data.max_tokens, builder.config.max_target_positions)
         self.metrics: Sequence[str] = stage.eval.generation_metrics
 
@@ -68,13 +68,12 @@ class Transcriber:
         names = (language, task) if self._builder.files.vocabulary.languages else (None, None)
         return Recording(self._builder.mels(wave), *names)
 
-    def records(self, model: nn.Module, batch: _Rows) -> list[dict[str, Any]]:
+    def records(self, model: nn.Module, batch: _Rows) -> list[tuple[Example, dict[str, Any]]]:
         transcripts = model(Request(batch.recordings, self._config, self._max_tokens if batch.examples else 1))
         return [
-            prediction_record(example, self._builder.files.text(transcript.tokens), complete=transcript.complete)
-            for example, transcript in zip(batch.examples, transcripts, strict=False)
+            (example, prediction_record(example, self._builder.files.text(it.tokens), complete=it.complete))
+            for example, it in zip(batch.examples, transcripts, strict=False)
         ]
 
-    def score(self, record: dict[str, Any]) -> dict[str, MetricSum]:
-        sums = score_answer(record["reference"], record["prediction"])
-        return {name: sums[name] for name in self.metrics}
+    def scorer(self) -> Scorer:
+        return Scorer(self._spec)

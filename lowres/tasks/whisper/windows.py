@@ -2,22 +2,20 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import groupby, islice
+from functools import cache
+from itertools import groupby
 from math import floor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from lowres.data.audio import SAMPLE_RATE, Clip
-from lowres.data.examples import COLUMNS, group_id
-from lowres.data.index import Example, Index, IndexPart, store
+from lowres.data.derived import as_batches, derived, index_of
+from lowres.data.examples import group_id
+from lowres.data.index import Example, Index
 from lowres.data.indexing import CHUNK_ROWS, Indexed
 from lowres.errors import counted
-from lowres.files.atomic import cache_file
-from lowres.files.stamps import digest
 from lowres.models.whisper.vocabulary import MAX_PAUSE, Vocabulary, separator
 
 # The audio before a recording's first segment is taken as silence if it is no longer than this.
@@ -49,36 +47,29 @@ class _Segment(NamedTuple):
 
 def gathered(manifest: Indexed, vocabulary: Vocabulary, rules: WindowRules) -> Indexed:
     """Return the index of a manifest's windows, given that of its rows. It is kept beside that one."""
-    record = Path(manifest.table).with_suffix(f".{digest(rules)}.json")
-    table = record.with_suffix(".arrow")
-    with suppress(OSError, ValueError):
-        known = Indexed.model_validate_json(record.read_bytes())
-        if table.stat().st_size == known.table_bytes:
-            return known
-    gatherer, rows = _Gatherer(manifest, vocabulary, rules), 0
-    windows = gatherer.windows()
-    with cache_file(table) as file, pa.ipc.new_file(file, COLUMNS) as writer:
-        while chunk := list(islice(windows, CHUNK_ROWS)):
-            writer.write_batch(pa.RecordBatch.from_pylist(chunk, COLUMNS))
-            rows += len(chunk)
-    note = f"gathered {counted(gatherer.segments, 'segment')} into {counted(rows, 'window')}"
-    note += f", {gatherer.prompted:,} with the text before as a prompt" if gatherer.prompted else ""
-    note += f"; {gatherer.paused / SAMPLE_RATE:,.1f} s between segments is taken as silence" if gatherer.paused else ""
-    notes = [*manifest.notes, *[note] * bool(rows != gatherer.segments or gatherer.prompted or gatherer.paused)]
-    built = manifest.changed(table=str(table), table_bytes=table.stat().st_size, rows=rows, notes=notes)
-    with cache_file(record) as file:
-        file.write(json.dumps(built.model_dump()).encode())
-    return built
+    gatherer = cache(lambda: _Gatherer(manifest, vocabulary, rules))
+    return derived(
+        manifest,
+        rules,
+        lambda: as_batches(gatherer().windows(), manifest),
+        lambda: {"notes": [*manifest.notes, *gatherer().notes()]},
+    )
 
 
 class _Gatherer:
     def __init__(self, manifest: Indexed, vocabulary: Vocabulary, rules: WindowRules) -> None:
         self._vocabulary, self._rules = vocabulary, rules
-        self._index = Index(store([IndexPart(manifest.table, manifest.file)]))
+        self._index = index_of(manifest)
         self._header_length = 2 * bool(vocabulary.languages)
         self._after_unplaced = _after_unplaced_rows(manifest, self._index)
         self._followers = 0  # the windows so far that have text before them
-        self.segments = self.prompted = self.paused = 0
+        self.segments = self.made = self.prompted = self.paused = 0
+
+    def notes(self) -> list[str]:
+        note = f"gathered {counted(self.segments, 'segment')} into {counted(self.made, 'window')}"
+        note += f", {self.prompted:,} with the text before as a prompt" if self.prompted else ""
+        note += f"; {self.paused / SAMPLE_RATE:,.1f} s between segments is taken as silence" if self.paused else ""
+        return [note] * bool(self.made != self.segments or self.prompted or self.paused)
 
     def windows(self) -> Iterator[dict[str, Any]]:
         for _, group in groupby(self._sorted_segments(), _recording):
@@ -86,7 +77,9 @@ class _Gatherer:
             self.segments += sum(not it.skipped for it in segments)
             # A recording's transcript and its translation are gathered apart.
             for task in dict.fromkeys(tuple(it.header[1:]) for it in segments if not it.skipped):
-                yield from self._gather([it for it in segments if it.skipped or tuple(it.header[1:]) == task])
+                for window in self._gather([it for it in segments if it.skipped or tuple(it.header[1:]) == task]):
+                    self.made += 1
+                    yield window
 
     def _gather(self, segments: Sequence[_Segment]) -> Iterator[dict[str, Any]]:
         """Split one recording's segments into runs that have only pauses between them."""

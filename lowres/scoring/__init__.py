@@ -1,0 +1,1 @@
+"""Compare answers with their references. Imports no torch."""
