@@ -60,6 +60,7 @@ class Questions(NamedTuple):
     lengths: list[int]
     limits: list[int]  # the maximum number of new tokens for each row
     stop_ids: list[int]
+    beams: int = 1
 
 
 class TokenRow(NamedTuple):

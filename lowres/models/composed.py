@@ -92,7 +92,7 @@ class ComposedModel(nn.Module):
 
     @torch.no_grad()
     def _answer(self, questions: Questions) -> Tensor:
-        """Generate answers greedily. A row that has ended is padded with a stop token."""
+        """Generate answers, greedily or by beam search. A row that has ended is padded with a stop token."""
         self._use_full_last_mlp()
         embeddings, stop_ids = self.embed(questions.rows), questions.stop_ids
         # Generating needs the padding on the left.
@@ -109,5 +109,6 @@ class ComposedModel(nn.Module):
             inputs_embeds=embeddings,
             attention_mask=mask.long(),
             max_new_tokens=max(questions.limits),
+            num_beams=questions.beams,
             synced_gpus=self._sharded and torch.distributed.get_world_size() > 1,
         )
