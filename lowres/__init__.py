@@ -1,8 +1,18 @@
 """Fine-tune audio-LLMs on small GPUs."""
 
-from lowres.api import load, training_arguments
+from lowres.api import launch_stages, load, plan_stage, training_arguments
 from lowres.data.rows import BadRowError
+from lowres.errors import LowresError
 from lowres.tasks.user.base import Task
 from lowres.version import __version__
 
-__all__ = ["BadRowError", "Task", "__version__", "load", "training_arguments"]
+__all__ = [
+    "BadRowError",
+    "LowresError",
+    "Task",
+    "__version__",
+    "launch_stages",
+    "load",
+    "plan_stage",
+    "training_arguments",
+]

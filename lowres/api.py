@@ -1,6 +1,7 @@
 """The package's public functions. They import torch only when called, so `import lowres` is fast."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,12 +9,46 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lowres.inference.model import TrainedModel
 
+StageLike = str | PathLike[str] | Mapping[str, Any]
+
+
+def plan_stage(
+    stage: StageLike,
+    profile: str | PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    no_data: bool = False,
+    hours: float | None = None,
+) -> dict[str, Any]:
+    """Return the plan that `lowres launch --dry-run --json` prints. Its `fits` is False if the stage is too large.
+
+    A stage is a path or a dict. `overrides` has the keys of `--set`, as in `{"lora.rank": 16, "profile.devices": 2}`.
+    """
+    from lowres.launch.python_calls import call
+
+    return call([stage], profile, overrides, dry_run=True, no_data=no_data, hours=hours)[0]
+
+
+def launch_stages(
+    stages: StageLike | Sequence[StageLike],
+    profile: str | PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    restart: bool = False,
+    extend: bool = False,
+) -> list[Path]:
+    """Train the stages as `lowres launch` does, and return their run folders. An interrupt saves a checkpoint first."""
+    from lowres.launch.python_calls import call
+
+    listed = [stages] if isinstance(stages, str | PathLike | Mapping) else list(stages)
+    return list(map(Path, call(listed, profile, overrides, restart=restart, extend=extend)))
+
 
 def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: bool = False) -> "TrainedModel":
     """Load a run, a checkpoint or a composed model's export, onto the first GPU if there is one.
 
-    The result has `generate(audio, prompt=None, *, max_new_tokens=None)`. For Whisper, that also takes `language`
-    and `task`, and `segments` takes the same arguments and returns timed text.
+    The result has `generate(audio, prompt=None, *, max_new_tokens=None)`, which takes a clip or a list of them, and
+    `segments`, which takes the same arguments and returns timed text.
     """
     from lowres.libraries import built_in_kernels_only
     from lowres.run.exports import find_trained

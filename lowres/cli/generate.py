@@ -1,67 +1,98 @@
 """`lowres generate`"""
 
-import warnings
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from lowres.cli.options import Run, Trusted
-from lowres.cli.output import note
+from lowres.cli.output import note, progress_bar, say
 from lowres.config.stage import SpeechTask
-from lowres.data.audio import whole
-from lowres.errors import LowresError
-from lowres.files.locations import shown
+from lowres.errors import LowresError, counted
+from lowres.files.locations import absolute, shown
+from lowres.inference.inputs import InputReader, is_manifest
+from lowres.inference.outputs import SUBTITLE_SUFFIXES, Lines, file_output, require_known_suffix
+from lowres.inference.questions import DEFAULT_BATCH_SIZE, Decoding, Question, no_prompt_error
+from lowres.launch.evaluated_stage import data_spec_for_generation
 from lowres.run.exports import find_trained
 
 
 def generate(
     run: Run,
-    audio: Annotated[list[Path], typer.Argument(metavar="AUDIO...", help="Audio files.")],
+    audio: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Audio files, folders of them, or manifests.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A .jsonl, .csv, .srt or .vtt file, in place of standard output."),
+    ] = None,
     prompt: Annotated[
         str | None,
         typer.Option(help="What to ask; by default, the stage's data.prompt. For Whisper, the text before the audio."),
     ] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="By default, the stage's data.max_tokens.")] = None,
+    num_beams: Annotated[int, typer.Option(min=1, help="Above 1, use beam search.")] = 1,
+    batch_size: Annotated[int, typer.Option(min=1, help="It is halved if memory runs out.")] = DEFAULT_BATCH_SIZE,
+    max_seconds: Annotated[float | None, typer.Option(help="Cut a longer recording at its pauses.")] = None,
     language: Annotated[str | None, typer.Option(help="For Whisper. By default, the trained one.")] = None,
     task: Annotated[SpeechTask | None, typer.Option(help="For Whisper. By default, the trained one.")] = None,
     timestamps: Annotated[
-        bool, typer.Option("--timestamps", help="For Whisper: print each segment's file, start, end and text.")
+        bool, typer.Option("--timestamps", help="Print each segment's file, start, end and text.")
     ] = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use the CPU even if there is a GPU.")] = False,
     trusted: Trusted = False,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="data.KEY=VALUE", help="How to read a manifest. Repeatable.")
+    ] = None,
 ) -> None:
-    """Print the model's answer for each clip, one per line."""
+    """Answer for each recording. One that cannot be read is named, and the exit code is then 2."""
     saved = find_trained(run, note, trusted=trusted)
-    record = saved.record
-    if not record.labels and (language or task or timestamps):
-        raise LowresError("--language, --task and --timestamps are only for Whisper", fix="leave them out")
-    if not record.labels and prompt is None and record.prompt is None:
-        raise LowresError("the stage has no `data.prompt` to use", fix='pass --prompt TEXT, or --prompt "" for none')
-    lengths = [whole(clip).samples for clip in audio]
+    is_whisper = bool(saved.record.labels)
+    if not is_whisper and (language or task):
+        raise LowresError("--language and --task are only for Whisper", fix="leave them out")
+    if output:
+        require_known_suffix(output)
+    if output and absolute(output) in map(absolute, audio):
+        raise LowresError("the answers would overwrite this input", where=str(output), fix="give --output another file")
+    subtitles = bool(output and output.suffix.lower() in SUBTITLE_SUFFIXES)
+    decoding = Decoding(language, task, max_new_tokens, num_beams, batch_size, max_seconds, timestamps, subtitles)
+    decoding.require_valid()
+    prompt = saved.record.prompt if prompt is None and not is_whisper else prompt
+    data_spec = cache(partial(data_spec_for_generation, saved, assignments or ()))
+    if assignments:
+        data_spec()  # a mistake in them is not one input's
+    inputs = [it for path in audio for it in InputReader(prompt, is_whisper, data_spec, note).read(path)]
+    questions = [it for it in inputs if isinstance(it, Question)]
+    if prompt is None and not is_whisper and not all(it.fields.get("prompt") for it in questions):
+        raise no_prompt_error('pass --prompt TEXT, or --prompt "" for none')
+    files = output and file_output(output, questions, timestamps=timestamps)
+    writer = files or Lines(names=any(path.is_dir() or is_manifest(path) for path in audio), timestamps=timestamps)
+    for error in (it for it in inputs if isinstance(it, LowresError)):
+        say(f"error: {error}")
+    if not questions:
+        raise LowresError("there is nothing to answer", fix="give audio files, folders of them, or manifests")
 
     from lowres.inference.loading import load_model
-    from lowres.inference.model import check_clip_length, settings_for
-    from lowres.inference.whisper import TrainedWhisper
-    from lowres.models.builders import builder_of
+    from lowres.inference.model import settings_for
     from lowres.models.pretrained import silence_transformers
 
     silence_transformers()
-    builder = builder_of(record)
-    for clip, samples in zip(audio, lengths, strict=True):
-        check_clip_length(samples, builder, shown(clip), note)
-    warnings.filterwarnings("ignore", ".*the clip lasts")  # the loop above has already printed these
-    model = load_model(record, saved, settings_for(record, note, cpu=cpu))
-    for clip in audio:
-        if isinstance(model, TrainedWhisper):
-            text, segments, complete = model.transcript(
-                clip, prompt, max_new_tokens, language, task, timestamps=timestamps
-            )
-            lines = [f"{clip}\t{it.start:.2f}\t{it.end:.2f}\t{it.text}" for it in segments] if timestamps else [text]
-        else:
-            text, complete = model.answer(clip, prompt, max_new_tokens)
-            lines = [text]
-        for line in lines:
-            print("\\n".join(line.splitlines()), flush=True)
-        if not complete:
-            note(f"the answer for {clip} was cut at the token limit; see --max-new-tokens")
+    model, answered = load_model(saved.record, saved, settings_for(saved.record, note, cpu=cpu)), 0
+    with progress_bar("answered", len(questions)) as advance:
+        results = model.answers(questions, decoding, note, advance)
+        for given in inputs:
+            result = next(results)[1] if isinstance(given, Question) else given
+            if isinstance(result, LowresError):
+                if result is not given:
+                    say(f"error: {result}")
+                writer.skip()
+                continue
+            assert isinstance(given, Question)
+            writer.write(given, result)
+            answered += 1
+            if not result.complete:
+                note(f"the answer for {given.where} was cut at the token limit; see --max-new-tokens")
+    for path in sorted(files.written) if files else ():
+        say(f"saved {shown(path)}")
+    if failed := len(inputs) - answered:
+        problem = f"{failed:,} of {counted(len(inputs), 'input')} could not be answered"
+        raise LowresError(problem, fix="each is named above; mend those, and give them again")

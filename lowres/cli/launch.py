@@ -70,22 +70,15 @@ def launch(
         if given and not dry_run:
             raise LowresError(f"{flag} is for a dry run", fix="add --dry-run")
     require_valid_hours(hours, no_data=no_data)
-    if restart and extend:
-        raise LowresError("--restart starts over, and --extend goes on", fix="leave one out")
-    batch, mode = for_slurm or submit, Mode.RESTART if restart else Mode.EXTEND if extend else Mode.RESUME
+    batch, mode = for_slurm or submit, mode_of(restart=restart, extend=extend)
     if batch and (dry_run or node_rank is not None):
         raise LowresError("--dry-run and --node-rank do not go with Slurm's script", fix="--slurm alone trains nothing")
     if for_slurm and restart and not submit:
         raise LowresError("a script with --restart would start over at each requeue", fix="add --submit")
     source = load_profile(profile, assignments or ())
     files = [load_stage(path, assignments or (), need_data=not no_data) for path in stages]
-    check_sequence(files, source, dry_run=dry_run)
+    prepare(files, source, dry_run=dry_run)
     address = find_address(source.profile.nodes, node_rank, main_node, required=not (dry_run or batch))
-    # Read these environment variables now, so that a mistake is reported once and not by each worker.
-    memory_cap()
-    stall_seconds()
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SIGUSR1 asks for a checkpoint, and there is none to save yet
-    go_offline_if_fetched([file.stage for file in files], note)
     if dry_run:
         planned = plan_stages(files, source, rehearse=cpu, dry_run=True, no_data=no_data, hours=hours, mode=mode)
         show_plans(planned, dump, address, as_json=as_json)
@@ -109,19 +102,39 @@ def launch(
         if restart:
             set_runs_aside(runs_of(files), None, note)
         print(slurm.submit(script) if submit else script.removesuffix("\n"))
-    elif address.rank:
-        _follow(files, source, address, cpu)
     else:
-        with lead_cluster(address, source.profile.nodes) as cluster:
-            command = command_digest(files, source, rehearse=cpu) if restart else None
-            source = with_free_host_memory(source) if cpu else require_machine(source, note)
-            planned = (
-                _plan_and_restart(files, source, cpu, command) if command else _plan_or_refuse(files, source, cpu, mode)
-            )
-            for stage in planned:
-                Training(source, cluster, cpu, say, note).train_if_unfinished(stage)
-            for run in runs_of(files):
-                forget_restart(run)
+        train_stages(files, source, address, mode, cpu=cpu)
+
+
+def mode_of(*, restart: bool, extend: bool) -> Mode:
+    if restart and extend:
+        raise LowresError("--restart starts over, and --extend goes on", fix="leave one out")
+    return Mode.RESTART if restart else Mode.EXTEND if extend else Mode.RESUME
+
+
+def prepare(files: list[StageFile], source: ProfileFile, *, dry_run: bool) -> None:
+    """Check the stages and the environment, and set this process up to plan them."""
+    check_sequence(files, source, dry_run=dry_run)
+    # Read these environment variables now, so that a mistake is reported once and not by each worker.
+    memory_cap()
+    stall_seconds()
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SIGUSR1 asks for a checkpoint, and there is none to save yet
+    go_offline_if_fetched([file.stage for file in files], note)
+
+
+def train_stages(files: list[StageFile], source: ProfileFile, address: NodeAddress, mode: Mode, *, cpu: bool) -> None:
+    if address.rank:
+        return _follow(files, source, address, cpu)
+    with lead_cluster(address, source.profile.nodes) as cluster:
+        command = command_digest(files, source, rehearse=cpu) if mode is Mode.RESTART else None
+        source = with_free_host_memory(source) if cpu else require_machine(source, note)
+        planned = (
+            _plan_and_restart(files, source, cpu, command) if command else _plan_or_refuse(files, source, cpu, mode)
+        )
+        for stage in planned:
+            Training(source, cluster, cpu, say, note).train_if_unfinished(stage)
+        for run in runs_of(files):
+            forget_restart(run)
 
 
 def _plan_or_refuse(files: list[StageFile], source: ProfileFile, rehearse: bool, mode: Mode) -> list[PlannedStage]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowres.config.deepspeed import require_not_owned
-from lowres.config.document import Document, Key, with_parents
+from lowres.config.document import Document, Key, Origin, with_parents
 from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
@@ -58,6 +58,20 @@ def load_stage(path: Path, assignments: Sequence[str] = (), *, need_data: bool =
     path = _existing_file(absolute(path), "the stage file")
     document = with_parents(path, read_yaml, _find_parent_stage, _STAGE_UNSETS)
     return stage_from(path, document, assignments, need_data=need_data)
+
+
+def stage_of_dict(
+    values: dict[str, Any], name: str, assignments: Sequence[str], *, need_data: bool = True
+) -> StageFile:
+    """Load a stage as if it were a file of this name in the current folder."""
+    path = Path.cwd() / name
+
+    def read(file: Path) -> Document:
+        return Document(dict(values), {(): Origin(name, path.parent)}) if file == path else read_yaml(file)
+
+    return stage_from(
+        path, with_parents(path, read, _find_parent_stage, _STAGE_UNSETS), assignments, need_data=need_data
+    )
 
 
 def stage_from(path: Path, document: Document, assignments: Sequence[str], *, need_data: bool = True) -> StageFile:

@@ -1,9 +1,9 @@
-"""What every kind of trained model shares: its settings on this machine, loading its weights, and reading audio."""
+"""What every kind of trained model shares: its settings on this machine, loading its weights, and its methods."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,28 @@ import torch
 
 from lowres.config.settings import Dtype, Settings
 from lowres.data.audio import SAMPLE_RATE, read_clip, whole
+from lowres.data.pauses import cut_at_pauses
 from lowres.device import cuda
 from lowres.device.precision import autocast
 from lowres.engines.streaming import move_to_device
-from lowres.errors import LowresError
+from lowres.errors import LowresError, counted
 from lowres.files.locations import shown
+from lowres.inference.batching import Piece, in_batches
+from lowres.inference.questions import Decoding, Question, Transcript, asking
 from lowres.inference.streaming import streaming_to_fit
 from lowres.models.builders import Builder
 from lowres.models.lora import by_stored_name
-from lowres.models.whisper.builder import WhisperBuilder
+from lowres.models.pretrained import quiet_transformers
 from lowres.run.folder import ModelRecord
 from lowres.run.lineage import require_match
 from lowres.run.saved_model import SavedModel
 from lowres.tasks.audio_llm.generation import Answer
 
 Audio = str | PathLike[str] | np.ndarray
+Prompts = str | Sequence[str] | None
+# An encoder without a window takes a recording whole up to this length, or the stage's limit if that is higher.
+_USUAL_SECONDS = 30
+_SUBTITLE_SECONDS = 10
 
 
 def settings_for(record: ModelRecord, note: Callable[[str], None], *, cpu: bool) -> Settings:
@@ -45,7 +52,7 @@ def settings_for(record: ModelRecord, note: Callable[[str], None], *, cpu: bool)
 
 
 class TrainedModel(ABC):
-    """A model that answers for one recording at a time. `lowres.load` returns one."""
+    """A model that answers for recordings of any length. `lowres.load` returns one."""
 
     def __init__(self, builder: Builder, record: ModelRecord, weights: SavedModel | None, settings: Settings) -> None:
         """Build the model and load `weights`. If that is None, the model stays untrained."""
@@ -63,52 +70,110 @@ class TrainedModel(ABC):
             streamer.set_overlap(False)  # a token takes far less time than its copies, so overlap would gain nothing
 
     def generate(
-        self, audio: Audio, prompt: str | None = None, *, max_new_tokens: int | None = None, **options: Any
-    ) -> str:
-        """Generate an answer, by greedy decoding, for an audio file or for mono samples at 16 kHz.
+        self,
+        audio: Audio | Sequence[Audio],
+        prompt: Prompts = None,
+        *,
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Return the answer for an audio file or for mono samples at 16 kHz. Given a list, return a list.
 
-        Whisper's `options` are `language` and `task`.
+        `prompt` may be a list too, with one for each clip. The `options` are `num_beams`, `batch_size` and
+        `max_seconds`, and for Whisper `language` and `task`.
         """
-        answer = self.answer(audio, prompt, max_new_tokens, **options)
-        warn_if_cut(answer.complete)
-        return answer.text
+        found = self._ask(audio, prompt, Decoding(max_new_tokens=max_new_tokens, **options))
+        return [it.text for it in found] if _is_list(audio) else found[0].text
+
+    def segments(
+        self,
+        audio: Audio | Sequence[Audio],
+        prompt: Prompts = None,
+        *,
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Like `generate`, but an answer is a list of segments: a `start` and an `end` in seconds, and `text`."""
+        found = self._ask(audio, prompt, Decoding(max_new_tokens=max_new_tokens, timestamps=True, **options))
+        return [it.segments for it in found] if _is_list(audio) else found[0].segments
+
+    def answer(self, audio: Audio, prompt: str | None, max_new_tokens: int | None) -> Answer:
+        """Like `generate` for one clip, but the result says whether it is complete, and there is no warning."""
+        (found,) = self._ask(audio, prompt, Decoding(max_new_tokens=max_new_tokens), warns=False)
+        return Answer(found.text, found.complete)
+
+    def answers(
+        self,
+        questions: Iterable[Question],
+        decoding: Decoding,
+        note: Callable[[str], None],
+        advance: Callable[[float], None] = lambda _: None,
+    ) -> Iterator[tuple[Question, Transcript | LowresError]]:
+        """Yield each question with its answer, or with the reason why it has none."""
+
+        def decode(inputs: Sequence[Any]) -> list[Transcript]:
+            # transformers warns that `max_new_tokens` wins over `max_length`.
+            with cuda.cudnn_settings(), autocast(self._device, self._settings.dtype), quiet_transformers():
+                return self._decode(inputs, decoding)
+
+        decoding.require_valid()
+        self._require_usable(decoding)
+        prepare = partial(self._prepare, decoding=decoding, note=note)
+        return in_batches(questions, prepare, decode, decoding.batch_size, advance)
+
+    def _ask(self, audio: Any, prompt: Prompts, decoding: Decoding, *, warns: bool = True) -> list[Transcript]:
+        clips = list(audio) if _is_list(audio) else [audio]
+        prompts = [prompt] * len(clips) if isinstance(prompt, str | None) else list(prompt)
+        if len(prompts) != len(clips):
+            problem = f"there are {counted(len(prompts), 'prompt')} for {counted(len(clips), 'clip')}"
+            raise LowresError(problem, fix="give one prompt, or one for each clip")
+        questions = [_question(clip, self._prompt_or_default(text)) for clip, text in zip(clips, prompts, strict=True)]
+        found = []
+        for _, result in self.answers(questions, decoding, warnings.warn):
+            if isinstance(result, LowresError):
+                raise result
+            found.append(result)
+        if warns and (cut := sum(not it.complete for it in found)):
+            which = "the answer was" if len(found) == 1 else f"{cut:,} of the answers were"
+            warnings.warn(f"{which} cut at the token limit; see `max_new_tokens`", stacklevel=3)
+        return found
+
+    def _cut(self, wave: np.ndarray, decoding: Decoding, window: int | None) -> list[tuple[int, int]]:
+        """Cut a recording that is longer than the `window` into pieces of the length that the stage allowed."""
+        seconds = decoding.max_seconds or self._record.learnt.get("data.max_seconds", _USUAL_SECONDS)
+        if decoding.subtitles and not decoding.max_seconds:
+            seconds = min(seconds, _SUBTITLE_SECONDS)
+        elif not decoding.max_seconds and len(wave) <= (window or max(seconds, _USUAL_SECONDS) * SAMPLE_RATE):
+            return [(0, len(wave))]
+        return cut_at_pauses(wave, min(round(seconds * SAMPLE_RATE), window or len(wave)))
+
+    def _prompt_or_default(self, prompt: str | None) -> str | None:
+        return prompt
 
     @abstractmethod
-    def answer(self, audio: Audio, prompt: str | None, max_new_tokens: int | None) -> Answer: ...
+    def _require_usable(self, decoding: Decoding) -> None: ...
 
-    @contextmanager
-    def _precision(self) -> Iterator[None]:
-        with cuda.cudnn_settings(), autocast(self._device, self._settings.dtype):
-            yield
+    @abstractmethod
+    def _prepare(self, question: Question, decoding: Decoding, note: Callable[[str], None]) -> list[Piece]:
+        """Read a question's audio, and check it. Raises LowresError if it cannot be answered."""
 
-
-def warn_if_cut(complete: bool) -> None:
-    if not complete:
-        warnings.warn("the answer was cut at the token limit; see `max_new_tokens`", stacklevel=3)
+    @abstractmethod
+    def _decode(self, inputs: Sequence[Any], decoding: Decoding) -> list[Transcript]: ...
 
 
-def place_of(audio: Audio) -> str | None:
-    return None if isinstance(audio, np.ndarray) else shown(Path(audio))
+def waves_of(question: Question) -> list[np.ndarray]:
+    return [it if isinstance(it, np.ndarray) else read_clip(it) for it in question.audio]
 
 
-def read_audio(audio: Audio, builder: Builder) -> np.ndarray:
-    if isinstance(audio, np.ndarray) and (audio.ndim != 1 or audio.dtype.kind != "f" or not len(audio)):
+def _is_list(audio: object) -> bool:
+    return isinstance(audio, Iterable) and not isinstance(audio, str | np.ndarray)
+
+
+def _question(audio: Audio, prompt: str | None) -> Question:
+    if isinstance(audio, str | PathLike):
+        return Question((whole(Path(audio)),), asking(prompt), shown(Path(audio)))
+    if not isinstance(audio, np.ndarray):
+        raise LowresError(f"a `{type(audio).__name__}` is not audio", fix="give a path, or a NumPy array of samples")
+    if audio.ndim != 1 or audio.dtype.kind != "f" or not len(audio):
         raise LowresError(f"these samples are {audio.shape} of {audio.dtype}", fix="give mono floats at 16 kHz")
-    wave = audio.astype(np.float32) if isinstance(audio, np.ndarray) else read_clip(whole(Path(audio)))
-    check_clip_length(len(wave), builder, place_of(audio), warnings.warn)
-    return wave
-
-
-def check_clip_length(samples: int, builder: Builder, where: str | None, note: Callable[[str], None]) -> None:
-    """Raise if the clip is too long for the model, or give a note if the model takes it at a cost."""
-    if not (limit := builder.encoder.max_samples) or samples <= limit:
-        return
-    problem = f"the clip lasts {samples / SAMPLE_RATE:.2f} s, and this encoder takes at most {limit / SAMPLE_RATE:g} s"
-    if isinstance(builder, WhisperBuilder):
-        if not builder.spec.timestamps:
-            how = "so it is decoded by time tokens, which were not trained (`model.timestamps`); speech may be skipped"
-            note(str(LowresError(f"{problem}, {how}", where=where)))
-    elif builder.spec.architecture:  # LTU cuts a long clip by design
-        note(str(LowresError(f"{problem}, so it is cut", where=where)))
-    else:
-        raise LowresError(problem, where=where, fix="split it into shorter clips")
+    return Question((audio.astype(np.float32),), asking(prompt), None)

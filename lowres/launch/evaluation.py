@@ -1,97 +1,66 @@
-"""The plan for `lowres eval`: a stage that starts from a run, and only evaluates."""
+"""The plan for `lowres eval`: a stage that only evaluates, on this machine."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from lowres.config.document import Document, Origin
-from lowres.config.loading import ProfileFile, StageFile, load_profile, stage_from
-from lowres.errors import LowresError
+from lowres.config.loading import ProfileFile, load_profile
+from lowres.data.index import Index
+from lowres.data.row_columns import group_by_columns
 from lowres.files.locations import shown
+from lowres.launch.evaluated_stage import Evaluated
 from lowres.launch.fetch import go_offline_if_fetched
 from lowres.launch.machine.preflight import cache_shortfall, require_machine
 from lowres.launch.planning import plan_stages, without_cache
 from lowres.launch.training import keep_initial
 from lowres.plan.explain import does_not_fit_error
 from lowres.plan.plan import Plan
-from lowres.run.base_models import located
-from lowres.run.folder import PLAN_FILE, DamagedError, ModelRecord
-from lowres.run.moved import stored_stage
-from lowres.run.saved_model import SavedModel
-
-# Enough rows for any profile's largest micro-batch on many ranks.
-_ROWS_IN_A_STEP = 1024
+from lowres.run.folder import ModelRecord
 
 
 def plan_evaluation(
-    saved: SavedModel,
+    evaluated: Evaluated,
     profile: str | None,
     assignments: Sequence[str],
+    by: Sequence[str],
     scratch: Path,
     note: Callable[[str], None],
 ) -> Plan:
-    """Plan the evaluation of a run. Memory is planned as for training a small part, which needs at least as much."""
-    record, file = saved.record, _stage(saved, assignments, scratch, note)
+    saved, file = evaluated.saved, evaluated.stage(assignments, scratch)
     go_offline_if_fetched([file.stage], note)
-    source = require_machine(_profile(profile, record, assignments, note), note)
-    (planned,) = plan_stages(
-        [file], source, rehearse=False, dry_run=False, opened={saved.path: saved}, only_evaluates=True
-    )
+    source = require_machine(_profile(profile, saved.record if saved else None, assignments, note), note)
+    opened = {saved.path: saved} if saved else None
+    (planned,) = plan_stages([file], source, rehearse=False, dry_run=False, opened=opened, only_evaluates=True)
     if shortfall := cache_shortfall(planned.plan):
         planned = without_cache(planned, source, shortfall, rehearse=False)
     plan = planned.plan
     if plan.fits is False:
-        raise does_not_fit_error(plan, shown(saved.path))
-    for text in dict.fromkeys(plan.data_notes):
+        raise does_not_fit_error(plan, shown(evaluated.path))
+    assert plan.eval_data
+    group_by_columns(Index(Path(plan.eval_data.index)), by)  # a wrong name is reported before the model loads
+    for text in (*plan.data_notes, *_differences(plan, saved.record if saved else None)):
         note(text)
-    if plan.dtype != record.dtype:
-        note(f"trained in {record.dtype}, evaluated in {plan.dtype}")
-    if not saved.run.home.finished:
+    if planned.parent and not planned.parent.run.home.finished:
         keep_initial(planned)
-    return plan
+    return plan.changed(scored_by=list(by))
 
 
-def _stage(saved: SavedModel, assignments: Sequence[str], scratch: Path, note: Callable[[str], None]) -> StageFile:
-    """Build a stage that starts from the run, and has the evaluation data as its training data."""
-    run, stage = saved.run, stored_stage(saved.run, prefer_old=True)
-    record = located(
-        saved.record, stored_stage(run), note, skipped=[text.partition("=")[0].strip() for text in assignments]
-    )
-    data: dict[str, Any] = {
-        "prompt": record.prompt,
-        "max_tokens": record.max_tokens,
-        "max_seconds": record.learnt["data.max_seconds"],
-    }
-    part = "decoder" if record.labels else "projector"
-    model_keys: dict[str, Any] = {"model": record.model.model_dump(), "train": part}
-    if stage:
-        data = stage.data.model_dump()
-        model_keys = stage.model_dump(include={"task", "task_args"}) if record.task else model_keys
-    elif record.task or (run.path / PLAN_FILE).exists():
-        raise DamagedError(run.path / PLAN_FILE, "it is needed to find the stage's data and task")
-    values = model_keys | {
-        "init_from": str(saved.path),
-        "data": data | {"train": str(run.path)},  # a placeholder; `data.eval` replaces it below
-        "batch_size": _ROWS_IN_A_STEP,
-        "max_steps": 1,
-        "seed": record.learnt.get("seed", 0),
-        "output_dir": str(scratch),
-    }
-    file = stage_from(run.path, Document(values, {(): Origin(shown(run.path), run.path)}), assignments)
-    spec = file.stage.data
-    if spec.eval is None:
-        raise LowresError("its stage has no `data.eval`", where=shown(run.path), fix="pass --data FILE")
-    return replace(file, stage=file.stage.changed(data=spec.changed(train=spec.eval)))
+def _differences(plan: Plan, trained: ModelRecord | None) -> Iterator[str]:
+    if trained is None:
+        yield from [f"evaluated in {plan.quantization}, which is lossy"] * (plan.quantization != "none")
+        return
+    if plan.dtype != trained.dtype:
+        yield f"trained in {trained.dtype}, evaluated in {plan.dtype}"
+    if plan.stage.data.eval_fraction and plan.record.contents["data.eval"] != trained.contents.get("data.eval"):
+        yield "warning: these are not the rows that the run held out, so it may have been trained on some of them"
 
 
 def _profile(
-    name: str | None, record: ModelRecord, assignments: Sequence[str], note: Callable[[str], None]
+    name: str | None, record: ModelRecord | None, assignments: Sequence[str], note: Callable[[str], None]
 ) -> ProfileFile:
     """Load the named profile, or one that matches this machine."""
     # The weights were trained with the model quantized in this way, so evaluation does the same.
-    defaults = ["profile.nodes=1", "profile.tuning=lora", f"profile.quantization={record.quantization}"]
-    assignments = [*defaults, *assignments]
+    quantization = [f"profile.quantization={record.quantization}"] if record else []
+    assignments = ["profile.nodes=1", "profile.tuning=lora", *quantization, *assignments]
     if name:
         return load_profile(name, assignments)
     from lowres.launch.machine.detection import detect_profile

@@ -7,14 +7,16 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from lowres.config.stage import DataSpec
+from lowres.launch.evaluated_stage import Evaluated
 from lowres.run.own_files import is_log
-from lowres.run.saved_model import SavedModel
 
 
-def predictions_file(saved: SavedModel, data: Path, answers: Path) -> Path:
-    """Name a file after the data, in the run's `predictions/`. It only ever replaces answers to the same files."""
-    step = f".step-{saved.record.learnt['step']}" if saved.is_checkpoint else ""
-    paths = (saved.run.predictions(0).with_name(f"{name}{step}.jsonl") for name in _names(data))
+def predictions_file(evaluated: Evaluated, data: DataSpec, answers: Path) -> Path:
+    """Name a file after the data. It only ever replaces answers to the same files."""
+    kind = "" if evaluated.step is None else f".step-{evaluated.step}"
+    kind = ".held-out" * bool(data.eval_fraction) + kind
+    paths = (evaluated.predictions / f"{name}{kind}.jsonl" for name in _names(Path(data.sources("eval")[0].path)))
     wanted = _data_files(answers)
     return next(
         path

@@ -1,30 +1,75 @@
-"""Open a trained model for use: from a run, a checkpoint, or an export in lowres's own format."""
+"""Open a trained model for use, and read and write the settings that an export carries."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic import JsonValue
+
+from lowres.config.document import merged
+from lowres.config.schema import Schema
+from lowres.config.stage import DEFAULT_METRICS, WHISPER_KEYS, Stage
 from lowres.errors import LowresError
 from lowres.files.locations import absolute, shown
 from lowres.run.base_models import located
-from lowres.run.folder import WEIGHTS_FILE, ModelRecord, RunFolder, read_stored
+from lowres.run.folder import ModelRecord, read_stored
 from lowres.run.moved import stored_stage
+from lowres.run.saved_model import EXPORT_FILE as EXPORT_FILE
 from lowres.run.saved_model import SavedModel, open_saved
 
-EXPORT_FILE = "lowres.json"
+SETTINGS_FILE = "lowres-settings.json"
+# The stage's keys that an export carries. None names a file or lets code run, since an export may come from anyone.
+_EXPORTED_KEYS = {
+    "model": ("system_prompt", "new_tokens", *WHISPER_KEYS),
+    "data": ("prompt", "max_seconds", "max_tokens", "columns", "empty_responses"),
+    "eval": ("metrics", "normalizer"),
+}
 ExportFormat = Literal["transformers", "ctranslate2", "ggml"]
+
+
+class ExportSettings(Schema):
+    """How an exported model was asked and scored in training, so that `lowres eval` of the export does the same."""
+
+    format_version: Literal[1] = 1
+    model: dict[str, JsonValue]
+    data: dict[str, JsonValue]
+    eval: dict[str, JsonValue]
+
+    @classmethod
+    def of(cls, saved: SavedModel) -> "ExportSettings":
+        record, stage = saved.record, stored_stage(saved.run)
+        values = {
+            "model": record.model.model_dump(),
+            "data": {"prompt": record.prompt, "max_tokens": record.max_tokens},
+        }
+        values |= {"data": stage.data.model_dump(), "eval": scoring_keys(stage)} if stage else {}
+        return cls(**_exported(merged(values, exported_settings(saved.path))))
+
+
+def exported_settings(folder: Path) -> dict[str, Any]:
+    """Return the stage keys that an export carries. An older one, or another tool's, has none."""
+    path = folder / SETTINGS_FILE
+    return _exported(read_stored(ExportSettings, path).model_dump() if path.exists() else {})
+
+
+def _exported(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        section: {key: value for key, value in values.get(section, {}).items() if key in keys}
+        for section, keys in _EXPORTED_KEYS.items()
+    }
+
+
+def scoring_keys(stage: Stage) -> dict[str, Any]:
+    """Return the keys of `eval` for `lowres eval`. It adds the usual metrics, which a stage may leave out for speed."""
+    metrics = list(dict.fromkeys([*DEFAULT_METRICS, *stage.eval.generation_metrics]))
+    return {} if stage.task else {"metrics": metrics, "normalizer": stage.eval.normalizer}
 
 
 def find_trained(path: Path, note: Callable[[str], None], *, trusted: bool) -> SavedModel:
     """Open a built-in model's trained weights. Their record names the base models where these are now."""
     path = absolute(path)
-    if (path / EXPORT_FILE).exists():
-        record = read_stored(ModelRecord, path / EXPORT_FILE)
-        record = record.changed(model=record.model.changed(**{key: str(path / key) for key in record.model.sources}))
-        saved = SavedModel.of_files(path, RunFolder(path), record, [path / WEIGHTS_FILE])
-    else:
-        saved = open_saved(path, note)
+    saved = open_saved(path, note)
     if saved.record.task:
         raise LowresError(
             f"this is a run of the task `{saved.record.task}`, and only audio-LLMs and Whisper answer or are exported",
@@ -32,7 +77,10 @@ def find_trained(path: Path, note: Callable[[str], None], *, trusted: bool) -> S
             fix=f"load {shown(saved.run.weights)} into the model that the task builds, as docs/tasks.md shows",
         )
     require_trust(saved.record, path, trusted=trusted)
-    return replace(saved, record=located(saved.record, stored_stage(saved.run), note))
+    record = located(saved.record, stored_stage(saved.run), note)
+    if seconds := exported_settings(path)["data"].get("max_seconds"):
+        record = record.changed(learnt=record.learnt | {"data.max_seconds": seconds})
+    return replace(saved, record=record)
 
 
 def require_trust(record: ModelRecord, path: Path, *, trusted: bool) -> None:

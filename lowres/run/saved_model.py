@@ -1,4 +1,4 @@
-"""Open any saved weights: those of a finished run, of a checkpoint, or of an unfinished run's newest checkpoint."""
+"""Open any saved weights: those of a finished run, a checkpoint, an unfinished run, or an export in lowres's format."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -16,8 +16,10 @@ from lowres.files.checksums import cached_checksum
 from lowres.files.locations import shown
 from lowres.files.stamps import stamps
 from lowres.run.checkpoints import WEIGHT, Checkpoint, newest_first
-from lowres.run.folder import DamagedError, ModelRecord, RunFolder, Shapes
+from lowres.run.folder import WEIGHTS_FILE, DamagedError, ModelRecord, RunFolder, Shapes, read_stored
 from lowres.run.moved import stored_stage
+
+EXPORT_FILE = "lowres.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,10 @@ class SavedModel:
         return Checkpoint.is_named(self.path)
 
     @property
+    def is_export(self) -> bool:
+        return (self.path / EXPORT_FILE).exists()
+
+    @property
     def may_be_replaced(self) -> bool:
         """Whether its run deletes these weights as it trains on."""
         return self.is_checkpoint or self.run == self.run.home.best
@@ -76,13 +82,17 @@ class SavedModel:
 
 
 def has_weights(path: Path) -> bool:
-    """Whether `path` is a checkpoint, or a run that has finished or has saved one."""
+    """Whether `path` is a checkpoint, an export, or a run that has finished or has saved a checkpoint."""
     run = RunFolder.of(path)
+    if (path / EXPORT_FILE).exists():
+        return True
     return path.is_dir() if Checkpoint.is_named(path) else run.finished or bool(newest_first(run))
 
 
 def open_saved(path: Path, note: Callable[[str], None]) -> SavedModel:
     run = RunFolder.of(path)
+    if (path / EXPORT_FILE).exists():
+        return _open_export(path)
     if Checkpoint.is_named(path) and path.is_dir():
         return _open_checkpoint(Checkpoint(path), run)
     if run.finished and not Checkpoint.is_named(path):
@@ -111,6 +121,12 @@ def no_weights_error(path: Path, key: str | None = None) -> LowresError:
     if any(any(path.glob(pattern)) for pattern in ("config.json", "adapter_config.json", "*.bin")):
         fix = "this is a model or an export for other tools; give the `output_dir` of the stage that trained it"
     return LowresError(f"there is no finished run in {shown(path)}, and no checkpoint", key=key, fix=fix)
+
+
+def _open_export(path: Path) -> SavedModel:
+    record = read_stored(ModelRecord, path / EXPORT_FILE)
+    record = record.changed(model=record.model.changed(**{key: str(path / key) for key in record.model.sources}))
+    return SavedModel.of_files(path, RunFolder(path), record, [path / WEIGHTS_FILE])
 
 
 def _open_finished(run: RunFolder) -> SavedModel:

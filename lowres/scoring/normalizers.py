@@ -1,7 +1,7 @@
 """Normalize a reference or an answer before it is scored."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -34,6 +34,15 @@ def _default(text: str) -> Normalized:
     spaced = _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFKC", _DROPPED.sub("", folded)))
     words = " ".join(_PUNCTUATION.sub(" ", spaced).split())
     return Normalized(words, _SPACE_BESIDE_ONE.sub("", words))
+
+
+def joined(texts: Iterable[str]) -> str:
+    """Join the answers for a recording's pieces with spaces, except where the script has none."""
+    parts: list[str] = []
+    for text in filter(None, texts):
+        unspaced = parts and _UNSPACED_CHARACTER.search(parts[-1][-2:]) and _UNSPACED_CHARACTER.match(text)
+        parts += [text] if unspaced or not parts else [" ", text]
+    return "".join(parts)
 
 
 @cache

@@ -136,7 +136,8 @@ def stated_columns(names: Collection[str], columns: Columns | None, roles: Itera
 
 def column_layout(names: Collection[str], source: Source, reading: Reading) -> ColumnLayout:
     """Choose the layout for a file that has the columns `names`."""
-    stated = stated_columns(names, source.columns, Columns.model_fields)
+    roles = [role for role in Columns.model_fields if not (role == "response" and reading.unanswered)]
+    stated = stated_columns(names, source.columns, roles)
 
     def found(tool: str, role: str) -> list[str]:
         if role == "response" and reading.unanswered:

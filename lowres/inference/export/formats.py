@@ -10,7 +10,7 @@ from lowres.inference.export.model_card import audio_llm_card
 from lowres.inference.export.whisper import WhisperExport
 from lowres.models.builders import builder_of
 from lowres.models.whisper.builder import WhisperBuilder
-from lowres.run.exports import ExportFormat
+from lowres.run.exports import SETTINGS_FILE, ExportFormat, ExportSettings
 from lowres.run.saved_model import SavedModel
 from lowres.train.weights import tensors_of
 
@@ -24,6 +24,8 @@ def export_as(kind: ExportFormat, saved: SavedModel, folder: Path, note: Callabl
         card = audio_llm_card(record, merged=merge)
     else:
         raise LowresError(f"--format {kind} is only for Whisper, and this is an audio-LLM", fix="leave out --format")
+    if kind == "transformers":
+        (folder / SETTINGS_FILE).write_text(ExportSettings.of(saved).model_dump_json(indent=2) + "\n", encoding="utf-8")
     (folder / "README.md").write_text(card, encoding="utf-8")
     for path in folder.rglob("*.safetensors"):
         shutil.copymode(folder / "README.md", path)  # safetensors leaves them readable by the owner alone

@@ -1,0 +1,92 @@
+"""Turn the paths of `lowres generate` into questions: audio files, folders of them, and manifests. Imports no torch."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lowres.config.stage import DataSpec, Source
+from lowres.data.audio import SAMPLE_RATE, whole
+from lowres.data.audio_folders import audio_files
+from lowres.data.manifest import as_row, manifests_in, open_manifest
+from lowres.data.problems import Problem
+from lowres.data.recordings import AudioFinder, clip_of
+from lowres.data.rows import BadRowError, Reading
+from lowres.errors import LowresError, counted, first_few
+from lowres.files.locations import absolute, shown
+from lowres.inference.questions import Question, asking
+
+_MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz", ".scp", ".txt")
+
+
+def is_manifest(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "wav.scp").is_file() or any(it.name != "metadata.parquet" for it in path.glob("*.parquet"))
+    return path.suffix.lower() in _MANIFEST_SUFFIXES
+
+
+@dataclass(frozen=True)
+class InputReader:
+    prompt: str | None
+    for_whisper: bool
+    data_spec: Callable[[], DataSpec]  # how to read a manifest
+    note: Callable[[str], None]
+
+    def read(self, path: Path) -> Iterator[Question | LowresError]:
+        """Yield a question for each recording or row, or the reason why it cannot be asked."""
+        try:
+            if is_manifest(path):
+                spec = self.data_spec().changed(train=str(absolute(path)))
+                for source in manifests_in(spec.sources("train")[0].changed(prompt=self.prompt)):
+                    yield from self._rows(source, spec)
+            elif path.is_dir():
+                audio, others = audio_files(path)
+                if others:
+                    listed = first_few(list(map(str, others)), 3)
+                    self.note(f"leaving out {counted(len(others), 'file')} with no ending of an audio file:{listed}")
+                yield from (self._file(it, it.relative_to(path)) for it in audio)
+            else:
+                yield self._file(path, Path(path.name))
+        except LowresError as error:
+            yield error
+
+    def _file(self, path: Path, name: Path) -> Question | LowresError:
+        try:
+            return Question((whole(path),), asking(self.prompt), str(path), {"audio": str(path)}, name=name)
+        except LowresError as error:
+            return error
+
+    def _rows(self, source: Source, spec: DataSpec) -> Iterator[Question | LowresError]:
+        reading = Reading(keeps_empty=True, transcripts=self.for_whisper, columns=True, unanswered=True)
+        manifest = open_manifest(source, reading)
+        file = shown(manifest.file)
+        for text in manifest.notes:
+            self.note(f"{file}: {text}")
+        folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
+        probe = cache(AudioFinder(folders, spec.audio_remap, spec.allow_commands).probe)
+        for item in manifest.records:
+            if isinstance(item, Problem):
+                yield LowresError(str(item))
+                continue
+            number, record = item
+            try:
+                row = as_row(record, manifest.layout, columns=True)
+                clips = [clip_of(segment, probe(segment.origin).found)[0] for segment in row.segments]
+            except BadRowError as error:
+                yield LowresError(str(error), where=f"{file}:{number}")
+                continue
+            paths = [shown(Path(clip.path)) for clip in clips]
+            fields: dict[str, Any] = {"audio": paths[0] if len(paths) == 1 else paths, "file": file, "row": number}
+            if len(clips) == 1 and row.segments[0].offset is not None:
+                fields |= {
+                    "start": clips[0].start / SAMPLE_RATE,
+                    "end": (clips[0].start + clips[0].samples) / SAMPLE_RATE,
+                }
+            if self.for_whisper:
+                row = row._replace(exchanges=asking(self.prompt).exchanges)
+            else:
+                fields["prompt"] = "".join(row.exchanges[-1].asked)
+            name = Path(Path(paths[0]).name if paths else file)
+            yield Question(tuple(clips), row, f"{file}:{number}", fields, json.loads(row.columns or "{}"), name)

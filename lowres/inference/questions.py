@@ -1,0 +1,61 @@
+"""What a trained model is asked, and what it answers. Imports no torch."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowres.data.audio import Clip
+from lowres.data.rows import Exchange, Row
+from lowres.errors import LowresError
+
+DEFAULT_BATCH_SIZE = 8
+
+
+class Question(NamedTuple):
+    audio: tuple[Clip | np.ndarray, ...]  # a conversation may have any number of clips
+    row: Row  # its text, language and task; the last response is not used
+    where: str | None  # the audio file, or the manifest and its line
+    fields: Mapping[str, Any] = {}  # what identifies it in an output file
+    columns: Mapping[str, Any] = {}  # of the manifest
+    name: Path = Path()  # of its recording, below the folder that the user gave
+
+
+class Decoding(NamedTuple):
+    language: str | None = None
+    task: str | None = None
+    max_new_tokens: int | None = None
+    num_beams: int = 1
+    batch_size: int = DEFAULT_BATCH_SIZE
+    max_seconds: float | None = None  # a longer recording is cut at its pauses
+    timestamps: bool = False  # Whisper predicts times, even if it was not trained to
+    subtitles: bool = False  # the segments should be short
+
+    def require_valid(self) -> None:
+        for name in ("max_new_tokens", "num_beams", "batch_size"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
+                raise LowresError(f"`{name}` cannot be {value!r}", fix="give a whole number above 0")
+        if self.max_seconds is not None and not 0.1 <= self.max_seconds < 1e9:
+            raise LowresError(f"a piece cannot last {self.max_seconds:g} s", fix="give 0.1 or more")
+
+
+class Segment(NamedTuple):
+    start: float  # in seconds
+    end: float
+    text: str
+
+
+class Transcript(NamedTuple):
+    text: str
+    segments: list[Segment]
+    complete: bool  # False if the token limit cut it
+
+
+def asking(prompt: str | None) -> Row:
+    """Return the row that has one clip, and then this prompt."""
+    return Row((), (Exchange(("", prompt or ""), ""),))
+
+
+def no_prompt_error(fix: str) -> LowresError:
+    return LowresError("the stage has no `data.prompt` to use", fix=fix)
