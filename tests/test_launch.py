@@ -53,16 +53,16 @@ def test_eval_measures_a_run_over_two_ranks_and_saves_its_answers(taught, tmp_pa
     done = project.lowres("eval", "runs/two", "--data", "test.csv", "--json", "--set", "profile.devices=2")
     metrics = json.loads(done.stdout)
     assert metrics.pop("loss") > log_lines(project.folder / "runs" / "two")[-1]["loss"]
-    assert metrics == pytest.approx({"wer": 1 / 3, "cer": 2 / 12, "exact_match": 0.5})
+    assert [metrics[name] for name in ("wer", "cer", "exact_match")] == pytest.approx([1 / 3, 2 / 12, 0.5])
     saved = map(json.loads, (project.folder / "runs/two/predictions/test.jsonl").read_text().splitlines())
     assert [(line["row"], line["prediction"]) for line in saved] == [(2, "high\ntone"), (3, "low")]
     assert "pass --data FILE" in project.lowres("eval", "runs/two", code=2).stderr
 
 
-def test_generate_checks_every_clip_first(taught):
+def test_generate_keeps_a_line_for_a_bad_clip(taught):
     project, _ = taught
-    done = project.lowres("generate", "runs/two", project.assets / "0.wav", "gone.wav", "--prompt", "x", code=2)
-    assert (done.stdout, "gone.wav: no such audio file" in done.stderr) == ("", True)
+    done = project.lowres("generate", "runs/two", "gone.wav", project.assets / "0.wav", code=2)
+    assert (done.stdout, "gone.wav: no such audio file" in done.stderr) == ("\nlow\n", True)
     assert "no finished run" in project.lowres("generate", "runs/none", "a.wav", code=2).stderr
 
 

@@ -21,7 +21,7 @@ def _best_so_far(job: Job) -> dict[str, Any]:
 
 
 def set_aside_if_not_comparable(job: Job, step: int) -> None:
-    """Start the search for the best weights anew if `data.eval` or `eval.best` has changed on a resume."""
+    """Start the search for the best weights anew if the dev set or its scoring has changed on a resume."""
     plan, kept = job.plan, _best_so_far(job)
     if not (kept and plan.eval_data and plan.stage.eval.steps):
         return
@@ -29,7 +29,8 @@ def set_aside_if_not_comparable(job: Job, step: int) -> None:
     same_rows = (
         content == plan.record.contents.get("data.eval") if content else kept["data"] == plan.eval_data.fingerprint
     )
-    if not (same_rows and plan.stage.eval.best in kept["metrics"]):
+    same_text = plan.stage.eval.best == "loss" or kept.get("normalizer", "default") == plan.stage.eval.normalizer
+    if not (same_rows and same_text and plan.stage.eval.best in kept["metrics"]):
         folder = shown(set_best_aside(plan.run))
         message = f"the best weights so far were scored on other rows or by another metric, and are now in {folder}"
         job.reporter.event("best", step, message, set_aside=folder)
@@ -48,7 +49,7 @@ def keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
         return False
     data = plan.eval_data and plan.eval_data.fingerprint
     texts = {
-        BEST_FILE: metrics_log.as_line({"step": step, "metrics": metrics, "data": data}),
+        BEST_FILE: metrics_log.as_line({"step": step, "metrics": metrics, "data": data, "normalizer": plan.stage.eval.normalizer}),
         PLAN_FILE: plan.model_dump_json(indent=2),
     }
     save_weights(job, step, plan.run.best, plan.record.at_step(step), current_weights(job), texts)
