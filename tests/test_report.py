@@ -1,15 +1,12 @@
 """Seeing a run: the report, and the trackers."""
 
-import base64
 import hashlib
 import json
 import os
 import shutil
 import sys
 import tracemalloc
-from html.parser import HTMLParser
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -24,25 +21,9 @@ from lowres.train.trackers import Trackers
 from tests.support import tiny
 from tests.support.many_plans import launch_together
 from tests.support.project import REPOSITORY, Project, log_lines
+from tests.support.report_page import Page
 
 HOSTILE = '<script>alert("&")</script>'
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.links, self.text, self.charts = set(), [], "", {}
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        values = dict(attributes)
-        self.links += [values[name] for name in ("src", "href") if name in values]
-        if tag == "img":
-            self.charts[values["alt"]] = ElementTree.fromstring(base64.b64decode(values["src"].partition(",")[2]))
-
-    def handle_data(self, data):
-        self.text += data
 
 
 @pytest.fixture(scope="module")
@@ -73,12 +54,15 @@ def test_the_report_is_one_file_about_all_the_stages(runs):
         "Evaluation:",
         "Evaluation:",
         "Examples",
-        "Memory",
         "Clip",
+        "Memory",
     ]
     assert "$first<b>$" in "".join(page.charts["Memory of a device: planned and measured tensors"].itertext())
     for plan in plans:
         assert f"{log_lines(plan.run.path)[-1]['loss']:.4g}" in page.text
+    assert all(words in page.text for words in ("Worst rows (step 4, last)", "0.wav · eval.jsonl:1", "of 1 answer cut"))
+    assert "from $first<b>$, step 4" in page.text
+    assert "Comparison" not in page.text
     assert "no run here" in project.lowres("report", "runs", code=2).stderr
 
 
@@ -123,7 +107,7 @@ def test_a_long_log_is_reported_and_rewound_in_little_memory(tmp_path):
     assert at[0] < 50 < steps - 50 < at[-1]
     assert loss == pytest.approx(2 * at)
     text = Page(render([stage])).text
-    assert all(words in text for words in ("10,000 of", "1:23:20", "8.0", "wer 0.5", "9800 earlier events"))
+    assert all(words in text for words in ("10,000 of", "1:23:20", "8.0", "wer 50.00%", "9800 earlier events"))
 
 
 def test_a_short_curve_is_exact_and_a_repeated_step_has_its_later_value():

@@ -19,7 +19,7 @@ def report(
         Path | None, typer.Option(metavar="FILE", help="By default, report.html in the last RUN.")
     ] = None,
 ) -> None:
-    """Write one HTML file about a run and the stages before it, and print its path."""
+    """Write one HTML file about a run and the stages before it, or comparing several runs, and print its path."""
     folders = [RunFolder.of(absolute(run)) for run in runs]
     stages = read_histories(folders, note)
     from lowres.report.page import render  # matplotlib is slow to import

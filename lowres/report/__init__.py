@@ -1,1 +1,1 @@
-"""`lowres report`: one HTML file about a run and the stages before it."""
+"""`lowres report`: one HTML file about some runs and the stages before them."""

@@ -9,39 +9,62 @@ import jinja2
 
 from lowres.config.sizes import format_bytes
 from lowres.plan.explain import describe
-from lowres.report.charts import COLOURS, charts
+from lowres.report.charts import charts, pen_of
+from lowres.report.comparison import alternatives, compare
 from lowres.report.history import History
+from lowres.report.scores import scores_of, which_weights
+from lowres.report.worst_rows import worst_rows
 from lowres.version import __version__
 
 _PROBLEM_EVENTS = (
     *("oom", "budget", "overflow", "diverged", "damaged", "leak", "skipped"),
     *("checkpoint_failed", "predictions_failed", "disk_full"),
 )
+_NAMES_IN_TITLE = 3
 
 
 def render(stages: Sequence[History]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("lowres.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    described = [_template_values(stage) | {"colour": COLOURS[at % len(COLOURS)]} for at, stage in enumerate(stages)]
+    described = {
+        stage: _template_values(stage) | {"pen": pen_of(stages, stage), "number": at}
+        for at, stage in enumerate(stages, 1)
+    }
+    compared = alternatives(stages)
     return templates.get_template("page.html").render(
-        stages=described, charts=list(charts(stages)), version=__version__
+        title=_title(stages),
+        stages=list(described.values()),
+        compared=[described[stage] for stage in compared],
+        comparison=compare(compared) if compared else None,
+        charts=list(charts(stages)),
+        version=__version__,
     )
+
+
+def _title(stages: Sequence[History]) -> str:
+    """Name the runs that no other in the report began from."""
+    parents = {stage.parent for stage in stages}
+    names = [stage.name for stage in stages if stage not in parents]
+    return " vs ".join(names) if len(names) <= _NAMES_IN_TITLE else f"{len(names)} runs compared"
 
 
 def _template_values(stage: History) -> dict[str, Any]:
     log = stage.log
-    no_index = ["its index is not on this machine, so clip lengths are not drawn"] * (stage.clip_seconds() is None)
     return {
         "name": stage.name,
+        "origin": stage.origin,
         "state": "finished" if stage.run.finished else "unfinished",
         "steps": f"{stage.last_step:,} of {stage.plan.steps or 0:,}",
         "time": timedelta(seconds=round(log.seconds)),
         "speed": f"{log.examples / log.seconds:,.1f}" if log.seconds else "",
         "loss": _format_value("loss", log.last_step["loss"]) if log.last_step else "",
-        "metrics": _format_fields(log.last_evaluation["metrics"]) if log.last_evaluation else "",
+        "evaluation": stage.evaluation,
+        "weights": which_weights(stage),
+        "scores": scores_of(stage),
+        "worst": worst_rows(stage),
         "plan": describe(stage.plan),
-        "notes": [*stage.plan.notes, *no_index],
+        "notes": [*stage.plan.notes, *_notes_on_lengths(stage)],
         "checkpoints": log.event_counts["checkpoint"],
         "events": [
             {
@@ -53,8 +76,13 @@ def _template_values(stage: History) -> dict[str, Any]:
             for line in log.recent_events
         ],
         "earlier_events": log.earlier_events,
-        "predictions": stage.predictions(),
     }
+
+
+def _notes_on_lengths(stage: History) -> list[str]:
+    if stage.clip_seconds() is None:
+        return ["its index is not on this machine, so clip lengths are not drawn"]
+    return [f"its clip lengths are drawn at speed {stage.clip_speed:g}"] * (stage.clip_speed != 1)
 
 
 def _format_fields(values: dict[str, Any]) -> str:

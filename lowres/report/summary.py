@@ -45,6 +45,9 @@ class LogSummary:
     def __init__(self, records: Iterable[dict[str, Any]]) -> None:
         self.last_step: dict[str, Any] | None = None
         self.last_evaluation: dict[str, Any] | None = None
+        self.baseline: dict[str, Any] | None = None  # the evaluation before the first step
+        self.best_step: int | None = None  # if the run finished on its best weights
+        self.earlier_finals: list[int] = []  # the steps of the final weights that `--extend` set aside
         self.seconds, self.examples = 0.0, 0
         self.loss, self.seconds_per_example = Curve(), Curve()
         self.metrics: dict[str, Curve] = defaultdict(Curve)
@@ -75,8 +78,14 @@ class LogSummary:
             self.recent_events.append(record)
         if event == "eval":
             self.last_evaluation = record
+            self.baseline = self.baseline if record["step"] else record
             for name, value in record["metrics"].items():
                 self.metrics[name].add(record["step"], value)
+        if event == "best":
+            self.best_step = record.get("best_step")
+        if event == "extend":
+            self.earlier_finals.append(self.best_step or record["step"])
+            self.best_step = None
         if record.get("predicted_bytes") and record.get("measured_bytes"):
             kind = f"{record['phase']} probe of {record['examples']}" if event == "probe" else "all of training"
             self.peaks[kind] = record["predicted_bytes"], record["measured_bytes"]
