@@ -148,7 +148,9 @@ def test_beam_search_is_the_stock_models(project):
 def test_plan_stage_gives_the_dry_runs_plan_or_its_error(project, forked):
     stage = project.folder / "stage.yaml"
     printed = project.lowres("launch", "--profile=cpu", "--dry-run", "--json", stage, "--set=seed=3", *EVAL[3:]).stdout
-    assert lowres.plan_stage(stage, "cpu", overrides={"seed": np.int64(3)} | PROFILE) == json.loads(printed)
+    with chdir(project.folder / "clips"):
+        inner = {"extends": stage, "output_dir": "../runs/stage"}
+        assert lowres.plan_stage(inner, "cpu", overrides={"seed": np.int64(3)} | PROFILE) == json.loads(printed)
     with pytest.raises(lowres.LowresError, match=r"stage 1: unknown key `lr`\n.*`learning_rate`"):
         lowres.plan_stage({"extends": stage, "lr": 1}, "cpu")
 

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+from lowres.config.stage import DataSpec
 from lowres.data.pauses import cut_at_pauses
 from lowres.errors import LowresError
 from lowres.inference.batching import Piece, in_batches
+from lowres.inference.inputs import InputReader
 from lowres.inference.outputs import file_output
 from lowres.inference.questions import Question, Segment, Transcript, asking
-from tests.support import tiny
+from tests.support import manifests, tiny
 
 
 def question(name, **fields):
@@ -85,6 +87,18 @@ def test_two_recordings_never_share_a_subtitle_file(tmp_path):
     for name, problem in {"all.srt": "one recording", "{name}.srt": "would share"}.items():
         with pytest.raises(LowresError, match=problem):
             file_output(tmp_path / name, both, timestamps=False)
+
+
+def test_a_manifest_of_any_format_is_asked_as_it_would_be_trained(tmp_path, assets):
+    reader = InputReader(manifests.PROMPT, False, lambda: DataSpec(train="unread"), print)
+    (tmp_path / "a.csv").write_text(f"audio,question\n{assets}/0.wav,Why?\n")
+    (tmp_path / "b.csv").write_text(f"audio,text,sentence,question\n{assets}/0.wav,,x,Why?\n")
+    (tmp_path / "wav.scp").write_text(f"a {assets}/0.wav\n")
+    tiny.write_rows(tmp_path / "c.json", [{"audio_filepath": f"{assets}/0.wav", "offset": 0.25, "duration": 0.25}])
+    tiny.write_rows(tmp_path / "d.jsonl", [manifests.conversation("<audio>How?", audios=[f"{assets}/0.wav"])])
+    asked = [it for name in ("a.csv", "b.csv", ".", "c.json", "d.jsonl") for it in reader.read(tmp_path / name)]
+    assert [it.fields["prompt"] for it in asked] == ["Why?", "Why?", manifests.PROMPT, manifests.PROMPT, "How?"]
+    assert (asked[3].fields["start"], asked[3].audio[0].samples) == (0.25, 4000)
 
 
 def test_a_spreadsheet_computes_no_cell(tmp_path):

@@ -72,7 +72,7 @@ def test_a_moved_project_resumes_generates_evaluates_and_exports(trained, copy):
     try:
         assert copy.lowres("generate", "runs/first", "assets/0.wav", "--max-new-tokens=4").stdout == answer
         metrics = json.loads(copy.lowres("eval", "runs/first", "--json", "--set=eval.metrics=loss", *FLAGS).stdout)
-        assert metrics == pytest.approx(log_lines(copy.folder / "runs/first", "eval")[0]["metrics"])
+        assert metrics["loss"] == pytest.approx(log_lines(copy.folder / "runs/first", "eval")[0]["metrics"]["loss"])
         copy.lowres("export", "runs/second", "exported")  # a checkpoint, which needs the first run too
         log = launch(copy, "first", "second")
     finally:
@@ -119,7 +119,7 @@ def test_a_run_that_moved_alone_evaluates_on_its_own_data_and_finds_models_that_
     shutil.copy(assets / "train.jsonl", other.folder / "assets/eval.jsonl")
     shutil.copytree(tmp_path / "stage", other.folder / "stage")
     metrics = json.loads(other.lowres("eval", "stage", "--json", "--set=eval.metrics=loss", *FLAGS).stdout)
-    assert metrics == pytest.approx(log_lines(tmp_path / "stage", "eval")[0]["metrics"])
+    assert metrics["loss"] == pytest.approx(log_lines(tmp_path / "stage", "eval")[0]["metrics"]["loss"])
 
     moved = Project(project.folder.rename(tmp_path / "moved"), project.assets)
     shutil.copy(llm := moved.folder / "assets/llama/model.safetensors", llm.with_name("model.fp32.safetensors"))

@@ -157,7 +157,7 @@ def test_patience_stops_early_through_a_resume_and_finishes_on_the_best_weights(
 
 
 def test_patience_leaves_a_run_that_improves_alone_and_needs_evaluations(launch):
-    assert "set both `data.eval` and `eval.steps`" in launch(stage={"eval": {"patience": 1}}, code=2)
+    assert "set `eval.steps`, and `data.eval`" in launch(stage={"eval": {"patience": 1}}, code=2)
     launch(stage={"eval": {"steps": 1, "patience": 1}})
     assert_learnt_the_line(launch.run.path)
 

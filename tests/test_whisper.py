@@ -179,13 +179,23 @@ def test_loading_and_decoding_log_nothing_and_leave_the_verbosity(project, runs,
         assert (caplog.messages, hf.logging.get_verbosity()) == ([], logging.WARNING)
 
 
-def test_a_model_trained_without_timestamps_warns_of_a_long_recording(project, runs):
+def test_a_model_trained_without_timestamps_takes_a_long_recording_in_pieces(project, runs):
     model = lowres.load(runs["lora"].run.path)
     assert model.generate(heard(project, "3000.wav"), language="German") == SAID[3000]
-    with pytest.warns(UserWarning, match="time tokens, which were not trained"):
-        model.generate(project.folder / "long.wav")
+    clips = [project.folder / name for name in ("long.wav", "200.wav")]
+    expected = [" ".join(SAID[hertz] for hertz in (200, 3000, 200)), SAID[200]]
+    assert model.generate(clips) == model.generate(clips, num_beams=3, batch_size=3) == expected
     with pytest.raises(LowresError, match="no token for the language `xx`"):
         model.generate(heard(project, "3000.wav"), language="xx")
+
+
+@pytest.mark.parametrize("merge", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_export_for_transformers_is_evaluated_as_its_run_is(project, runs, tmp_path, merge):
+    plan = runs["lora"]
+    folder, flags = exported(plan, tmp_path / "export", merge=merge), ("--profile=cpu", *set_flags(**FIXED))
+    found = json.loads(project.lowres("eval", folder, "--data=lora-eval.jsonl", "--json", *flags).stdout)
+    expected = log_lines(plan.run.path, "eval")[-1]["metrics"]
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("merge", [False, True])

@@ -1,5 +1,6 @@
 """YAML values that remember where each was written, through `extends` and `--set`."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,11 @@ class Origin:
 class Document:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, Origin] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, values: dict[str, Any], origin: Origin) -> "Document":
+        """Return a copy of values that were all given in one place."""
+        return cls(copy.deepcopy(values), dict.fromkeys(_keys(values, ()), origin))
 
     def origin(self, key: Key) -> Origin:
         """Return where the key was written or, if it was not, where its nearest enclosing section was."""
@@ -68,6 +74,12 @@ class Document:
             if key and not error.where:
                 error.where = self.origin(key).where
             raise
+
+
+def _keys(value: Any, key: Key) -> Iterator[Key]:
+    yield key
+    for name, item in value.items() if isinstance(value, dict) else ():
+        yield from _keys(item, (*key, name))
 
 
 def with_parents(

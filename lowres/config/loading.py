@@ -67,7 +67,7 @@ def stage_of_dict(
     path = Path.cwd() / name
 
     def read(file: Path) -> Document:
-        return Document(dict(values), {(): Origin(name, path.parent)}) if file == path else read_yaml(file)
+        return Document.of(values, Origin(name, path.parent)) if file == path else read_yaml(file)
 
     return stage_from(
         path, with_parents(path, read, _find_parent_stage, _STAGE_UNSETS), assignments, need_data=need_data

@@ -175,7 +175,7 @@ def _layout(names: list[str], source: Source, reading: Reading) -> Layout:
         return CutLayout(source.prompt or "", reading)
     if source.format == "messages" or (not explicit and any(name in names for name in LISTS)):
         audio = source.columns.audio if source.columns else None
-        return MessageLayout(audio and normalize_name(audio), source.prompt or "", reading.keeps_empty)
+        return MessageLayout(audio and normalize_name(audio), source.prompt or "", reading)
     lhotse_keys = "recording_id" in names or {"sources", "sampling_rate"} <= set(names)
     if not explicit and lhotse_keys and AUDIO_NAMES.isdisjoint(names):
         raise LowresError(

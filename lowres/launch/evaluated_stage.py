@@ -140,4 +140,4 @@ def _keys_of(assignments: Sequence[str]) -> list[str]:
 
 
 def _document(values: dict[str, Any], folder: Path) -> Document:
-    return Document(copy.deepcopy(values), {(): Origin(shown(folder), folder)})
+    return Document.of(values, Origin(shown(folder), folder))

@@ -140,8 +140,6 @@ def column_layout(names: Collection[str], source: Source, reading: Reading) -> C
     stated = stated_columns(names, source.columns, roles)
 
     def found(tool: str, role: str) -> list[str]:
-        if role == "response" and reading.unanswered:
-            return [_TOOLS[tool].response[0]]
         return [stated[role]] if role in stated else [name for name in getattr(_TOOLS[tool], role) if name in names]
 
     tools = [source.format] if source.format in _TOOLS else list(_TOOLS)
@@ -150,15 +148,18 @@ def column_layout(names: Collection[str], source: Source, reading: Reading) -> C
             tool for tool in _TOOLS if tool != "native" and set(found(tool, "audio")) & set(_TOOLS[tool].audio)
         ] + ["table"]
     tool = next((tool for tool in tools if tool and found(tool, "audio") and found(tool, "response")), None)
+    needed = ("audio",) if reading.unanswered else ("audio", "response")
+    if tool is None and reading.unanswered:  # a table has the native names, and more
+        tool = next((it for it in sorted(tools, key=lambda it: it == "native") if it and found(it, "audio")), None)
     if tool is None:
-        missing = [role for role in ("audio", "response") if not any(found(tool, role) for tool in tools if tool)]
+        missing = [role for role in needed if not any(found(tool, role) for tool in tools if tool)]
         example = ", ".join(f"{role}: NAME" for role in missing or ("audio", "response"))
         raise LowresError(
             f"cannot find the {' or the '.join(missing or ('audio', 'response'))} among its columns: "
             f"{', '.join(list(names)[:20])[:300]}",
             fix=f"give the file a header line if it has none, and name the columns with `data.columns: {{{example}}}`",
         )
-    for role in ("response", "prompt"):
+    for role in (*needed[1:], "prompt"):
         if len(matches := found(tool, role)) > 1:
             raise LowresError(
                 f"{' or '.join(f'`{name}`' for name in matches)} could each be the {role}",
@@ -167,7 +168,7 @@ def column_layout(names: Collection[str], source: Source, reading: Reading) -> C
     return ColumnLayout(
         name=tool,
         audio=found(tool, "audio")[0],
-        response=found(tool, "response")[0],
+        response=(found(tool, "response") or _TOOLS[tool].response)[0],
         prompt=(found(tool, "prompt") or _TOOLS[tool].prompt)[0],
         offset=stated.get("offset", "offset"),
         duration=stated.get("duration", "duration"),

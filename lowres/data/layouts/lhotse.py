@@ -115,7 +115,7 @@ def _supervisions(fields: Fields, duration: float | None, reading: Reading) -> l
         end = start + (seconds_of(supervision, "duration") or 0.0)
         if start < -_TOLERANCE_SECONDS or (duration and end > duration + _TOLERANCE_SECONDS):
             raise BadRowError("a supervision reaches outside the cut, so some of its text is not in the audio")
-        text = response_of(supervision, "text", keeps_empty=reading.keeps_empty)
+        text = "" if reading.unanswered else response_of(supervision, "text", keeps_empty=reading.keeps_empty)
         language = text_of(supervision, "language") if reading.transcripts else None
         spoken.append(_Supervision(max(start, 0.0) if reading.times else start, end - start, text, language))
     if not (spoken or reading.keeps_empty):

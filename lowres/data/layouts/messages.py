@@ -7,7 +7,7 @@ from typing import Any
 
 from lowres.data.fields import KEEP_EMPTY_HINT, Fields, objects_of, required_text, text_of, value_of
 from lowres.data.layouts.base import Layout
-from lowres.data.rows import AudioSource, BadRowError, Exchange, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
 
 LISTS = ("messages", "conversations")
 _AUDIO_MARKER = "<audio>"
@@ -20,7 +20,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 class MessageLayout(Layout):
     audio: str | None  # the key that `data.columns` names
     prompt: str  # for a user's turn that has a clip and no text
-    keeps_empty: bool
+    reading: Reading
     name = "messages"
     prompts = LISTS
 
@@ -37,6 +37,8 @@ class MessageLayout(Layout):
         paths = [_path(item) for item in (listed if isinstance(listed, list) else [listed])]
         turns = [_turn(message, paths) for message in objects_of(fields, LISTS[LISTS[0] not in fields])]
         system = _text_only(turns.pop(0)) if turns and turns[0][0] == "system" else text_of(fields, "system") or None
+        if self.reading.unanswered and turns and turns[-1][0] == "user":
+            turns.append(("assistant", ("",)))
         roles = [role for role, _ in turns]
         if unknown := set(roles) - {"user", "assistant"}:
             raise BadRowError(f"a `{min(unknown)}` turn there is not supported")
@@ -47,7 +49,7 @@ class MessageLayout(Layout):
         exchanges = [
             Exchange(asked, _text_only(answer)) for (_, asked), answer in zip(turns[::2], turns[1::2], strict=True)
         ]
-        if not (self.keeps_empty or all(exchange.response.strip() for exchange in exchanges)):
+        if not (self.reading.keeps_empty or all(exchange.response.strip() for exchange in exchanges)):
             raise BadRowError(f"an assistant's turn is empty{KEEP_EMPTY_HINT}")
         marks = sum(len(exchange.asked) - 1 for exchange in exchanges)
         if not marks:  # without markers, the clips go at the start of the conversation
