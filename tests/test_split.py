@@ -104,7 +104,7 @@ def test_a_task_that_reads_its_own_files_is_split_too(project):
     [
         ({}, "speakr", "no such column(.|\n)*did you mean `speaker`"),
         ({"speaker": " "}, "speaker", "a.jsonl:2: this row has no `speaker`"),
-        ({"speaker": "s0"}, "speaker", "cannot be split"),
+        ({"speaker": "S0."}, "speaker", "cannot be split"),
     ],
 )
 def test_a_split_that_cannot_be_made_is_explained(clips, tmp_path, change, by, problem):

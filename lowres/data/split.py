@@ -1,6 +1,7 @@
 """Hold a dev set out of `data.train`. The choice depends on the rows' content, and not on the seed or any path."""
 
 import hashlib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -71,7 +72,8 @@ def _held_out(manifests: Sequence[Indexed], spec: DataSpec, whole_recordings: bo
     rows, keys = _clip_keys(manifests, whole_recordings)
     if spec.eval_split_by:
         _require_column(manifests, spec.eval_split_by)
-        hashed = cache(lambda value: short_id(digest([value])))
+        # `Ann` and `ann.` are likely one speaker, and keeping two together does no harm.
+        hashed = cache(lambda value: short_id(digest([unicodedata.normalize("NFKC", value).casefold().strip(" .")])))
         ranks = np.array([hashed(value) for it in manifests for value in _values(it, spec.eval_split_by)], np.int64)
         rows, keys = np.concatenate([rows, np.arange(count)]), np.concatenate([keys, ranks])
     else:  # a row without audio goes by its position

@@ -66,6 +66,7 @@ class InputReader:
             self.note(f"{file}: {text}")
         folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
         probe = cache(AudioFinder(folders, spec.audio_remap, spec.allow_commands).probe)
+        item = None
         for item in manifest.records:
             if isinstance(item, Problem):
                 yield LowresError(str(item))
@@ -90,3 +91,5 @@ class InputReader:
                 fields["prompt"] = "".join(row.exchanges[-1].asked)
             name = Path(Path(paths[0]).name if paths else file)
             yield Question(tuple(clips), row, f"{file}:{number}", fields, json.loads(row.columns or "{}"), name)
+        if item is None:
+            raise LowresError("it has no rows", where=file, fix="add rows")
