@@ -25,7 +25,9 @@ def estimate(
     dtype: Annotated[Dtype, typer.Option(help="The dtype of the weights.")] = "bf16",
     autocast: Annotated[Literal["none", "bf16", "fp16"], typer.Option()] = "none",
     lora_rank: Annotated[int | None, typer.Option(min=1, help="Without it, all weights train.")] = None,
-    lora_targets: Annotated[str | None, typer.Option(metavar="A,B", help="By default, peft's for the model.")] = None,
+    lora_targets: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Or all-linear. By default, peft's for the model.")
+    ] = None,
     lora_dropout: Annotated[float, typer.Option(min=0, max=0.99)] = 0.0,
     quantization: Annotated[Quantization, typer.Option()] = "none",
     gradient_checkpointing: Annotated[bool, typer.Option("--gradient-checkpointing")] = False,

@@ -4,6 +4,7 @@ from functools import reduce
 from typing import Annotated, Literal, get_args
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Discriminator,
     Field,
@@ -33,6 +34,12 @@ class ProjectorSpec(Schema):
     stack: PositiveInt = 5
 
 
+def _distinct_tokens(tokens: list[str]) -> list[str]:
+    if len(set(tokens)) < len(tokens) or not all(map(str.strip, tokens)):
+        raise ValueError("each token must be listed once, and have more than spaces")
+    return tokens
+
+
 class ModelSpec(Schema):
     architecture: Literal["ltu-as", "ltu"] | None = None
     pretrained: Name | None = None
@@ -42,6 +49,7 @@ class ModelSpec(Schema):
     llm: Name | None = None
     system_prompt: str | None = None
     trust_remote_code: bool = False
+    new_tokens: Annotated[list[Name], BeforeValidator(as_list), AfterValidator(_distinct_tokens)] = dumped_if_set([])
     language: Name | None = dumped_if_set(None)
     language_tokens: dict[Name, Name] = dumped_if_set({})  # for each language that Whisper lacks, one that it has
     task: SpeechTask = dumped_if_set("transcribe")
@@ -65,7 +73,7 @@ class ModelSpec(Schema):
         for key, field in type(self).model_fields.items():
             if key in needed and getattr(self, key) is None:
                 raise LowresError(f"`model.{key}` is missing", key="model", fix="add it; it has no default")
-            if key not in (*needed, *optional, "trust_remote_code") and getattr(self, key) != field.default:
+            if key not in (*needed, *optional, *_OF_ANY_FORM) and getattr(self, key) != field.default:
                 other = "model.pretrained" if self.pretrained else f"architecture: {form}" if form else "model.llm"
                 raise LowresError(
                     f"`model.{key}` does not go with `{other}`", key=f"model.{key}", fix="remove one, or set it to null"
@@ -75,6 +83,7 @@ class ModelSpec(Schema):
 WHISPER_KEYS = ("language", "language_tokens", "task", "timestamps", "previous_text_share")
 WHISPER_MAX_TOKENS = 448
 # The keys that each form of `model` needs, and those that it may have.
+_OF_ANY_FORM = ("trust_remote_code", "new_tokens")
 _FORMS = {
     None: (("encoder", "llm"), ("encoder_window", "projector", "system_prompt")),
     "pretrained": (("pretrained",), ("system_prompt", *WHISPER_KEYS)),

@@ -53,6 +53,7 @@ class Tokens(NamedTuple):
     clips: int  # the number left after truncation
     asked: int = 0
     too_long: str | None = None
+    spelt_out: Sequence[str] = ()  # the special tokens in its text
 
 
 class RowTokenizer(Protocol):
@@ -159,6 +160,9 @@ class ExampleMaker:
                 problems.append(Problem(self.file, number, f"only {row.name}: " * bool(row.name) + reason, kind))
             if not tokens and self._marks_skipped and all_audio[at].clips:
                 audio, row, tokens = all_audio[at], _NO_TEXT, Tokens([], 0, 0, 1)
+            if tokens and tokens.spelt_out:
+                listed = ", ".join(f"`{token}`" for token in tokens.spelt_out)
+                problems.append(Problem(self.file, number, f"its text holds {listed}", "spelt_out"))
             if tokens:
                 group = audio.group if audio.clips else group_id([self.file, number])
                 sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1

@@ -11,8 +11,9 @@ from lowres.config.stage import DataSpec
 from lowres.errors import LowresError, counted, first_few
 from lowres.files.locations import shown
 
-# The first two are also the `data` keys that set the policy. A "misstated" row has a wrong duration, but is still used.
-Kind = Literal["bad_rows", "too_long", "misstated"]
+# The first two are also the `data` keys that set the policy. Rows of the other kinds are still used:
+# a "misstated" one has a wrong duration, and a "spelt_out" one has a special token in its text.
+Kind = Literal["bad_rows", "too_long", "misstated", "spelt_out"]
 _SHOWN = 20
 _LABELS: dict[Kind, str] = {"bad_rows": "unusable", "too_long": "too long"}
 _FIXES: dict[Kind, str] = {
@@ -65,6 +66,11 @@ def problem_notes(found: Sequence[Problems], spec: DataSpec) -> list[str]:
     if count := _count(found, "misstated"):
         rows = _listed(found, "misstated", 3)
         notes.append(f"the audio is not as long as stated in {counted(count, 'row')}; its real length is used:{rows}")
+    if count := _count(found, "spelt_out"):
+        notes.append(
+            f"a special token is spelt out as ordinary text in {counted(count, 'row')}; to make it one token, add it "
+            f"to `model.new_tokens`, unless it ends a turn:{_listed(found, 'spelt_out', 3)}"
+        )
     return notes
 
 

@@ -33,6 +33,19 @@ QUANTIZABLE = "quantizable"
 VARIANT = "variant"
 
 
+class DerivedWeights(nn.Module, ABC):
+    """A module whose weights start from others of the model, and so must follow when `init_from` replaces those."""
+
+    @abstractmethod
+    def derive(self, initial: Mapping[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
+        """Return the starting values that change, given the `initial` values of the model's other weights."""
+
+
+def with_derived(model: nn.Module, initial: Mapping[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
+    modules = (module for module in model.modules() if isinstance(module, DerivedWeights))
+    return {weight: value for module in modules for weight, value in module.derive(initial).items()} | dict(initial)
+
+
 @dataclass(frozen=True)
 class Update:
     """What an optimizer step did."""

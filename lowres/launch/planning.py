@@ -13,7 +13,7 @@ from lowres.data.augmentation import NOISE_KEY, checked_noise
 from lowres.files.locations import shown
 from lowres.launch.configs import config_names
 from lowres.launch.earlier_run import Mode, changes, notes_on_earlier_run, require_same_run, will_train
-from lowres.launch.ltu_import import with_checkpoint_imported
+from lowres.launch.importing import with_checkpoint_imported
 from lowres.launch.parents import find_parent, parent_path
 from lowres.launch.plan_cache import CachedPlan
 from lowres.libraries import heavy_imports
@@ -22,7 +22,7 @@ from lowres.plan.plan import Plan
 from lowres.run.base_models import local_contents, pinned, recorded_commit
 from lowres.run.changes import saved_record
 from lowres.run.folder import RECORD_FILE, ModelRecord, RunFolder
-from lowres.run.lineage import StageOutput, encoder_in_use, lora_in_use
+from lowres.run.lineage import StageOutput, encoder_in_use, lora_in_use, with_inherited_tokens
 from lowres.run.own_files import require_no_clash
 from lowres.run.saved_model import SavedModel, no_weights_error, open_saved
 from lowres.tasks.user.loading import locating_task_errors
@@ -65,7 +65,7 @@ def plan_stages(
     planned = []
     for given in files:
         with given.document.locating_errors(), locating_task_errors(given.stage):
-            file, notes = with_checkpoint_imported(given)
+            file, notes = with_checkpoint_imported(given, download=not dry_run)
             stage, run = file.stage, RunFolder(Path(file.stage.output_dir))
             if run.finished and not (run.final / RECORD_FILE).exists():  # that folder may be the user's
                 require_no_clash(run, ())
@@ -73,6 +73,8 @@ def plan_stages(
             parent = find_parent(stage, outcomes, notes.append, resumes=earlier is not None)
             if stage.init_from and not (parent or dry_run):
                 raise no_weights_error(Path(stage.init_from), "init_from")
+            stage = with_inherited_tokens(stage, parent.record if parent else None)
+            file = replace(file, stage=stage)
             reusable = dry_run and not stage.task  # a user's task may have changed its code
             cache = CachedPlan(stage, source, parent, earlier, [rehearse, hours], no_data=no_data) if reusable else None
             cached = cache.read() if cache else None
@@ -86,6 +88,7 @@ def plan_stages(
             plan = plan.starting_from(saved).changed(extends_run=mode is Mode.EXTEND)
             if not dry_run:
                 _require_launchable(plan, mode)
+                notes += _warnings_on_hub_weights(plan, parent, mode)
             kept = not will_train(plan, mode) and not changes(plan)
             outcomes[run.path] = StageOutput.of(open_saved(run.path, notes.append)) if kept else outcome
             notes += [*plan.notes, *_notes_on_state(plan, parent, mode)]
@@ -121,8 +124,9 @@ def plan_on_profiles(
     with file.document.locating_errors(), locating_task_errors(file.stage):
         file, _ = with_checkpoint_imported(file)
         parent = find_parent(file.stage, {}, note, resumes=False)
+        stage = with_inherited_tokens(file.stage, parent.record if parent else None)
         tunings = dict.fromkeys(source.profile.tuning for source in sources)
-        planners = {tuning: make_planner(file.stage, tuning, parent, no_data=no_data) for tuning in tunings}
+        planners = {tuning: make_planner(stage, tuning, parent, no_data=no_data) for tuning in tunings}
         return [planners[source.profile.tuning].plan(source, with_advice=False, hours=hours)[0] for source in sources]
 
 
@@ -165,6 +169,18 @@ def _require_launchable(plan: Plan, mode: Mode) -> None:
                 source_of(plan.stage.model, key).require_weights()
     if mode is not Mode.RESTART:
         require_same_run(plan)
+
+
+def _warnings_on_hub_weights(plan: Plan, parent: StageOutput | None, mode: Mode) -> list[str]:
+    """Repeat the planner's check of the weights. It downloads none, and a launch is about to."""
+    name = plan.stage.model.pretrained or plan.stage.model.llm
+    if not name or Path(name).is_absolute() or plan.only_evaluates or plan.fits is False or not will_train(plan, mode):
+        return []
+    from lowres.models.builders import builder_of
+    from lowres.tasks.end_of_turn import warnings_on_end_of_turn
+
+    found = warnings_on_end_of_turn(builder_of(plan.record), plan.stage, plan, parent, download=True)
+    return [text for text in found if text not in plan.notes]
 
 
 def _notes_on_state(plan: Plan, parent: StageOutput | None, mode: Mode) -> Iterator[str]:

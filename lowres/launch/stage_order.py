@@ -6,7 +6,7 @@ from pathlib import Path
 from lowres.config.loading import ProfileFile, StageFile
 from lowres.errors import LowresError
 from lowres.files.locations import shown
-from lowres.launch.ltu_import import is_external_checkpoint
+from lowres.launch.importing import is_external_checkpoint
 from lowres.launch.parents import parent_path
 from lowres.run.folder import RunFolder
 from lowres.run.saved_model import has_weights, no_weights_error

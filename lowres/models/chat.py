@@ -1,12 +1,14 @@
 """Tokenize a row's text in the LLM's own chat format. Imports no torch, so that a data check does not need it."""
 
 import re
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 
-from lowres.config.schema import Schema
+from lowres.config.schema import Schema, dumped_if_set
 from lowres.data.rows import BadRowError, Exchange, Row
-from lowres.errors import counted
+from lowres.errors import LowresError, counted
+from lowres.models.new_tokens import KEY
 from lowres.models.token_backends import PythonTokenizer, RustTokenizer
 
 # In a list of token ids, this marks where the row's next clip goes.
@@ -29,7 +31,9 @@ class ChatSpec(Schema):
     model: str
     trusted: bool = False  # whether the model's own code may be run
     tokenizer: str | None  # the text of tokenizer.json; None if only transformers can load the tokenizer
-    special: list[str]
+    special: list[str]  # the tokens that are spelt out in the user's text
+    new_tokens: list[str] = dumped_if_set([])
+    rows: int = sys.maxsize  # of the embeddings, with those of `new_tokens`
     eos_id: int | None
     system_prompt: str | None
     plain: TurnTemplate | None
@@ -49,18 +53,42 @@ class ChatFormat:
 
     def __init__(self, spec: ChatSpec) -> None:
         self.spec = spec
-        self._backend = RustTokenizer(spec.tokenizer) if spec.tokenizer else PythonTokenizer(spec.model, spec.trusted)
+        self._backend = (
+            RustTokenizer(spec.tokenizer)
+            if spec.tokenizer
+            else PythonTokenizer(spec.model, spec.trusted, spec.new_tokens, spec.rows)
+        )
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
         self._prompt_ids, self._lead_in = lru_cache(4096)(self._encode_prompt), lru_cache(self._find_lead_in)
         template = self._template(None)
         self.before_audio = self._encode(*self._opening(None), self._around_clip(0)[0])
-        self.stop_ids = sorted({self._ids(template.closing)[-1], *([] if spec.eos_id is None else [spec.eos_id])})
+        self.end_id = self._ids(template.closing)[-1]
+        self.stop_ids = sorted({self.end_id, *([] if spec.eos_id is None else [spec.eos_id])})
 
     def question(self, prompt: str) -> list[int]:
         """Return the token ids that generation starts from: one clip, and then the prompt."""
         pieces, asked = self.tokenize(Row((), (Exchange(("", prompt), ""),)))
+        if token := self.token_without_row(pieces):
+            problem = f"the prompt holds `{token}`, which is beyond the LLM's embeddings"
+            raise LowresError(problem, fix=f"remove it, or train with it in `{KEY}`")
         return pieces[0] if asked is None else [token for piece in pieces for token in piece][:asked]
+
+    def require_rows_for_template(self) -> None:
+        if token := self.token_without_row(self.tokenize(Row((), (Exchange(("", ""), ""),)))[0]):
+            problem = f"the chat template puts `{token}` in every row, and it is beyond the LLM's embeddings"
+            raise LowresError(problem, key="model", fix=f'add it to `{KEY}`: ["{token}"]')
+
+    def token_without_row(self, pieces: Pieces) -> str | None:
+        """Return the last of the tokenizer's tokens among these, if the embeddings end before it."""
+        last = max((max(piece) for piece in pieces if piece), default=0)
+        return self._backend.text([last]) if last >= self.spec.rows else None
+
+    def spelt_out(self, row: Row) -> list[str]:
+        """Return the special tokens in a row's text, which are tokenized as ordinary text."""
+        texts = [self.spec.system_prompt if row.system is None else row.system, row.input]
+        texts += (text for asked, response in row.exchanges for text in (*asked, self.without_heading(response)))
+        return list(dict.fromkeys(token for text in texts if text for token in self._special.findall(text)))
 
     def tokenize(self, row: Row) -> tuple[Pieces, int | None]:
         """Tokenize a row. Also return the number of tokens before the response, or None if it is the last piece."""

@@ -1,6 +1,9 @@
 """Read an LLM's tokenizer and chat template into a `ChatSpec`, which needs neither transformers nor torch."""
 
+import copy
 import re
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -8,6 +11,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from lowres.errors import LowresError
 from lowres.models.chat import ChatSpec, TurnTemplate
+from lowres.models.new_tokens import add_tokens
 from lowres.models.pretrained import Pretrained
 
 # Placeholders for the user's text, so that the template is rendered in advance and never sees that text.
@@ -24,15 +28,32 @@ _SET_EOS = "set `eos_token` in its tokenizer_config.json"
 
 
 class AudioTemplate(NamedTuple):
-    """The chat template of a model that takes audio, with its audio token and its tokenizer class."""
+    """The chat template of a model that takes audio, with its audio token."""
 
     template: str
     token_id: int
-    tokenizer_class: Any
 
 
-def read_chat_spec(source: Pretrained, system_prompt: str | None, audio: AudioTemplate | None = None) -> ChatSpec:
-    tokenizer = _tokenizer(source, audio.tokenizer_class if audio else AutoTokenizer)
+class LlmTokenizer:
+    """An LLM's tokenizer with the stage's new tokens. The pretrained embeddings have this many `rows`."""
+
+    def __init__(
+        self, source: Pretrained, tokens: Sequence[str] = (), rows: int = sys.maxsize, loader: Any = AutoTokenizer
+    ) -> None:
+        self.source, self.tokens = source, list(tokens)
+        self.stock = source.load(loader, "tokenizer")
+        if not self.stock("a", add_special_tokens=False).input_ids:
+            raise LowresError(f"{source.name} has no tokenizer", key=source.key, fix="add its tokenizer.json")
+        self.new = add_tokens(self.stock, tokens, rows)
+        self.rows = max(rows, max(self.new.ids, default=0) + 1)
+
+
+def read_chat_spec(
+    source: Pretrained, system_prompt: str | None, audio: AudioTemplate | None = None, words: LlmTokenizer | None = None
+) -> ChatSpec:
+    """Read the chat format of the LLM in `source`. By default its tokenizer has no new tokens."""
+    words = words or LlmTokenizer(source)
+    tokenizer = copy.copy(words.stock)  # an export saves it, with its own template
     if audio:
         tokenizer.chat_template = audio.template
     templates = [_turn_template(tokenizer, _special_tokens(tokenizer), has_system) for has_system in (False, True)]
@@ -46,30 +67,34 @@ def read_chat_spec(source: Pretrained, system_prompt: str | None, audio: AudioTe
         )
     plain, with_system = (template if isinstance(template, TurnTemplate) else None for template in templates)
     clips = _around_clips(tokenizer, audio.token_id, source) if audio else None
-    return _spec(source, tokenizer, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
+    return _spec(words, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
 
 
-def read_instruction_spec(source: Pretrained) -> ChatSpec:
-    tokenizer = _tokenizer(source, AutoTokenizer)
+def read_instruction_spec(source: Pretrained, words: LlmTokenizer | None = None) -> ChatSpec:
+    words = words or LlmTokenizer(source)
+    tokenizer = words.stock
     if tokenizer.eos_token is None:
         raise LowresError(_NO_EOS, key=source.key, fix=_SET_EOS)
     template = TurnTemplate(opening=[""], between="", closing=tokenizer.eos_token, earlier=None)
     first = [tokenizer.bos_token_id] * _adds_bos(tokenizer)
-    return _spec(source, tokenizer, system_prompt=None, plain=template, with_system=None, instructions=first)
+    return _spec(words, system_prompt=None, plain=template, with_system=None, instructions=first)
 
 
-def _tokenizer(source: Pretrained, tokenizer_class: Any) -> Any:
-    tokenizer = source.load(tokenizer_class, "tokenizer")
-    if not tokenizer("a", add_special_tokens=False).input_ids:
-        raise LowresError(f"{source.name} has no tokenizer", key=source.key, fix="add its tokenizer.json")
-    return tokenizer
-
-
-def _spec(source: Pretrained, tokenizer: Any, **values: Any) -> ChatSpec:
+def _spec(words: LlmTokenizer, **values: Any) -> ChatSpec:
+    source, tokenizer = words.source, words.stock
     definition = tokenizer.backend_tokenizer.to_str() if isinstance(tokenizer, TokenizersBackend) else None
-    special, eos_id = _special_tokens(tokenizer), tokenizer.eos_token_id
+    # A token that ends a turn is spelt out even if it is listed: no answer could go on after it.
+    closings = [tokenizer.eos_token or "", *(it.closing for it in (values["plain"], values["with_system"]) if it)]
+    as_one = {token for token in words.tokens if not any(closing.endswith(token) for closing in closings)}
     return ChatSpec(
-        model=source.name, trusted=source.trusted, tokenizer=definition, special=special, eos_id=eos_id, **values
+        model=source.name,
+        trusted=source.trusted,
+        tokenizer=definition,
+        special=[token for token in _special_tokens(tokenizer) if token not in as_one],
+        new_tokens=words.tokens,
+        rows=words.rows,
+        eos_id=tokenizer.eos_token_id,
+        **values,
     )
 
 

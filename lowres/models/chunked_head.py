@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lowres.models.token_rows import TokenRows
+
 CHUNK = 128
 # The gradient is computed before the loss scale is known, so it is scaled by this to avoid underflow in fp16.
 _FP16_SCALE = 128.0
@@ -20,18 +22,23 @@ class ChunkedHead(nn.Module):
         super().__init__()
         self.weight, self.bias = stock.weight, stock.bias
         self._divisor, self._cap = divisor, cap
+        self.new_rows: TokenRows | None = None
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """Return the logits or, given `targets`, their summed loss. All chunks run in one call: ZeRO-3 counts calls."""
+        rows = self.new_rows
         if targets is None:
-            return functional.linear(hidden, self.weight, self.bias)
+            logits = functional.linear(hidden, self.weight, self.bias)
+            return rows.all_logits(hidden, logits, self.bias) if rows else logits
         device = hidden.device.type
         autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if autocasts else self.weight.dtype
         if self._divisor != 1:
             hidden = hidden / self._divisor
         bias = None if self.bias is None else self.bias / self._divisor
-        return _Loss.apply(hidden.to(dtype), self.weight, bias, targets, self._cap, torch.is_grad_enabled())
+        hidden = hidden.to(dtype)
+        new_logits = rows.own_logits(hidden) if rows else None
+        return _Loss.apply(hidden, self.weight, bias, new_logits, rows, targets, self._cap, torch.is_grad_enabled())
 
 
 class _Loss(torch.autograd.Function):
@@ -39,50 +46,67 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, cap: float | None, train: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        new_logits: Tensor | None,
+        new: TokenRows | None,
+        targets: Tensor,
+        cap: float | None,
+        train: bool,
     ) -> Tensor:
-        dtypes = None, torch.float32, torch.float32
-        grad_hidden, grad_weight, grad_bias = (
+        dtypes = None, torch.float32, torch.float32, torch.float32
+        grad_hidden, grad_weight, grad_bias, grad_new = (
             torch.zeros_like(tensor, dtype=dtype) if tensor is not None and train and needed else None
-            for tensor, dtype, needed in zip((hidden, weight, bias), dtypes, ctx.needs_input_grad, strict=False)
+            for tensor, dtype, needed in zip(
+                (hidden, weight, bias, new_logits), dtypes, ctx.needs_input_grad, strict=False
+            )
         )
         scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
         weight = weight.to(hidden.dtype)
         # The buffer has the same size for any batch, so that memory stays linear in the number of tokens.
         buffer = hidden.new_empty(CHUNK, len(weight))
-        fp32_buffer = buffer.float()
+        fp32_buffer = buffer.new_empty(CHUNK, new.vocabulary_size, dtype=torch.float32) if new else buffer.float()
         total = fp32_buffer.new_zeros(())
         for start in range(0, len(targets), CHUNK):
             rows, ids = hidden[start : start + CHUNK], targets[start : start + CHUNK, None]
             chunk, logits = buffer[: len(rows)], fp32_buffer[: len(rows)]
             torch.mm(rows, weight.t(), out=chunk)
+            pretrained = logits[:, : len(weight)] if new else logits
             if fp32_buffer is not buffer:
-                logits.copy_(chunk)
+                pretrained.copy_(chunk)
+            if new and new_logits is not None:
+                logits.index_copy_(1, new.ids, new_logits[start : start + CHUNK].float())
             if bias is not None:
-                logits += bias
+                pretrained += bias
             total += _loss_and_gradient_in_place(logits, ids, cap, scale)
             if grad_bias is not None:
-                grad_bias += logits.sum(0) / scale
+                grad_bias += pretrained.sum(0) / scale
+            if new:
+                if grad_new is not None:
+                    grad_new[start : start + CHUNK] = logits.index_select(1, new.ids)
+                logits.index_fill_(1, new.ids, 0)  # the pretrained rows that they replace took no part
             if fp32_buffer is not buffer:
-                chunk.copy_(logits)
+                chunk.copy_(pretrained)
             if grad_hidden is not None:
                 torch.mm(chunk, weight, out=grad_hidden[start : start + CHUNK])
-            if grad_weight is not None and fp32_buffer is buffer:
+            if grad_weight is not None and chunk.dtype == torch.float32:
                 grad_weight.addmm_(chunk.t(), rows)
             elif grad_weight is not None:
                 grad_weight += chunk.t() @ (rows / scale)
-        ctx.gradients, ctx.scale = (grad_hidden, grad_weight, grad_bias), scale
+        ctx.gradients, ctx.scale = (grad_hidden, grad_weight, grad_bias, grad_new), scale
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, factors = ctx.gradients, (factor / ctx.scale, factor, factor)
+        gradients, factors = ctx.gradients, (factor / ctx.scale, factor, factor, factor / ctx.scale)
         del ctx.gradients
         scaled = (
             None if gradient is None else gradient.float().mul_(by)
             for gradient, by in zip(gradients, factors, strict=True)
         )
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None
 
 
 def _loss_and_gradient_in_place(logits: Tensor, ids: Tensor, cap: float | None, scale: float) -> Tensor:

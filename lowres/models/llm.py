@@ -1,5 +1,6 @@
 """The causal language model of an audio-LLM, and the speed-ups that its family supports."""
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -37,12 +38,24 @@ class LanguageModel(QuantizablePart):
         source.require_unquantized(self.config)
 
     def _construct(self, dtype: torch.dtype) -> Any:
-        return AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=self.source.trusted)
+        config = copy.deepcopy(self.config)  # new tokens change the model's
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.source.trusted)
 
     @property
     def max_positions(self) -> int | None:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
+
+    @property
+    def rows(self) -> int:
+        """The number of pretrained embeddings."""
+        return self.config.get_text_config().vocab_size
+
+    def output_matrix(self) -> str:
+        """Return the name of the output layer's weights, which are the embeddings' if the two are tied."""
+        with torch.device("meta"):
+            llm = self._construct(torch.float32)
+        return next(name for name, it in llm.named_parameters() if it is llm.get_output_embeddings().weight)
 
     @property
     def why_not_packed(self) -> str | None:

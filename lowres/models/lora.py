@@ -1,6 +1,7 @@
 """Add LoRA adapters with peft."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from peft import LoraConfig, inject_adapter_in_model
@@ -13,6 +14,7 @@ from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError, suggest
 from lowres.models.quantizable import inner_linear_layers
 
+ALL_LINEAR = "all-linear"
 _USUAL_TARGETS = {"phi3": ["qkv_proj"]} | TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
 
@@ -25,6 +27,11 @@ def with_targets(spec: LoraSpec, usual: list[str] | tuple[str, ...]) -> LoraSpec
     return spec.changed(targets=sorted(set(spec.targets or usual)))
 
 
+def matching_layers(target: str, linear: Iterable[str]) -> set[str]:
+    """Select the linear layers that a target names: those whose names end with it, or all of them."""
+    return {name for name in linear if target.lower() == ALL_LINEAR or f".{name}".endswith(f".{target}")}
+
+
 def add_lora(model: Any, spec: LoraSpec | None, part: str = "LLM") -> list[nn.Parameter]:
     """Add adapters to `model` in place, and return their parameters. `part` names the model, for errors."""
     if spec is None:
@@ -34,12 +41,12 @@ def add_lora(model: Any, spec: LoraSpec | None, part: str = "LLM") -> list[nn.Pa
     chosen: set[str] = set()
     for target in spec.targets or ():
         # peft itself complains only if none of the targets matches.
-        matches = {name for name in linear if f".{name}".endswith(f".{target}")}
+        matches = matching_layers(target, linear)
         if not matches:
             raise LowresError(
                 f"the LoRA target `{target}` matches no linear layer inside the {part}",
                 key=f"{key}.targets",
-                fix=suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in linear)),
+                fix=suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in (*linear, ALL_LINEAR))),
             )
         chosen |= matches
     config = LoraConfig(
@@ -50,7 +57,11 @@ def add_lora(model: Any, spec: LoraSpec | None, part: str = "LLM") -> list[nn.Pa
         fan_in_fan_out=all(isinstance(linear[name], Conv1D) for name in chosen),
     )
     before = set(model.parameters())
-    inject_adapter_in_model(config, model)
+    try:
+        inject_adapter_in_model(config, model)
+    except ValueError as error:  # peft refuses some layers, such as Mamba's `out_proj`
+        problem = f"peft cannot adapt these layers of the {part}: {error}"
+        raise LowresError(problem, key=f"{key}.targets", fix="list the other layers by name") from error
     return [parameter for parameter in model.parameters() if parameter not in before]
 
 

@@ -19,13 +19,17 @@ from lowres.engines.streaming import STREAMABLE
 from lowres.engines.zero.deepspeed_internals import loading_whole
 from lowres.models.batches import AudioTextBatch, Clips, TokenRow, concat_frames, make_batch
 from lowres.models.chat import AUDIO, ChatFormat, Pieces, text_format
+from lowres.models.chat_template import LlmTokenizer
 from lowres.models.checkpointing import checkpoint_layers, checkpoint_part, transformer_layers
 from lowres.models.compiling import compile_layers
 from lowres.models.composed import ComposedModel
 from lowres.models.encoders.base import NEVER_TRAINED, PretrainedEncoder
 from lowres.models.families.registry import find_family
 from lowres.models.lora import add_lora, leave_casting_to_autocast, set_trainable, usual_targets, with_targets
+from lowres.models.new_tokens import NewTokens
 from lowres.models.streamed_loading import load_for_streaming
+from lowres.models.token_rows import add_token_rows
+from lowres.models.untrained_rows import EndOfTurn
 from lowres.run.folder import TrainedEncoder
 
 
@@ -40,8 +44,24 @@ class ModelBuilder:
             self.trained_encoder = TrainedEncoder(lora=with_targets(trained_encoder.lora, self.encoder.lora_targets))
 
     @cached_property
+    def tokenizer(self) -> LlmTokenizer:
+        return LlmTokenizer(self.llm.source, self.spec.new_tokens, self.llm.rows, self.family.tokenizer_class)
+
+    @property
+    def new_tokens(self) -> NewTokens:
+        return self.tokenizer.new if self.spec.new_tokens else NewTokens()
+
+    @cached_property
     def chat(self) -> ChatFormat:
-        return text_format(self.family.chat_spec())
+        return text_format(self.family.chat_spec(self.tokenizer))
+
+    @cached_property
+    def end_of_turn(self) -> EndOfTurn:
+        matrix = f"llm.{self.llm.output_matrix()}"
+        return EndOfTurn(self.llm.source, self.tokenizer.stock, self.chat.end_id, matrix, self.llm.rows)
+
+    def stored_name(self, stock: str) -> str:
+        return self.family.stored_name(stock)
 
     @property
     def can_cache(self) -> bool:
@@ -92,6 +112,9 @@ class ModelBuilder:
                 checkpoint_part(encoder, settings.gradient_checkpointing * ("encoder" in train))
         projector.requires_grad_("projector" in train)
         self.llm.apply_speedups(llm, packing=settings.packing)
+        if self.spec.new_tokens:
+            add_token_rows(llm, llm.get_output_embeddings(), self.new_tokens, learns=bool(train))
+            llm.config.get_text_config().vocab_size = self.tokenizer.rows  # beam search reads it
         checkpoint_layers(llm, settings.gradient_checkpointing, selective=settings.selective_checkpointing)
         if settings.compile and weights:
             compile_layers(llm)

@@ -26,7 +26,7 @@ from transformers.utils import cached_file
 
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
-from lowres.files.hub_cache import Location, model_location
+from lowres.files.hub_cache import Location, model_files, model_location
 from lowres.libraries import silence_bitsandbytes
 from lowres.run.base_models import weight_files
 
@@ -95,6 +95,10 @@ class Pretrained:
             for path in _weight_files(self.location, wanted):
                 found |= read_tensors(Path(path), wanted)
         return found
+
+    def local_weight_files(self) -> list[Path]:
+        """Return the files of weights that can be read without a download."""
+        return [path for file in model_files(self.name)[:1] for path in weight_files(file.parent)]
 
     def declared_dtype(self) -> torch.dtype:
         """Return the dtype that the config gives for the weights, for planning without them."""

@@ -1,10 +1,12 @@
 """Two tokenizer backends. With `plain`, text that looks like a special token is tokenized as ordinary text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from lowres.files.hub_cache import model_location
+from lowres.models.new_tokens import add_tokens
 
 
 class RustTokenizer:
@@ -22,11 +24,12 @@ class RustTokenizer:
 
 
 class PythonTokenizer:
-    def __init__(self, model: str, trusted: bool) -> None:
+    def __init__(self, model: str, trusted: bool, new_tokens: Sequence[str], rows: int) -> None:
         from transformers import AutoTokenizer
 
         path, revision = model_location(model)
         self._tokenizer: Any = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=trusted)
+        add_tokens(self._tokenizer, new_tokens, rows)
 
     def ids(self, text: str, plain: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids

@@ -53,8 +53,9 @@ class LabelSummary(Schema):
 class ModelRecord(Schema):
     """Everything needed to rebuild the model that the trained tensors belong to."""
 
-    # 2 adds `contents`, `run_id` and `stopped_by_patience`; 3 adds `labels`, and Whisper's keys of `model`.
-    format_version: Literal[1, 2, 3] = 3
+    # 2 adds `contents`, `run_id` and `stopped_by_patience`; 3 adds `labels`, and Whisper's keys of `model`;
+    # 4 adds `model.new_tokens`.
+    format_version: Literal[1, 2, 3, 4] = 4
     model: ModelSpec
     lora: LoraSpec | None = None
     encoder: TrainedEncoder | None = None

@@ -45,6 +45,12 @@ def encoder_in_use(stage: Stage, parent: StageOutput | None) -> TrainedEncoder |
     return TrainedEncoder(lora=_merge_lora(lora, stage.encoder_lora, "encoder_lora") if stage.encoder_lora else lora)
 
 
+def with_inherited_tokens(stage: Stage, parent: ModelRecord | None) -> Stage:
+    """Put the new tokens of `init_from` before the stage's own, so that each keeps its id and its rows."""
+    tokens = list(dict.fromkeys([*(parent.model.new_tokens if parent else ()), *stage.model.new_tokens]))
+    return stage if tokens == stage.model.new_tokens else stage.changed(model=stage.model.changed(new_tokens=tokens))
+
+
 def _merge_lora(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> LoraSpec:
     """Override inherited LoRA settings with the keys that the stage sets. The rank and alpha may not change."""
     if inherited is None:
@@ -55,7 +61,7 @@ def _merge_lora(inherited: LoraSpec | None, stated: LoraSpec, section: str) -> L
             raise LowresError(
                 f"`{section}.{key}` is {getattr(lora, key):g}, which does not match the adapters of `init_from`",
                 key=f"{section}.{key}",
-                fix=f"set it to {getattr(inherited, key):g}",
+                fix=f"set it to {str(getattr(inherited, key)).removesuffix('.0')}, or leave it out",
             )
     return lora
 

@@ -32,7 +32,7 @@ from lowres.tasks.protocol import MainThreadOnlyError
 
 # Keys of `model` that do not change the encoder's output, or that `about` holds. Any other is part of the cache key.
 _NOT_IN_THE_KEY = {"llm", "projector", "system_prompt", "trust_remote_code", "pretrained", "encoder"}
-_NOT_IN_THE_KEY |= {"architecture", "encoder_window", *WHISPER_KEYS}
+_NOT_IN_THE_KEY |= {"architecture", "encoder_window", "new_tokens", *WHISPER_KEYS}
 
 
 class EncoderCache:

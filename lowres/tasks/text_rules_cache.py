@@ -14,15 +14,22 @@ from lowres.files import locations
 from lowres.files.atomic import cache_file
 from lowres.files.hub_cache import model_files
 from lowres.files.stamps import digest, stamps
+from lowres.run.changes import saved_record
+from lowres.run.folder import RunFolder
+from lowres.run.lineage import with_inherited_tokens
 from lowres.tasks.audio_llm.tokenization import TextRules
 from lowres.tasks.whisper.labels import LabelRules
 from lowres.version import __version__
 
 Rules = TextRules | LabelRules
+_FORMAT_VERSION = 2
 
 
 def text_rules(stage: Stage) -> Rules | str:
     """Return the stage's rules, or the reason why they could not be read from the model."""
+    if stage.init_from:
+        with suppress(LowresError):  # a launch reports it
+            stage = with_inherited_tokens(stage, saved_record(RunFolder.of(Path(stage.init_from))))
     with suppress(OSError, ValueError):
         return TypeAdapter(Rules).validate_json(_path(stage).read_bytes())
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -35,7 +42,7 @@ def text_rules(stage: Stage) -> Rules | str:
 
 def _path(stage: Stage) -> Path:
     files = stamps(file for name in stage.model.sources.values() for file in model_files(name))
-    versions = __version__, version("transformers"), version("tokenizers")
+    versions = _FORMAT_VERSION, __version__, version("transformers"), version("tokenizers")
     key = digest([stage.model.model_dump(), stage.data.max_seconds, stage.train, versions, *files])
     return locations.indexes() / f"{key}.text.json"
 

@@ -203,6 +203,26 @@ def greedy(model, row, limit):
     return model.tokenizer.decode(new[0]).removesuffix(model.tokenizer.eos_token).strip()
 
 
+def whisper_examples(stage, model, manifest):
+    """Each row's features and labels, by the stock processor."""
+    words = hf.AutoTokenizer.from_pretrained(stage.model.pretrained, language=stage.model.language, task="transcribe")
+    window = {"sampling_rate": 16_000, "max_length": 320 * model.config.max_source_positions, "return_tensors": "pt"}
+    return [
+        (
+            hf.WhisperFeatureExtractor()(
+                soundfile.read(Path(manifest).parent / row["audio"])[0], **window
+            ).input_features,
+            torch.tensor([words(row["response"]).input_ids[1:]]),
+        )
+        for row in map(json.loads, Path(manifest).read_text().splitlines())
+    ]
+
+
+def whisper_loss(model, examples):
+    total = sum(model(input_features=features, labels=labels).loss * labels.numel() for features, labels in examples)
+    return total / sum(labels.numel() for _, labels in examples)
+
+
 def train(stage, start, *, tuning="lora", optimizer="sgd", quantization=None):
     llm, projector, named = stock_model(
         stage, start, hf.AutoConfig.from_pretrained(stage.model.encoder).hidden_size, tuning, quantization

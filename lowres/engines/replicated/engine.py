@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lowres.config.stage import Stage
-from lowres.engines.base import Engine, Update
+from lowres.engines.base import Engine, Update, with_derived
 from lowres.engines.optimizers import make_optimizer, read_moment, set_learning_rate, steps_taken, write_moment
 from lowres.engines.spec import INITIAL_SCALE_POWER, SCALE_GROWTH_STEPS
 from lowres.engines.streaming import move_to_device
@@ -22,7 +22,7 @@ from lowres.run.checkpoints import Counters
 class ReplicatedEngine(Engine):
     def start(self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], stage: Stage) -> None:
         with torch.no_grad():
-            for parameter, value in initial.items():
+            for parameter, value in with_derived(model, initial).items():
                 parameter.copy_(value)
         self.model, self.streamer = model, move_to_device(model, self.device, self.settings.layer_streaming)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -1,7 +1,7 @@
 """All uses of undocumented parts of DeepSpeed and its integrations. The engine and resume tests cover them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from accelerate.state import AcceleratorState
@@ -43,6 +43,15 @@ def shard_length(parameter: nn.Parameter) -> int | None:
     """Return the number of elements that this rank holds, or None if ZeRO-3 has not sharded the parameter."""
     shard = getattr(parameter, "ds_tensor", None)
     return None if shard is None else shard.numel()
+
+
+def gathered(parameter: nn.Parameter) -> AbstractContextManager[object]:
+    """Return a context in which a parameter can be read whole. If it is sharded, every rank must enter it."""
+    if shard_length(parameter) is None:
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters(parameter)
 
 
 def fp32_partitions(engine: Any) -> list[Tensor]:

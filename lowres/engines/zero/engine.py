@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lowres.config.stage import Stage
 from lowres.device.precision import TORCH_DTYPES
-from lowres.engines.base import GATHER_WHOLE, Engine, Update
+from lowres.engines.base import GATHER_WHOLE, Engine, Update, with_derived
 from lowres.engines.optimizers import make_optimizer, read_moment, set_learning_rate, steps_taken, write_moment
 from lowres.engines.spec import EngineSpec
 from lowres.engines.zero import deepspeed_internals
@@ -26,6 +26,7 @@ class ZeroEngine(Engine):
         super().__init__(spec)
 
     def start(self, model: nn.Module, initial: Mapping[nn.Parameter, Tensor], stage: Stage) -> None:
+        initial = with_derived(model, initial)
         for parameter, value in initial.items():
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), torch.no_grad():
                 parameter.copy_(value)

@@ -48,8 +48,10 @@ def write_ggml(path: Path, model: Any, mel_filters: np.ndarray, tokens: list[str
         file.write(mel_filters.T.astype("<f4").tobytes())
         _write_integers(file, len(tokens))
         for token in tokens:
-            _write_integers(file, len(token))
-            file.write(bytes(byte_of[character] for character in token))
+            # As in the tokenizer's decoder, a new token may be plain text.
+            spelt = bytes(map(byte_of.__getitem__, token)) if set(token) <= byte_of.keys() else token.encode()
+            _write_integers(file, len(spelt))
+            file.write(spelt)
         for name, tensor in model.model.state_dict().items():
             for pattern, replacement in _RENAMES.items():
                 name = re.sub(pattern, replacement, name)

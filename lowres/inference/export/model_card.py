@@ -23,8 +23,10 @@ _AUDIO_LLM_USAGE = {
 
 def audio_llm_card(record: ModelRecord, *, merged: bool) -> str:
     library = "lowres" if not record.model.pretrained else "transformers" if merged else "peft"
-    facts = {"prompt": record.prompt}
-    return _card(record, "An audio-LLM", library, "audio-text-to-text", _AUDIO_LLM_USAGE[library], facts)
+    facts, usage = {"prompt": record.prompt}, _AUDIO_LLM_USAGE[library]
+    if library == "peft" and record.model.new_tokens:
+        usage += "\nprocessor.tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)  # it has the new tokens"
+    return _card(record, "An audio-LLM", library, "audio-text-to-text", usage, facts)
 
 
 def whisper_card(record: ModelRecord, library: str, generation_config: Any) -> str:
@@ -61,6 +63,7 @@ def _card(
     facts = {
         "made from": [name if name in on_hub else Path(name).name for name in names],
         **own_facts,
+        **({"new tokens": record.model.new_tokens} if record.model.new_tokens else {}),
         **{key: record.learnt[key] for key in _SETTINGS if record.learnt.get(key) is not None},
         "dtype": record.dtype,
         "quantization": record.quantization,

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,33 @@ import torch
 from huggingface_hub import snapshot_download
 from peft import LoraConfig
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError
 from lowres.files.hub_cache import Location, model_location
+from lowres.models.adapters.files import LORA_A, LORA_B, PREFIX, TENSORS_FILE, TOKEN_ROWS
 from lowres.models.pretrained import SMALL_FILES
+from lowres.models.token_rows import ROWS
 from lowres.run.folder import ModelRecord
 
 _SMALL_FILES = (*SMALL_FILES, "*.py")
 _WEIGHTS = ("model{}.safetensors", "pytorch_model{}.bin")
-_ADAPTER_PREFIX = "base_model.model."
-LORA_A = ".lora_A.weight"
 
 
 def fully_trained_parts(tensors: Mapping[str, Tensor]) -> set[str]:
-    return {name.partition(".")[0] for name in tensors if ".lora_" not in name}
+    return {name.partition(".")[0] for name in tensors if _is_whole(name)}
+
+
+def _is_whole(name: str) -> bool:
+    return ".lora_" not in name and ROWS not in name
+
+
+def _token_rows(tensors: Mapping[str, Tensor], ids: Sequence[int]) -> dict[str, Tensor]:
+    """Stack the rows of the new tokens, for each layer that has them."""
+    layers = dict.fromkeys(name.partition(ROWS)[0] for name in tensors if ROWS in name)
+    return {layer: torch.stack([tensors[f"{layer}{ROWS}{number}"] for number in ids]) for layer in layers}
 
 
 def adapted_layers(
@@ -41,10 +51,11 @@ def save_adapter(
     base: str,
     tensors: Mapping[str, Tensor],
     specs: Mapping[str, LoraSpec],
+    token_ids: Sequence[int],
     whole: list[str] | None = None,
 ) -> None:
     """Save a peft adapter. `tensors` have the stock model's names, and `whole` lists its fully trained modules."""
-    default = list(specs.values())[-1]
+    default, rows = list(specs.values())[-1], _token_rows(tensors, token_ids)
     base_model, revision = Location.parse(base)
     LoraConfig(
         base_model_name_or_path=base_model,
@@ -56,24 +67,33 @@ def save_adapter(
         rank_pattern={name: spec.rank for name, spec in specs.items() if spec.rank != default.rank},
         alpha_pattern={name: spec.alpha for name, spec in specs.items() if spec.alpha != default.alpha},
         modules_to_save=whole,
+        trainable_token_indices={layer: list(token_ids) for layer in rows} or None,
         inference_mode=True,
     ).save_pretrained(str(folder))
-    prefixed = {_ADAPTER_PREFIX + name: value for name, value in tensors.items()}
-    save_file(prefixed, folder / "adapter_model.safetensors", {"format": "pt"})
+    prefixed = {PREFIX + name: value for name, value in tensors.items() if ROWS not in name}
+    prefixed |= {PREFIX + layer + TOKEN_ROWS: value for layer, value in rows.items()}
+    save_file(prefixed, folder / TENSORS_FILE, {"format": "pt"})
 
 
 @torch.no_grad()
 def merge_into(
-    model: nn.Module, tensors: dict[str, Tensor], record: ModelRecord, renamed: Callable[[str], str]
+    model: Any, tensors: dict[str, Tensor], record: ModelRecord, renamed: Callable[[str], str], token_ids: Sequence[int]
 ) -> None:
     """Copy the trained tensors into `model`, and add each LoRA update to its layer's weight."""
     for name, value in tensors.items():
-        if ".lora_" not in name:
+        if _is_whole(name):
             model.get_parameter(renamed(name)).copy_(value)
+    if max(token_ids, default=0) >= (before := len(model.get_input_embeddings().weight)):
+        model.resize_token_embeddings(max(token_ids) + 1, mean_resizing=False)
+        if (bias := model.get_output_embeddings().bias) is not None:
+            bias[before:] = 0
+    for name, rows in _token_rows(tensors, token_ids).items():
+        weight = model.get_submodule(renamed(name)).weight
+        weight[list(token_ids)] = rows.to(weight.dtype)
     for name in (name for name in tensors if name.endswith(LORA_A)):
         layer: Any = model.get_submodule(renamed(name).removesuffix(LORA_A))
         spec = _lora_of(name, record)
-        change = tensors[name.replace(".lora_A.", ".lora_B.")] @ tensors[name] * (spec.alpha / spec.rank)
+        change = tensors[name.replace(LORA_A, LORA_B)] @ tensors[name] * (spec.alpha / spec.rank)
         layer.weight.copy_(layer.weight.float() + (change.t() if isinstance(layer, Conv1D) else change))
 
 

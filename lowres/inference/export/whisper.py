@@ -49,7 +49,8 @@ class WhisperExport:
 
     def _write_adapter(self, folder: Path) -> None:
         stock = {_stock_name(name): value for name, value in self.tensors.items()}
-        save_adapter(folder, self.builder.source.name, stock, adapted_layers(self.tensors, self.record, _stock_name))
+        specs = adapted_layers(self.tensors, self.record, _stock_name)
+        save_adapter(folder, self.builder.source.name, stock, specs, self.builder.new_tokens.ids)
         self._generation_config().save_pretrained(folder)
         self._save_processor(folder)
 
@@ -78,7 +79,7 @@ class WhisperExport:
         config = source.config()  # the builder's own has its dropout turned off
         config.forced_decoder_ids = None  # transformers would fall back on these
         model = source.model(WhisperForConditionalGeneration, config, "auto")
-        merge_into(model, self.tensors, self.record, _stock_name)
+        merge_into(model, self.tensors, self.record, _stock_name, self.builder.new_tokens.ids)
         model.generation_config = self._generation_config()
         return model
 

@@ -1,12 +1,14 @@
 """What `ModelBuilder` needs from a family of audio-LLMs."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
+from transformers import AutoTokenizer
 
 from lowres.config.stage import ModelPart
 from lowres.models.chat import ChatSpec
+from lowres.models.chat_template import LlmTokenizer
 from lowres.models.encoders.base import EncoderFamily
 from lowres.models.llm import LanguageModel
 from lowres.models.projectors import Projector
@@ -16,6 +18,7 @@ class Family(ABC):
     random_parts: ClassVar[tuple[ModelPart, ...]] = ()  # the parts that have no pretrained weights
     # If true, `encoder` always stays frozen, and the `pooler` after it is trained instead.
     pools: ClassVar[bool] = False
+    tokenizer_class: ClassVar[Any] = AutoTokenizer
     encoder: EncoderFamily
     llm: LanguageModel
     stack = 1  # frames in one audio token
@@ -25,7 +28,11 @@ class Family(ABC):
     def projector(self, llm_width: int, *, weights: bool) -> Projector: ...
 
     @abstractmethod
-    def chat_spec(self) -> ChatSpec: ...
+    def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec: ...
+
+    def stored_name(self, stock: str) -> str:
+        """Convert the name of a tensor of the model that peft would adapt to its name in a run."""
+        return f"llm.{stock}"
 
     def pooler(self) -> nn.Module:
         """Build the module that maps concatenated encoder frames to the same number of pooled frames."""

@@ -2,7 +2,7 @@
 
 from lowres.config.stage import ModelSpec
 from lowres.models.chat import ChatSpec
-from lowres.models.chat_template import read_chat_spec
+from lowres.models.chat_template import LlmTokenizer, read_chat_spec
 from lowres.models.encoders.registry import find_encoder
 from lowres.models.families.base import Family
 from lowres.models.llm import LanguageModel
@@ -24,5 +24,5 @@ class Composed(Family):
     def projector(self, llm_width: int, *, weights: bool) -> Projector:
         return self._projector(self.encoder.width, llm_width, self.stack)
 
-    def chat_spec(self) -> ChatSpec:
-        return read_chat_spec(self.llm.source, self._system_prompt)
+    def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec:
+        return read_chat_spec(self.llm.source, self._system_prompt, words=tokenizer)

@@ -5,7 +5,7 @@ from torch.nn.functional import layer_norm
 
 from lowres.config.stage import ModelSpec
 from lowres.models.chat import ChatSpec
-from lowres.models.chat_template import read_instruction_spec
+from lowres.models.chat_template import LlmTokenizer, read_instruction_spec
 from lowres.models.encoders.cav_mae import CavMae
 from lowres.models.encoders.ltu_as import Tltr, WhisperLayers
 from lowres.models.families.base import Family
@@ -34,8 +34,8 @@ class Ltu(Family):
     def projector(self, llm_width: int, *, weights: bool) -> Projector:
         return _NormedLinear(self._width, llm_width)
 
-    def chat_spec(self) -> ChatSpec:
-        return read_instruction_spec(self.llm.source)
+    def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec:
+        return read_instruction_spec(self.llm.source, tokenizer)
 
 
 class LtuAs(Ltu):

@@ -22,7 +22,7 @@ from lowres.config.stage import ModelSpec
 from lowres.engines.base import GATHER_WHOLE
 from lowres.errors import LowresError, first_few
 from lowres.models.chat import ChatSpec
-from lowres.models.chat_template import AudioTemplate, read_chat_spec
+from lowres.models.chat_template import AudioTemplate, LlmTokenizer, read_chat_spec
 from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.families.base import Family
 from lowres.models.llm import LanguageModel
@@ -126,7 +126,6 @@ class _StockProjector(Projector):
 class Native(Family):
     tower: ClassVar[type[Tower]]
     projector_path: ClassVar[str] = "model.multi_modal_projector"
-    tokenizer_class: ClassVar[Any] = AutoTokenizer
     # A replacement chat template, for a model whose own cannot render a whole conversation.
     template: ClassVar[str | None] = None
 
@@ -154,9 +153,9 @@ class Native(Family):
         stock = self.stock_projector()
         return _StockProjector(_load_weights(stock, self.source, self.projector_path) if weights else stock)
 
-    def chat_spec(self) -> ChatSpec:
-        audio = AudioTemplate(self.template or self._read_template(), self.config.audio_token_id, self.tokenizer_class)
-        return read_chat_spec(self.source, self._system_prompt, audio)
+    def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec:
+        audio = AudioTemplate(self.template or self._read_template(), self.config.audio_token_id)
+        return read_chat_spec(self.source, self._system_prompt, audio, tokenizer)
 
     def stock_name(self, stored: str) -> str:
         """Convert the name of a run's tensor to its name in the stock model."""
@@ -169,6 +168,13 @@ class Native(Family):
             if stored.startswith(f"{ours}."):
                 return theirs + stored.removeprefix(ours)
         return stored.removeprefix("llm.")
+
+    def stored_name(self, stock: str) -> str:
+        paths = {self.projector_path: "projector.stock.", Tower.PATH: "encoder.stock."}
+        renames = {_PREFIX + re.escape(path.removeprefix("model.") + "."): ours for path, ours in paths.items()}
+        renames |= {pattern: f"llm.{ours}" for pattern, ours in _LLM_RENAMES.items()}
+        found = (re.sub(pattern, ours, stock) for pattern, ours in renames.items() if re.match(pattern, stock))
+        return next(found, super().stored_name(stock))
 
     def _read_template(self) -> str:
         """Read the model's chat template. The full processor is tried late: one that takes video needs torchvision."""

@@ -11,6 +11,7 @@ from transformers.models.qwen3_asr import modeling_qwen3_asr as stock_code
 
 from lowres.data.audio import SAMPLE_RATE
 from lowres.models.chat import ChatSpec
+from lowres.models.chat_template import LlmTokenizer
 from lowres.models.families.native import Native, Tower
 from lowres.models.families.qwen2_audio import HOP, halved
 
@@ -75,5 +76,5 @@ class Qwen3Asr(Native):
         config.tie_word_embeddings = self.config.tie_word_embeddings
         return config
 
-    def chat_spec(self) -> ChatSpec:
-        return super().chat_spec().changed(prompt_is_system=True, heading=["language None", "<asr_text>"])
+    def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec:
+        return super().chat_spec(tokenizer).changed(prompt_is_system=True, heading=["language None", "<asr_text>"])

@@ -23,9 +23,12 @@ from lowres.models.checkpointing import checkpoint_part, transformer_layers
 from lowres.models.encoders.base import NEVER_TRAINED
 from lowres.models.encoders.whisper import Whisper
 from lowres.models.lora import add_lora, leave_casting_to_autocast, set_trainable, with_targets
+from lowres.models.new_tokens import NewTokens
 from lowres.models.pretrained import Pretrained, source_of
 from lowres.models.quantizable import QuantizablePart, mark_quantizable
 from lowres.models.streamed_loading import load_for_streaming
+from lowres.models.token_rows import add_token_rows
+from lowres.models.untrained_rows import EndOfTurn
 from lowres.models.whisper.module import WhisperBatch, WhisperModule
 from lowres.models.whisper.source import WhisperSource
 from lowres.run.folder import TrainedEncoder
@@ -61,11 +64,24 @@ class WhisperBuilder:
         if not config.tie_word_embeddings:
             problem = f"the output layer of {self.source.name} is not tied to its embeddings, as Whisper's is"
             raise LowresError(problem, key=self.source.key, fix="use a model with `tie_word_embeddings: true`")
-        self.files = WhisperSource(self.source, config)
+        self.files = WhisperSource(self.source, config, spec.new_tokens)
         self.lora = with_targets(lora, self.encoder.lora_targets) if lora else None
         self.trained_encoder = trained_encoder
         if trained_encoder and trained_encoder.lora:
             self.trained_encoder = TrainedEncoder(lora=with_targets(trained_encoder.lora, self.encoder.lora_targets))
+
+    @property
+    def new_tokens(self) -> NewTokens:
+        return self.files.new_tokens
+
+    @property
+    def end_of_turn(self) -> EndOfTurn:
+        files, matrix = self.files, "decoder.embed_tokens.weight"
+        return EndOfTurn(self.source, files.tokenizer, files.vocabulary.end, matrix, self.config.vocab_size)
+
+    def stored_name(self, stock: str) -> str:
+        """Convert the name of a tensor of transformers' Whisper to its name in a run."""
+        return stock.removeprefix("model.")
 
     def build(
         self,
@@ -94,6 +110,8 @@ class WhisperBuilder:
         model = WhisperModule(
             encoder, decoder, self.config, TORCH_DTYPES[settings.dtype], sharded=engine.shards_weights
         )
+        if self.spec.new_tokens:
+            add_token_rows(decoder, model.head, self.new_tokens, learns=bool(train))
         setattr(model, LOADED_WHOLE, engine.shards_weights)
         for layer in transformer_layers(model):
             setattr(layer, STREAMABLE, True)

@@ -42,7 +42,7 @@ class Transcript(NamedTuple):
 
 @torch.no_grad()
 def transcribe(stock: Any, request: Request, *, lockstep: bool) -> list[Transcript]:
-    """Decode without sampling. With `lockstep`, all ranks run the same number of windows and tokens, as ZeRO-3 needs."""
+    """Decode without sampling. With `lockstep`, all ranks run as many windows and tokens, as ZeRO-3 needs."""
     window = stock.config.max_source_positions * MELS_PER_FRAME
     stock.generation_config = request.config
     # One call takes one task. Longer recordings go alone, so that none is padded to another's length.

@@ -1,5 +1,6 @@
 """Read a pretrained Whisper's small files: its vocabulary, and the generation config for a trained model."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, get_args
 
@@ -8,7 +9,9 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from lowres.config.stage import ModelSpec, SpeechTask
 from lowres.errors import LowresError
+from lowres.models.new_tokens import NewTokens
 from lowres.models.pretrained import Pretrained
+from lowres.models.whisper.new_tokens import replace_rare_tokens
 from lowres.models.whisper.vocabulary import MAX_PAUSE, SAMPLES_PER_TICK, Vocabulary
 from lowres.run.folder import LabelSummary
 
@@ -17,12 +20,26 @@ _SPECIAL_TOKENS = ("endoftext", "startoftranscript", "startofprev", "notimestamp
 
 
 class WhisperSource:
-    def __init__(self, source: Pretrained, config: Any) -> None:
-        self._source, self._config = source, config
+    def __init__(self, source: Pretrained, config: Any, new_tokens: Sequence[str] = ()) -> None:
+        self._source, self._config, self._tokens = source, config, new_tokens
 
     @cached_property
+    def _with_new_tokens(self) -> tuple[Any, NewTokens, list[str]]:
+        tokenizer, suppressed = self._source.load(AutoTokenizer, "tokenizer"), self._pretrained().suppress_tokens or ()
+        return tokenizer, *replace_rare_tokens(tokenizer, self._tokens, self._config.vocab_size, suppressed)
+
+    @property
     def tokenizer(self) -> Any:
-        return self._source.load(AutoTokenizer, "tokenizer")
+        return self._with_new_tokens[0]
+
+    @property
+    def new_tokens(self) -> NewTokens:
+        return self._with_new_tokens[1] if self._tokens else NewTokens()
+
+    @property
+    def given_up(self) -> list[str]:
+        """The text of the tokens whose places the new ones have taken."""
+        return self._with_new_tokens[2] if self._tokens else []
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -39,6 +56,7 @@ class WhisperSource:
         multilingual = getattr(self._pretrained(), "is_multilingual", config.vocab_size != _ENGLISH_ONLY_VOCABULARY)
         return Vocabulary(
             tokenizer=self.tokenizer.backend_tokenizer.to_str(),
+            rows=config.vocab_size,
             max_labels=config.max_target_positions,
             window_samples=config.max_source_positions * SAMPLES_PER_TICK,
             end=special["endoftext"],
@@ -92,6 +110,16 @@ class WhisperSource:
                 "task": labels.tasks[0] if len(labels.tasks) == 1 else spec.task,
             }
         return GenerationConfig.from_dict(config.to_diff_dict() | values)
+
+    def labels_of(self, config: GenerationConfig) -> LabelSummary:
+        """Recover the summary that `generation_config` was given, as far as decoding depends on it."""
+        values, end = config.to_dict(), self.vocabulary.end
+        return LabelSummary(
+            languages=[code for code in self.vocabulary.languages if code == values.get("language")],
+            tasks=[task for task in get_args(SpeechTask) if task == values.get("task")],
+            suppressed_tokens=sorted(set(self.suppressed_tokens) - set(config.suppress_tokens or ())),
+            silence=end not in (config.begin_suppress_tokens or ()),
+        )
 
     def _pretrained(self) -> Any:
         path, revision = self._source.location

@@ -1,5 +1,6 @@
 """Whisper's special tokens: languages, tasks and times. Imports no torch, so that a data check does not need it."""
 
+import sys
 from collections.abc import Mapping
 
 from lowres.config.schema import Schema
@@ -25,6 +26,7 @@ class UnknownLanguageError(LowresError):
 
 class Vocabulary(Schema):
     tokenizer: str  # the text of tokenizer.json
+    rows: int = sys.maxsize  # of the embeddings
     max_labels: int
     window_samples: int
     end: int  # all text tokens are below it
@@ -77,6 +79,9 @@ class Vocabulary(Schema):
                 self.language_code(name, spec.language_tokens if key == "language" else {})
             except UnknownLanguageError as error:
                 raise LowresError(error.problem, key=f"model.{key}", fix=error.fix) from error
+        if spec.timestamps and self.time(self.window_samples) >= self.rows:
+            problem = f"this Whisper's last time tokens are beyond its {self.rows:,} embeddings"
+            raise LowresError(problem, key="model.timestamps", fix="use the tokenizer files of the Whisper that it is")
         if spec.task == "translate" and not self.languages:
             fix = "use a multilingual Whisper, whose name has no `.en`"
             raise LowresError("this Whisper is English-only, and cannot translate", key="model.task", fix=fix)

@@ -33,6 +33,7 @@ from lowres.scoring.metrics import HIGHER_IS_BETTER
 from lowres.tasks.audio_llm.generation import AnswerGenerator
 from lowres.tasks.audio_llm.tokenization import TextRules
 from lowres.tasks.encoder_cache import EncoderCache
+from lowres.tasks.end_of_turn import warnings_on_end_of_turn
 from lowres.tasks.protocol import MetricSum, PretrainedFiles, TaskOptions
 
 _SIZES = ("samples", "context", "targets", "clip_count")
@@ -136,6 +137,7 @@ class AudioLlmTask:
                 yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
             elif part == "encoder" and stage.encoder_lora:
                 yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
+        yield from warnings_on_end_of_turn(self.builder, stage, settings, parent)
 
     def cache(self, settings: Settings) -> EncoderCache | None:
         if not (settings.encoder_cache and self.builder.can_cache):

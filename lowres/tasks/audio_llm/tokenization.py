@@ -44,6 +44,7 @@ class TextRules(Schema):
         )
 
     def check(self, spec: DataSpec, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
+        text_format(self.chat).require_rows_for_template()
         # The model's name is left out of the digest, so that stages with copies of one tokenizer share their index.
         content = self.model_dump(exclude={"chat": {"model"}} if self.chat.tokenizer else None)
         return check(spec, split, _RowTokenizer(self, spec), digest([content, spec.max_tokens]), earlier=earlier)
@@ -76,6 +77,8 @@ class _RowTokenizer:
 
     def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens:
         (pieces, asked), too_long = self._chat.tokenize(row), None
+        if token := self._chat.token_without_row(pieces):
+            raise BadRowError(f"its token `{token}` is beyond the LLM's embeddings; add it to `model.new_tokens`")
         length, (limit, cause) = sum(map(len, pieces)) - len(clips), self._limit(clips)
         if length > limit:
             too_long = f"the text has {length} tokens, chat template included, and {cause}"
@@ -87,7 +90,7 @@ class _RowTokenizer:
         unshared = 0 if pieces[0][: len(opening)] == opening else len(opening)
         context, targets = sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
         asked = context + targets - len(pieces[-1]) if asked is None else min(asked, context + targets)
-        return Tokens(pieces, context - kept + unshared, targets, kept, asked, too_long)
+        return Tokens(pieces, context - kept + unshared, targets, kept, asked, too_long, self._chat.spelt_out(row))
 
     def _limit(self, clips: Sequence[Clip]) -> tuple[int, str]:
         if (left := self._rules.positions_left(clips)) < self._max_tokens:

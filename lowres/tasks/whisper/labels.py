@@ -134,6 +134,11 @@ class _RowLabeller:
     def _text_ids(self, text: str) -> list[int]:
         ids = self._tokenizer.ids(text)
         if special := [token for token in ids if token >= self._vocabulary.end]:
+            if special[0] > self._vocabulary.time(self._vocabulary.window_samples):
+                raise BadRowError(
+                    f"its text holds `{self._tokenizer.text(special[:1])}`, which the tokenizer has after the time "
+                    "tokens; use the original Whisper's tokenizer files, and add it to `model.new_tokens`"
+                )
             raise BadRowError(
                 f"its text holds Whisper's token `{self._tokenizer.text(special[:1])}`; remove it, since lowres adds "
                 "those tokens itself, and takes times from `offset` and `duration`"

@@ -20,7 +20,7 @@ from lowres.data.checking import CheckedData
 from lowres.data.examples import clips_of, describe
 from lowres.data.index import Example, Index
 from lowres.data.speeds import with_speeds
-from lowres.errors import LowresError
+from lowres.errors import LowresError, first_few
 from lowres.models.lora import by_stored_name
 from lowres.models.whisper.builder import WhisperBuilder
 from lowres.models.whisper.module import WhisperBatch
@@ -29,6 +29,7 @@ from lowres.run.folder import LabelSummary, TrainedEncoder
 from lowres.run.lineage import StageOutput
 from lowres.scoring.metrics import HIGHER_IS_BETTER
 from lowres.tasks.encoder_cache import EncoderCache
+from lowres.tasks.end_of_turn import warnings_on_end_of_turn
 from lowres.tasks.protocol import MetricSum, PretrainedFiles, TaskOptions
 from lowres.tasks.whisper.labels import LabelRules
 from lowres.tasks.whisper.transcription import Transcriber
@@ -103,6 +104,12 @@ class WhisperTask:
         model = self._stage.model
         for lacking, borrowed in model.language_tokens.items():
             yield f"`{lacking}` is trained under the token of `{borrowed}`, so other tools must be told that language"
+        if given_up := [f"`{text}`" for text in self.builder.files.given_up]:
+            yield (
+                "Whisper's vocabulary cannot grow, so `model.new_tokens` take the places of its rarest tokens, "
+                f"whose text is now spelt in smaller ones:{first_few(given_up)}"
+            )
+        yield from warnings_on_end_of_turn(self.builder, self._stage, settings, parent)
         if self._stage.data.prompt:
             yield "`data.prompt` is ignored: Whisper learns from audio and transcripts alone"
         if "previous_text_share" in model.model_dump() and not model.timestamps:

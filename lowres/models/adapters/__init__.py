@@ -1,0 +1,1 @@
+"""Read adapters in the format of peft."""
