@@ -61,9 +61,10 @@ def main() -> None:
     given = parser.parse_args()
     noises = [read_clip(whole(path)) for path in audio_files(given.test_noise)[0]]
     tests = [given.test, *(noisy_copy(given.test, noises, snr, given.output / f"test-{snr}") for snr in RATIOS)]
-    augment = {"speed": [0.9, 1.0, 1.1], "noise": {"path": given.train_noise}, "spec_augment": True}
+    both = {"data.augment.speed": [0.9, 1.0, 1.1], "data.augment.noise.path": given.train_noise}
+    kinds = {"plain": {}, "speed-noise": both, "all": both | {"data.augment.spec_augment": True}}
     print("| | Clean |", *(f"{snr} dB |" for snr in RATIOS))
-    for name, keys in {"plain": {}, "augmented": {"data.augment": augment}}.items():
+    for name, keys in kinds.items():
         listed = stages(given.model, given.output / f"{given.model}-{name}-{given.seed}")
         run = lowres.launch_stages(listed, "cpu", keys | {"data.train": given.train, "seed": given.seed})[-1]
         command = [sys.executable, "-m", "lowres", "eval", run, "--json", "--set=eval.metrics=wer,exact_match"]

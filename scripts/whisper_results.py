@@ -152,7 +152,8 @@ def timestamps(given: argparse.Namespace) -> None:
         keys["data.train"] = write_rows(given.folder / f"{at}.csv", others)
         for name, timed in (("with", True), ("without", False)):
             run = train(given, given.folder / f"{at}-{name}", keys | {"model.timestamps": timed})
-            scores[f"Trained {name} timestamps"].append(score(lowres.load(run).segments(wave), held_out))
+            found = lowres.load(run).segments(wave, max_seconds=3600)  # whole, by its time tokens
+            scores[f"Trained {name} timestamps"].append(score(found, held_out))
     words = sum(len(NORMALIZERS["default"](row["text"]).words.split()) for it in whole_ones for row in it)
     print(f"| | Errors in {words} words | By recording | Times within 0.5 s | Median | Largest |\n" + "|---" * 6 + "|")
     for name, own in scores.items():

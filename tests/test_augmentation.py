@@ -101,7 +101,7 @@ def test_spec_augment_masks_bands_and_frames_of_the_clip_alone(project, everythi
         assert (changed == (bands[:, None] | frames) & (np.arange(3000) < 100)).all()
         assert masked[0][changed] == pytest.approx(original[0, :, :100].mean())
         shares.append((bands.mean(), frames.sum() / 100))
-    assert np.mean(shares, axis=0) == pytest.approx([0.3, 0.19], abs=0.05)
+    assert np.mean(shares, axis=0) == pytest.approx([0.12, 0.05], rel=0.2)
 
 
 def test_the_plan_counts_the_longer_clips_and_says_what_the_cache_is_worth(project, everything):

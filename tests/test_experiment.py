@@ -11,6 +11,7 @@ import jiwer
 import numpy as np
 import pytest
 import soundfile
+import transformers
 
 import lowres
 from lowres.cli.export import export
@@ -123,6 +124,7 @@ def test_generate_goes_on_past_bad_inputs_and_cuts_a_long_recording(project):
 
 def test_a_list_is_answered_quietly_as_its_clips_are_alone(project, capfd):
     clips = [*sorted(project.folder.glob("clips/*"))[:3], tiny.tone(0.5, 3000)]
+    transformers.logging.enable_progress_bar()  # as in a user's process
     model = lowres.load(project.folder / "runs/stage")
     assert model.generate(clips, batch_size=3) == list(map(model.generate, clips)) == [*SAID.values()] * 2
     assert capfd.readouterr() == ("", "")

@@ -75,13 +75,13 @@ def _print_json(summary: dict[str, object], splits: list[CheckedData]) -> None:
     """Print the summary, problems and warnings as one JSON object. The lists are streamed: they may hold every row."""
     sys.stdout.write(json.dumps({"format_version": 1, **summary}).removesuffix("}"))
     listings = dict.fromkeys(manifest.problems.listing for data in splits for manifest in data.manifests)
-    for name, misstated in (("problems", False), ("warnings", True)):
+    for name, is_warning in (("problems", False), ("warnings", True)):
         sys.stdout.write(f', "{name}": [')
         separator = ""
         for listing in listings:
             with Path(listing).open() as lines:
                 for line in lines:
-                    if (json.loads(line)["kind"] == "misstated") == misstated:
+                    if (json.loads(line)["kind"] in ("misstated", "spelt_out")) == is_warning:
                         sys.stdout.write(separator + line.rstrip())
                         separator = ", "
         sys.stdout.write("]")

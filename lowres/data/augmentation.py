@@ -14,11 +14,10 @@ from lowres.files.checksums import files_checksum
 
 NOISE_KEY = "data.augment.noise.path"
 _SAMPLES_PER_MEL = SAMPLE_RATE // 100
-# SpecAugment's policy for Switchboard, without time warping (Park et al., 2019): two masks along each axis.
+# Two masks along each axis. The paper's wider ones are for training from scratch, and slow a short fine-tuning down.
 _MASKS = 2
-_MAX_SHARE_OF_BINS = 27 / 80
-_MAX_MASKED_FRAMES = 70
-_MAX_SHARE_OF_FRAMES = 0.2
+_MAX_SHARE_OF_BINS = 1 / 8
+_MAX_SHARE_OF_FRAMES = 1 / 20
 _NOISE, _MASK = 0, 1
 
 
@@ -43,7 +42,7 @@ class Augmenter:
         for padded, clip in zip(spectrograms, clips, strict=True):
             values, random = padded[:, : max(1, clip.samples // _SAMPLES_PER_MEL)], self._random(clip, epoch, _MASK)
             (bins, frames), mean = values.shape, values.mean()
-            widest = bins * _MAX_SHARE_OF_BINS, min(_MAX_MASKED_FRAMES, frames * _MAX_SHARE_OF_FRAMES)
+            widest = bins * _MAX_SHARE_OF_BINS, frames * _MAX_SHARE_OF_FRAMES
             for view, most in zip((values, values.T), widest, strict=True):
                 for width in random.randint(int(most) + 1, size=_MASKS):
                     start = random.randint(len(view) - width + 1)

@@ -49,7 +49,8 @@ class TrainedWhisper(TrainedModel):
         (wave,), prompt = waves_of(question), self._prompt_ids(row.exchanges[0].asked[-1])
         # A Whisper that was trained on times finds its own way through a long recording.
         is_whole = self._record.model.timestamps and not decoding.max_seconds
-        pieces = [(0, len(wave))] if is_whole else self._cut(wave, decoding, self._builder.encoder.max_samples)
+        window = None if decoding.max_seconds else self._builder.encoder.max_samples
+        pieces = [(0, len(wave))] if is_whole else self._cut(wave, decoding, window)
         return [Piece(start, _Inputs(wave[start:end], *names, prompt)) for start, end in pieces]
 
     def _decode(self, inputs: Sequence[_Inputs], decoding: Decoding) -> list[Transcript]:

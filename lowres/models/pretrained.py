@@ -198,12 +198,14 @@ def read_tensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Tenso
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Hide transformers' warnings inside the block, for calls in a user's own process."""
+    """Hide transformers' warnings and progress bars inside the block, for calls in a user's own process."""
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    hook = transformers.logging.set_tqdm_hook(lambda bar, values, options: bar(*values, **options | {"disable": True}))
     try:
         yield
     finally:
+        transformers.logging.set_tqdm_hook(hook)
         transformers.logging.set_verbosity(before)
 
 

@@ -49,7 +49,9 @@ def keep_if_best(job: Job, step: int, metrics: dict[str, float]) -> bool:
         return False
     data = plan.eval_data and plan.eval_data.fingerprint
     texts = {
-        BEST_FILE: metrics_log.as_line({"step": step, "metrics": metrics, "data": data, "normalizer": plan.stage.eval.normalizer}),
+        BEST_FILE: metrics_log.as_line(
+            {"step": step, "metrics": metrics, "data": data, "normalizer": plan.stage.eval.normalizer}
+        ),
         PLAN_FILE: plan.model_dump_json(indent=2),
     }
     save_weights(job, step, plan.run.best, plan.record.at_step(step), current_weights(job), texts)
