@@ -23,6 +23,7 @@ from lowres.launch.planning import plan_stages
 from lowres.plan.plan import Plan
 from lowres.run.base_models import folder_contents
 from lowres.run.checkpoints import Checkpoint, State
+from lowres.run.exports import SETTINGS_FILE, exported_settings
 from lowres.run.folder import ModelRecord, RunFolder, read_stored
 from lowres.run.saved_model import SavedModel
 from lowres.train.checkpoints import OpenCheckpoint
@@ -81,6 +82,20 @@ def test_a_plan_of_version_4_still_opens():
     plan = read_stored(Plan, V1.with_name("plan-v4") / "plan.json")
     assert (plan.format_version, plan.layer_streaming, plan.time.steps) == (4, 1, 4)
     assert (plan.alternative.quantization, plan.deepspeed) == ("nf4", {"wall_clock_breakdown": True})
+
+
+def test_a_plan_of_version_6_still_opens():
+    plan = read_stored(Plan, V1.with_name("plan-v6") / "plan.json")
+    data = plan.stage.data
+    assert (plan.scored_by, plan.stage.eval.normalizer, data.eval_split_by) == (["prompt"], "none", "prompt")
+    assert (data.augment.speed, data.augment.noise.snr, plan.stage.eval.at_start) == ([0.9, 1], [5, 20], True)
+
+
+def test_an_exports_settings_still_open_and_cannot_let_code_run(tmp_path):
+    stored = json.loads((V1.with_name("export-settings-v1") / SETTINGS_FILE).read_text())
+    changed = stored | {"data": stored["data"] | {"allow_commands": True}}
+    (tmp_path / SETTINGS_FILE).write_text(json.dumps(changed))
+    assert exported_settings(tmp_path) == {key: stored[key] for key in ("model", "data", "eval")}
 
 
 def test_a_whisper_run_still_opens():

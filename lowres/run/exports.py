@@ -15,7 +15,6 @@ from lowres.files.locations import absolute, shown
 from lowres.run.base_models import located
 from lowres.run.folder import ModelRecord, read_stored
 from lowres.run.moved import stored_stage
-from lowres.run.saved_model import EXPORT_FILE as EXPORT_FILE
 from lowres.run.saved_model import SavedModel, open_saved
 
 SETTINGS_FILE = "lowres-settings.json"

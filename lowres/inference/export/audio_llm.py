@@ -20,8 +20,8 @@ from lowres.inference.export.stock_weights import (
 from lowres.models.adapters.files import LORA_A, LORA_B
 from lowres.models.families.native import Native
 from lowres.models.model_builder import ModelBuilder
-from lowres.run.exports import EXPORT_FILE
 from lowres.run.folder import FORMAT_VERSION, WEIGHTS_FILE, ModelRecord
+from lowres.run.saved_model import EXPORT_FILE
 
 
 def export_audio_llm(
