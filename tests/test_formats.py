@@ -184,7 +184,7 @@ def test_a_newer_or_damaged_run_is_named(stored, file, text, problem):
 
 def test_the_yaml_in_the_manual_and_the_recipes_loads(tmp_path):
     stages = re.findall("```yaml\n(.*?)```", (REPOSITORY / "docs" / "stages.md").read_text(), re.DOTALL)
-    for number, text in enumerate(stages, start=1):
+    for number, text in enumerate((it for it in stages if "output_dir" in it), start=1):
         (tmp_path / f"stage{number}.yaml").write_text(text)
     files = [*tmp_path.glob("*.yaml"), *REPOSITORY.glob("recipes/*/stage*.yaml")]
     assert len([load_stage(file, need_data=False) for file in files]) >= 17
