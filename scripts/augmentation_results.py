@@ -1,4 +1,4 @@
-"""Train on the digits with and without augmentation, and score both on clean test clips and on noisy ones.
+"""Train the digits recipe with and without augmentation, and score both on clean test clips and on noisy ones.
 
 The noise of the test clips comes from other recordings than the noise of training.
 """
@@ -19,15 +19,6 @@ from lowres.data.augmentation import with_noise
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "digits"
 RATIOS = (10, 0)  # in dB
-WHISPER = {
-    "model": {"pretrained": "openai/whisper-tiny", "language": "en"},
-    "train": ["decoder"],
-    "lora": {"rank": 16, "alpha": 32, "dropout": 0},
-    "data": {"max_tokens": 16},
-    "batch_size": 16,
-    "epochs": 3,
-    "learning_rate": 1e-3,
-}
 
 
 def noisy_copy(manifest: Path, noises: list[np.ndarray], snr: int, folder: Path) -> Path:
@@ -45,16 +36,13 @@ def noisy_copy(manifest: Path, noises: list[np.ndarray], snr: int, folder: Path)
     return copy
 
 
-def stages(model: str, folder: Path) -> list[dict]:
-    if model == "whisper":
-        return [WHISPER | {"output_dir": folder}]
+def stages(folder: Path) -> list[dict]:
     first = {"extends": RECIPE / "stage1.yaml", "output_dir": folder / "1"}
     return [first, {"extends": RECIPE / "stage2.yaml", "init_from": folder / "1", "output_dir": folder / "2"}]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=["audio-llm", "whisper"])
     for name in ("train", "test", "train_noise", "test_noise", "output"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--seed", type=int, default=0)
@@ -65,7 +53,7 @@ def main() -> None:
     kinds = {"plain": {}, "speed-noise": both, "all": both | {"data.augment.spec_augment": True}}
     print("| | Clean |", *(f"{snr} dB |" for snr in RATIOS))
     for name, keys in kinds.items():
-        listed = stages(given.model, given.output / f"{given.model}-{name}-{given.seed}")
+        listed = stages(given.output / f"{name}-{given.seed}")
         run = lowres.launch_stages(listed, "cpu", keys | {"data.train": given.train, "seed": given.seed})[-1]
         command = [sys.executable, "-m", "lowres", "eval", run, "--json", "--set=eval.metrics=wer,exact_match"]
         done = subprocess.run([*command, *(f"--data={it}" for it in tests)], stdout=subprocess.PIPE, check=True)
