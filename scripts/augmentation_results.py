@@ -46,15 +46,20 @@ def main() -> None:
     for name in ("train", "test", "train_noise", "test_noise", "output"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--encoder", action="store_true", help="train the encoder too, and with more noise")
     given = parser.parse_args()
     noises = [read_clip(whole(path)) for path in audio_files(given.test_noise)[0]]
     tests = [given.test, *(noisy_copy(given.test, noises, snr, given.output / f"test-{snr}") for snr in RATIOS)]
     both = {"data.augment.speed": [0.9, 1.0, 1.1], "data.augment.noise.path": given.train_noise}
+    shared = {"data.train": given.train, "seed": given.seed}
+    if given.encoder:
+        shared |= {"train": ["encoder", "projector"], "learning_rates.encoder": 1e-4}
+        both |= {"data.augment.noise.snr": [0, 20], "data.augment.noise.probability": 0.8}
     kinds = {"plain": {}, "speed-noise": both, "all": both | {"data.augment.spec_augment": True}}
     print("| | Clean |", *(f"{snr} dB |" for snr in RATIOS))
     for name, keys in kinds.items():
-        listed = stages(given.output / f"{name}-{given.seed}")
-        run = lowres.launch_stages(listed, "cpu", keys | {"data.train": given.train, "seed": given.seed})[-1]
+        listed = stages(given.output / f"{name}{'-encoder' * given.encoder}-{given.seed}")
+        run = lowres.launch_stages(listed, "cpu", keys | shared)[-1]
         command = [sys.executable, "-m", "lowres", "eval", run, "--json", "--set=eval.metrics=wer,exact_match"]
         done = subprocess.run([*command, *(f"--data={it}" for it in tests)], stdout=subprocess.PIPE, check=True)
         results = map(json.loads, done.stdout.splitlines())

@@ -73,7 +73,9 @@ def test_the_baseline_of_a_stage_file_is_its_evaluation_at_the_start(project):
 
 def test_each_test_set_is_scored_in_all_and_by_a_column(project):
     flags = "--data=wrong.csv", "--data=all.csv", "--by=speaker", "--predictions=both.jsonl", "--set=profile.devices=2"
-    wrong, right = map(json.loads, project.lowres(*EVAL, "runs/stage", *flags).stdout.splitlines())
+    done = project.lowres(*EVAL, "runs/stage", *flags)
+    assert "`data.train` also has the audio of 8 clips" in done.stderr
+    wrong, right = map(json.loads, done.stdout.splitlines())
     counts = "data", "rows", "wer", "substitutions", "deletions", "insertions", "words"
     assert [[it[name] for name in counts] for it in (wrong, right)] == [
         ["wrong.csv", 2, 1 / 3, 0, 1, 0, 3],
@@ -88,6 +90,12 @@ def test_each_test_set_is_scored_in_all_and_by_a_column(project):
     saved = rows_of(project.folder / "both.jsonl")
     assert (len(saved), "低い" in (project.folder / "both.jsonl").read_text("utf-8")) == (14, True)
     assert saved[1] == saved[1] | {"row": 3, "manifest_row": "back", "speaker": "s9", "wer": 0.5, "deletions": 1}
+
+
+def test_answers_never_replace_the_training_data(project):
+    for command in ([*EVAL, "--data=wrong.csv", "--predictions"], ["generate", "--output"]):
+        paths = ["runs/stage", *["clips"] * ("generate" in command)]
+        assert "would overwrite" in project.lowres(*command, "all.csv", *paths, code=2).stderr
 
 
 def test_an_export_is_evaluated_as_its_run_is(project):
@@ -128,6 +136,9 @@ def test_a_list_is_answered_quietly_as_its_clips_are_alone(project, capfd):
     model = lowres.load(project.folder / "runs/stage")
     assert model.generate(clips, batch_size=3) == list(map(model.generate, clips)) == [*SAID.values()] * 2
     assert capfd.readouterr() == ("", "")
+    for audio, options in [(np.full(9, np.nan), {}), ({"array": []}, {}), (clips, {"beams": 2}), (project.folder, {})]:
+        with pytest.raises(lowres.LowresError, match=r"not finite|not audio|`num_beams`|a folder"):
+            model.generate(audio, **options)
 
 
 @pytest.mark.filterwarnings("ignore:.*cut at the token limit")

@@ -13,7 +13,7 @@ from lowres.config.stage import EvalSpec
 from lowres.data.predictions import with_columns
 from lowres.files.text import json_line
 from lowres.scoring.metrics import METRICS
-from lowres.scoring.normalizers import NORMALIZERS
+from lowres.scoring.normalizers import NORMALIZERS, english_normalizer
 from lowres.scoring.scorer import Scorer
 
 
@@ -28,6 +28,8 @@ def scored(pairs, **spec):
         ("-5, 1,000 and 2-3", "-5 1000 and 2 3"),
         (".5 -.5 5. (-5) \u22125 5 % wait...5 end.5", ".5 -.5 5 -5 -5 5% wait 5 end 5"),
         ("  It\u2019s it\u00b4s 1.5\u00a0kHz -- \uff21, well-known.", "it's it's 1.5 khz a well known"),
+        ("1,5 1,2,3 \u20135 -$5 1,00,000 5%-10%", "1,5 1 2 3 -5 -$5 100000 5% 10%"),
+        ("\u0661\u066b\u0665 1\u00bd 10\u00b2", "\u0661.\u0665 1 1\u20442 10 2"),
         ("STRASSE 'Straße'", "strasse strasse"),
         ("\u0130stanbul I\u0307zmir \u01f0 \u0390 e\u0301 \u00a8", "istanbul izmir \u01f0 \u0390 \u00e9"),
         ("soft\u00adhyphen \u200fשם\u200f नमस्ते।", "softhyphen שם नमस्ते"),
@@ -64,6 +66,7 @@ def test_whispers_normalizer():
     text = "Mr. O'Neil won't pay twenty-five dollars [laughs] for the colour, um, grey."
     stock = EnglishTextNormalizer({"colour": "color", "grey": "gray"})(text).strip()
     assert NORMALIZERS["whisper-english"](text).words == stock == "mister 0 neil will not pay $25 for the color gray"
+    assert english_normalizer().replacers == EnglishTextNormalizer({}).replacers
 
 
 @pytest.mark.parametrize("normalizer", NORMALIZERS)

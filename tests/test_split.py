@@ -16,6 +16,7 @@ from lowres.data.row_columns import column_values
 from lowres.errors import LowresError
 from lowres.tasks.registry import open_task
 from tests.support import manifests, shipped_tasks, tiny, tiny_whisper
+from tests.support.project import FIXED
 
 CLIPS = 40
 
@@ -75,6 +76,23 @@ def test_no_audio_and_no_speaker_is_on_both_sides(clips, tmp_path, seed):
     assert not shared(train) & shared(held)
 
 
+@pytest.mark.parametrize("large", ["a", "b", "c"])
+def test_a_speaker_with_most_of_the_rows_is_not_held_out(clips, tmp_path, large):
+    speakers = [*"aabbcc", *large * (CLIPS - 6)]
+    rows = [row | {"speaker": name} for row, name in zip(numbered(clips), speakers, strict=True)]
+    assert len(split(tmp_path / "a.jsonl", rows, eval_fraction=0.05, eval_split_by="speaker")[1]) == 2
+
+
+def test_a_stage_is_warned_if_its_parent_trained_on_its_dev_set(project):
+    def warned(parent):
+        first = project.stage("first", data=parent)
+        second = project.stage("second", init_from="runs/first", data={"eval_fraction": 0.3})
+        return "may have seen the dev set" in "".join(project.plans(first, second, **FIXED)[1].notes)
+
+    parents = [{}, {"eval_fraction": 0.1}, {"eval_fraction": 0.3}, {"train": str(project.assets / "eval.jsonl")}]
+    assert list(map(warned, parents)) == [True, True, False, False]
+
+
 def test_one_long_recording_is_split_by_its_segments_unless_times_are_trained(project, clips):
     rows = [
         {"audio": str(clips / f"{clip}.wav"), "offset": at * 0.2, "duration": 0.21, "response": f"{clip} {at}"}
@@ -97,6 +115,11 @@ def test_a_task_that_reads_its_own_files_is_split_too(project):
     train, held = (open_task(stage).read(name).index for name in stage.data.splits)
     positions = [*train.column("position"), *held.column("position")]
     assert (len(held), sorted(positions)) == (3, list(range(11)))
+    copies = [str(shutil.copy(source.path, project.folder)) for source in stage.data.train]
+    moved = load_stage(
+        shipped_tasks.stage(project, "wakeword", data={"train": copies, "eval": None, "eval_fraction": 0.3})
+    )
+    assert [part.file for part in open_task(moved.stage).read("train").index.parts] == copies
 
 
 @pytest.mark.parametrize(

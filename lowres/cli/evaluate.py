@@ -13,10 +13,10 @@ from lowres.cli.options import Assignments, Trusted
 from lowres.cli.output import note, print_table, say
 from lowres.errors import ExitCode, LowresError, counted
 from lowres.files.atomic import temporary_folder, write_errors
-from lowres.files.locations import absolute, shown
+from lowres.files.locations import absolute, matching, shown
 from lowres.launch.evaluated_stage import open_evaluated
 from lowres.launch.evaluation import plan_evaluation
-from lowres.launch.predictions_file import predictions_file
+from lowres.launch.predictions_file import predictions_file, require_not_data
 from lowres.launch.supervision.supervisor import supervise
 from lowres.plan.plan import Plan
 from lowres.run import metrics_log
@@ -42,6 +42,9 @@ def evaluate(
     given, note_once = assignments or [], cache(note)
     if data and any(text.partition("=")[0].strip() == "data.eval" for text in given):
         raise LowresError("--data and `--set data.eval` both name the test set", fix="give each with --data")
+    for name in data or ():
+        if not (absolute(name).exists() or matching(absolute(name))):
+            raise LowresError(f"the data file {name} does not exist", where="--data", fix="check the path")
     evaluated = open_evaluated(absolute(run), given, note, trusted=trusted)
     written: set[Path] = set()
     with temporary_folder() as scratch:
@@ -51,9 +54,8 @@ def evaluate(
             plan_evaluation(evaluated, profile, overrides, by or (), scratch / str(at), note_once)
             for at, overrides in enumerate(sets)
         ]
-        if predictions and any(absolute(predictions) in _manifests(plan) for plan in plans):
-            problem = "the predictions would overwrite the evaluation data"
-            raise LowresError(problem, where=shown(absolute(predictions)), fix="give --predictions another file")
+        if predictions:
+            require_not_data(predictions, "--predictions", [evaluated.original, *(it.stage for it in plans)], [run])
         for at, plan in enumerate(plans):
             supervise(plan, say)
             if not (events := list(metrics_log.events(plan.run.metrics, "eval"))):
@@ -67,6 +69,8 @@ def evaluate(
             if any(metrics_log.events(plan.run.metrics, "predictions_failed")):
                 raise _unsaved("the predictions", scratch)
             answers = plan.run.predictions(0)
+            if predictions and not answers.exists():
+                note_once("these metrics need no answers, so --predictions is not written")
             target = absolute(predictions) if predictions else predictions_file(evaluated, plan.stage.data, answers)
             _save(answers, target, written if predictions else set())
             _save(plan.run.skipped, target.with_suffix(".skipped.jsonl"), written if predictions else set())

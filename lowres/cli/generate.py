@@ -10,12 +10,14 @@ from lowres.cli.options import Run, Trusted
 from lowres.cli.output import note, progress_bar, say
 from lowres.config.stage import SpeechTask
 from lowres.errors import LowresError, counted
-from lowres.files.locations import absolute, shown
+from lowres.files.locations import shown
 from lowres.inference.inputs import InputReader, is_manifest
 from lowres.inference.outputs import SUBTITLE_SUFFIXES, Lines, file_output, require_known_suffix
 from lowres.inference.questions import DEFAULT_BATCH_SIZE, Decoding, Question, no_prompt_error
 from lowres.launch.evaluated_stage import data_spec_for_generation
+from lowres.launch.predictions_file import require_not_data
 from lowres.run.exports import find_trained
+from lowres.run.moved import stored_stage
 
 
 def generate(
@@ -51,8 +53,7 @@ def generate(
         raise LowresError("--language and --task are only for Whisper", fix="leave them out")
     if output:
         require_known_suffix(output)
-    if output and absolute(output) in map(absolute, audio):
-        raise LowresError("the answers would overwrite this input", where=str(output), fix="give --output another file")
+        require_not_data(output, "--output", [stored_stage(saved.run)], audio)
     subtitles = bool(output and output.suffix.lower() in SUBTITLE_SUFFIXES)
     decoding = Decoding(language, task, max_new_tokens, num_beams, batch_size, max_seconds, timestamps, subtitles)
     decoding.require_valid()
@@ -61,6 +62,8 @@ def generate(
     if assignments:
         data_spec()  # a mistake in them is not one input's
     inputs = [it for path in audio for it in InputReader(prompt, is_whisper, data_spec, note).read(path)]
+    if subtitles:  # cues must be in order of time
+        inputs.sort(key=lambda it: (it.name, it.fields.get("start", 0)) if isinstance(it, Question) else (Path(), 0))
     questions = [it for it in inputs if isinstance(it, Question)]
     if prompt is None and not is_whisper and not all(it.fields.get("prompt") for it in questions):
         raise no_prompt_error('pass --prompt TEXT, or --prompt "" for none')

@@ -29,6 +29,7 @@ class CheckedData:
     fixes: dict[problems.Kind, str] = field(default_factory=dict)  # where the usual advice would not work
     more_notes: list[str] = field(default_factory=list)
     copies: list[list[Indexed]] = field(default_factory=list)  # with `data.augment.speed`, the manifests at each speed
+    unsplit: str | None = None  # with `data.eval_fraction`, the `content` of both splits together
 
     @cached_property
     def index(self) -> Index:
@@ -42,7 +43,8 @@ class CheckedData:
             return self
         manifests, note = split_manifests(self.manifests, self.spec, split, whole_recordings=whole_recordings)
         weights = self.weights if split == "train" else [1.0] * len(manifests)
-        return replace(self, manifests=manifests, weights=weights, more_notes=[*self.more_notes, note])
+        notes = [*self.more_notes, note]
+        return replace(self, manifests=manifests, weights=weights, more_notes=notes, unsplit=self.content)
 
     @property
     def fingerprint(self) -> str:

@@ -96,6 +96,8 @@ def opened(path: Path) -> Iterator[_Sndfile | _Ffmpeg]:
     try:
         if not path.is_file():
             raise AudioError(path)
+        if not path.stat().st_size:  # PyAV would print a traceback
+            raise AudioError(path, "the file is empty")
         with _sndfile(path) or _ffmpeg(path) as file:
             yield _Sndfile(file) if isinstance(file, soundfile.SoundFile) else file
     except (soundfile.SoundFileError, OSError, ValueError) as error:

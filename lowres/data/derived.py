@@ -27,7 +27,8 @@ def derived(
 
     `changes` is called once the table is written, and gives other fields of the result.
     """
-    record = Path(manifest.table).with_suffix(f".{digest(key)}.json")
+    # A task's files share a table if it gives the same examples for them.
+    record = Path(manifest.table).with_suffix(f".{digest([*key, manifest.file, manifest.content])}.json")
     table, rows = record.with_suffix(".arrow"), 0
     with suppress(OSError, ValueError):
         known = Indexed.model_validate_json(record.read_bytes())

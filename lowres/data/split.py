@@ -88,8 +88,17 @@ def _held_out(manifests: Sequence[Indexed], spec: DataSpec, whole_recordings: bo
     group_ranks = np.full(len(sizes), np.iinfo(np.int64).max)
     np.minimum.at(group_ranks, groups, ranks)
     order = group_ranks.argsort(kind="stable")
-    taken = np.abs(sizes[order].cumsum()[:-1] - (spec.eval_fraction or 0) * count).argmin() + 1
-    return np.isin(groups, order[:taken])
+    return np.isin(groups, order[_taken(sizes[order].tolist(), (spec.eval_fraction or 0) * count)])
+
+
+def _taken(sizes: list[int], wanted: float) -> list[int]:
+    """Take each group that brings the rows nearer to the number wanted. At least one is taken, and one left."""
+    taken = []
+    for at, size in enumerate(sizes):
+        if size < 2 * wanted and len(taken) < len(sizes) - 1:
+            taken.append(at)
+            wanted -= size
+    return taken or [sizes.index(min(sizes))]
 
 
 def _require_column(manifests: Sequence[Indexed], name: str) -> None:

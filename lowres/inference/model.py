@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 
 from lowres.config.settings import Dtype, Settings
 from lowres.data.audio import SAMPLE_RATE, read_clip, whole
+from lowres.data.decoders import are_usable
 from lowres.data.pauses import cut_at_pauses
 from lowres.device import cuda
 from lowres.device.precision import autocast
@@ -82,7 +83,7 @@ class TrainedModel(ABC):
         `prompt` may be a list too, with one for each clip. The `options` are `num_beams`, `batch_size` and
         `max_seconds`, and for Whisper `language` and `task`.
         """
-        found = self._ask(audio, prompt, Decoding(max_new_tokens=max_new_tokens, **options))
+        found = self._ask(audio, prompt, Decoding.of(options | {"max_new_tokens": max_new_tokens}))
         return [it.text for it in found] if _is_list(audio) else found[0].text
 
     def segments(
@@ -94,7 +95,7 @@ class TrainedModel(ABC):
         **options: Any,
     ) -> Any:
         """Like `generate`, but an answer is a list of segments: a `start` and an `end` in seconds, and `text`."""
-        found = self._ask(audio, prompt, Decoding(max_new_tokens=max_new_tokens, timestamps=True, **options))
+        found = self._ask(audio, prompt, Decoding.of(options | {"max_new_tokens": max_new_tokens}, timestamps=True))
         return [it.segments for it in found] if _is_list(audio) else found[0].segments
 
     def answer(self, audio: Audio, prompt: str | None, max_new_tokens: int | None) -> Answer:
@@ -166,14 +167,18 @@ def waves_of(question: Question) -> list[np.ndarray]:
 
 
 def _is_list(audio: object) -> bool:
-    return isinstance(audio, Iterable) and not isinstance(audio, str | np.ndarray)
+    return isinstance(audio, Iterable) and not isinstance(audio, str | np.ndarray | Mapping)
 
 
 def _question(audio: Audio, prompt: str | None) -> Question:
     if isinstance(audio, str | PathLike):
+        if Path(audio).is_dir():
+            raise LowresError("this is a folder", where=shown(Path(audio)), fix="give a list of its files")
         return Question((whole(Path(audio)),), asking(prompt), shown(Path(audio)))
     if not isinstance(audio, np.ndarray):
         raise LowresError(f"a `{type(audio).__name__}` is not audio", fix="give a path, or a NumPy array of samples")
     if audio.ndim != 1 or audio.dtype.kind != "f" or not len(audio):
         raise LowresError(f"these samples are {audio.shape} of {audio.dtype}", fix="give mono floats at 16 kHz")
+    if not are_usable(audio):
+        raise LowresError("these samples are not finite, or far beyond full scale", fix="give floats from -1 to 1")
     return Question((audio.astype(np.float32),), asking(prompt), None)

@@ -108,7 +108,9 @@ class Subtitles(_Files):
         for path, count in Counter(recordings.values()).most_common(1):
             if count > 1:
                 same = " and ".join(name for name, it in recordings.items() if it == path)
-                raise LowresError(f"{same} would share {shown(path)}", fix="rename one, or give them one at a time")
+                raise LowresError(
+                    f"{same} would share {shown(path)}", fix="rename one, or give each its own command and --output"
+                )
 
     def write(self, question: Question, answer: Transcript) -> None:
         path, cues = self._path(question), []
@@ -134,6 +136,8 @@ class Subtitles(_Files):
 def require_known_suffix(path: Path) -> None:
     if path.suffix.lower() not in (known := (".jsonl", ".csv", *SUBTITLE_SUFFIXES)):
         raise LowresError(f"--output cannot be `{path}`", fix=f"end its name with one of {', '.join(known)}")
+    if _NAME in str(path) and path.suffix.lower() not in SUBTITLE_SUFFIXES:
+        raise LowresError(f"{_NAME} is only for subtitles", fix="leave it out; one table holds every answer")
 
 
 def file_output(path: Path, questions: Sequence[Question], *, timestamps: bool) -> _Files:

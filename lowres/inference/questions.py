@@ -8,7 +8,7 @@ import numpy as np
 
 from lowres.data.audio import Clip
 from lowres.data.rows import Exchange, Row
-from lowres.errors import LowresError
+from lowres.errors import LowresError, suggest
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -31,6 +31,15 @@ class Decoding(NamedTuple):
     max_seconds: float | None = None  # a longer recording is cut at its pauses
     timestamps: bool = False  # Whisper predicts times, even if it was not trained to
     subtitles: bool = False  # the segments should be short
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], *, timestamps: bool = False) -> "Decoding":
+        """Make one from the keyword arguments of a Python call."""
+        known = [name for name in cls._fields if name not in ("timestamps", "subtitles")]
+        for name in options.keys() - known:
+            raise LowresError(f"there is no option `{name}`", fix=suggest(name, known))
+        plain = {name: it.item() if isinstance(it, np.generic) else it for name, it in options.items()}
+        return cls(**plain, timestamps=timestamps)
 
     def require_valid(self) -> None:
         for name in ("max_new_tokens", "num_beams", "batch_size"):

@@ -34,6 +34,7 @@ class Evaluated:
     predictions: Path  # the folder for its answers
     step: int | None = None  # for the names of those files, unless these are a run's final weights
     saved: SavedModel | None = None
+    original: Stage | None = None  # as it is trained
 
     def stage(self, assignments: Sequence[str], scratch: Path) -> StageFile:
         """Return the stage that only evaluates. It is planned as if it trained a small part, which needs no less."""
@@ -66,7 +67,7 @@ def open_evaluated(path: Path, assignments: Sequence[str], note: Callable[[str],
     values = _values_of(replace(saved, record=record))
     folder = _beside(path) if saved.is_export else saved.run.predictions(0).parent
     step = saved.record.learnt["step"] if saved.is_checkpoint else None
-    return Evaluated(saved.path, _document(values, saved.run.path), folder, step, saved)
+    return Evaluated(saved.path, _document(values, saved.run.path), folder, step, saved, stored_stage(saved.run))
 
 
 def data_spec_for_generation(saved: SavedModel, assignments: Sequence[str]) -> DataSpec:
@@ -102,7 +103,7 @@ def _of_stage(path: Path, assignments: Sequence[str]) -> Evaluated:
     with file.document.locating_errors():
         values |= {"eval": scoring_keys(stage)} | ({} if stage.task else {"train": _small_part(stage)})
     folder = RunFolder(Path(stage.output_dir)).predictions(0).parent
-    return Evaluated(file.path, Document(values, file.document.origins), folder, step=0)
+    return Evaluated(file.path, Document(values, file.document.origins), folder, step=0, original=stage)
 
 
 def _of_stock_export(path: Path, *, trusted: bool) -> Evaluated:

@@ -1,11 +1,14 @@
 """The plan for `lowres eval`: a stage that only evaluates, on this machine."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from lowres.config.loading import ProfileFile, load_profile
 from lowres.data.index import Index
 from lowres.data.row_columns import group_by_columns
+from lowres.data.statistics import note_on_overlap, overlapping_rows
+from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.launch.evaluated_stage import Evaluated
 from lowres.launch.fetch import go_offline_if_fetched
@@ -14,7 +17,8 @@ from lowres.launch.planning import plan_stages, without_cache
 from lowres.launch.training import keep_initial
 from lowres.plan.explain import does_not_fit_error
 from lowres.plan.plan import Plan
-from lowres.run.folder import ModelRecord
+from lowres.run.folder import PLAN_FILE, ModelRecord, read_stored
+from lowres.run.saved_model import SavedModel
 
 
 def plan_evaluation(
@@ -37,11 +41,23 @@ def plan_evaluation(
         raise does_not_fit_error(plan, shown(evaluated.path))
     assert plan.eval_data
     group_by_columns(Index(Path(plan.eval_data.index)), by)  # a wrong name is reported before the model loads
-    for text in (*plan.data_notes, *_differences(plan, saved.record if saved else None)):
+    for text in (
+        *plan.data_notes,
+        *_differences(plan, saved.record if saved else None),
+        *_seen_in_training(plan, saved),
+    ):
         note(text)
     if planned.parent and not planned.parent.run.home.finished:
         keep_initial(planned)
     return plan.changed(scored_by=list(by))
+
+
+def _seen_in_training(plan: Plan, saved: SavedModel | None) -> Iterator[str]:
+    with suppress(LowresError):  # the run's index may have been deleted, or be on another machine
+        trained = saved and read_stored(Plan, saved.run.home.path / PLAN_FILE).train_data
+        if trained and plan.eval_data:
+            shared = overlapping_rows(Index(Path(trained.index)), Index(Path(plan.eval_data.index)))
+            yield from [note_on_overlap(shared)] * bool(shared)
 
 
 def _differences(plan: Plan, trained: ModelRecord | None) -> Iterator[str]:

@@ -1,13 +1,15 @@
-"""Choose the file in which `lowres eval` saves its answers."""
+"""Choose and check the files in which answers are saved."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from lowres.config.stage import DataSpec
+from lowres.config.stage import DataSpec, Stage
+from lowres.errors import LowresError
+from lowres.files.locations import absolute, matching, shown
 from lowres.launch.evaluated_stage import Evaluated
 from lowres.run.own_files import is_log
 
@@ -24,6 +26,15 @@ def predictions_file(evaluated: Evaluated, data: DataSpec, answers: Path) -> Pat
         if not re.fullmatch(r"step-\d+", path.stem)  # these are training's
         and (not path.exists() or (is_log(path) and _data_files(path) == wanted))
     )
+
+
+def require_not_data(path: Path, flag: str, stages: Iterable[Stage | None], inputs: Iterable[Path] = ()) -> None:
+    """Refuse to save answers over one of the `inputs`, or over a manifest of these stages."""
+    sources = (it for stage in stages if stage for split in stage.data.splits for it in stage.data.sources(split))
+    data = {file for it in sources for file in matching(Path(it.path)) or [Path(it.path)]}
+    if absolute(path) in data.union(map(absolute, inputs)):
+        problem = "the answers would overwrite this data"
+        raise LowresError(problem, where=shown(absolute(path)), fix=f"give {flag} another file")
 
 
 def _names(data: Path) -> Iterator[str]:

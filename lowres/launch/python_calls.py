@@ -30,8 +30,12 @@ class Request(Schema):
 
 def call(stages: Sequence[Any], profile: Any, overrides: Mapping[str, Any] | None, **flags: Any) -> list[Any]:
     """Return each stage's plan or run folder. Progress is copied to `sys.stderr`, where a notebook shows it."""
-    if not stages:
-        raise LowresError("there are no stages", fix="give a stage file's path, or a dict")
+    if not (stages and all(isinstance(stage, str | os.PathLike | Mapping) for stage in stages)):
+        raise LowresError("a stage must be a path or a dict", fix="give one such; only `launch_stages` takes a list")
+    if not isinstance(profile, str | os.PathLike):
+        raise LowresError("the profile must be a name or a path", fix='change its keys as in `{"profile.devices": 2}`')
+    if not isinstance(overrides, Mapping | None):
+        raise LowresError("`overrides` must be a dict", fix='write it like `{"batch_size": 16}`')
     plain = json.loads(json.dumps([list(stages), profile, overrides or {}], default=_as_plain))
     assignments = [f"{key}={_as_typed(value)}" for key, value in plain[2].items()]
     request = Request(stages=plain[0], profile=plain[1], assignments=assignments, **flags)

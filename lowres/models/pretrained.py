@@ -50,6 +50,14 @@ class Pretrained:
 
     def config(self) -> PreTrainedConfig:
         """Load the config, and let transformers pick SDPA. The file may ask for FlashAttention, which a V100 lacks."""
+        folder = Path(self.name)
+        if (
+            folder.is_absolute()
+            and (folder / "adapter_config.json").is_file()
+            and not (folder / "config.json").exists()
+        ):
+            fix = "name its base model here, and the adapter in `init_from`"
+            raise LowresError(f"{self.name} is a peft adapter, not a model", key=self.key, fix=fix)
         return self.load(AutoConfig, "config.json", attn_implementation=None)
 
     def load(self, auto_class: Any, what: str, **options: Any) -> Any:

@@ -140,7 +140,7 @@ class Forecast:
         trained = round(count_steps(self.stage, examples) * examples / math.ceil(examples / self.stage.batch_size))
         once = min(trained, clips or examples * len(set(self.stage.data.augment.speed)))
         if once == trained:
-            return f"{text}. This stage repeats no clip, so filling the cache would have taken as long"
+            return f"{text}. No clip repeats at the same speed, so filling the cache would have taken as long"
         more = self._encoding_seconds(cached, trained - once, settings.micro_batch_size)
         return f"{text}. It encodes {trained:,} clips and not {once:,}, which takes about {format_duration(more)} more"
 

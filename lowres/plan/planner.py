@@ -21,7 +21,7 @@ from lowres.data.statistics import note_on_overlap, overlapping_rows
 from lowres.plan.fitting import fit, fit_to_host
 from lowres.plan.forecast import Amount, Forecast, amount_in, assumed_amount
 from lowres.plan.plan import ParameterCounts, Plan, PlannedData
-from lowres.plan.plan_warnings import plan_warnings
+from lowres.plan.plan_warnings import UNSPLIT, plan_warnings, warnings_on_split
 from lowres.plan.profile_changes import keeping_quantization, rehearsal_notes, rehearsal_profile, without_quantization
 from lowres.plan.trace.model_size import quantized_weights
 from lowres.plan.trace_cache import TraceCache
@@ -121,7 +121,10 @@ class Planner:
         fingerprint = train_data.fingerprint if train_data else None
         record = make_record(stage, settings, fingerprint, parent, self._recorded)
         splits = {"data.train": train_data, "data.eval": self._eval_data}
-        record = record.changed(contents={**self._contents, **{key: it.content for key, it in splits.items() if it}})
+        contents = {**self._contents, **{key: it.content for key, it in splits.items() if it}}
+        contents |= {UNSPLIT: train_data.unsplit} if train_data and train_data.unsplit else {}
+        record = record.changed(contents=contents)
+        notes += warnings_on_split(record, parent.record) if parent and not self._only_evaluates else []
         plan = Plan(
             **settings.model_dump(),
             profile=source.name,

@@ -7,6 +7,7 @@ import hashlib
 import json
 import operator
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -50,7 +51,7 @@ def read_examples(
     if not defines(task, "examples"):
         checked = check(spec, split, None, "", keeps_text=True, earlier=earlier)
         sized = [indexer.write(_manifest_rows(manifest), manifest) for manifest in checked.manifests]
-        return CheckedData(spec, sized, checked.weights, more_notes=checked.more_notes)
+        return replace(checked, manifests=sized)
     for key, field in DataSpec.model_fields.items():
         if key not in _KEYS_FOR_ANY_DATA and getattr(spec, key) != field.default:
             problem = f"`data.{key}` is for manifests, and this task reads its files itself"
