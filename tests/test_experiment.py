@@ -20,6 +20,7 @@ from lowres.run.folder import RunFolder
 from tests.support import oracle, tiny, tiny_whisper
 from tests.support.forked import TRACES_VARIABLE, forking
 from tests.support.mishaps import line_stage
+from tests.support.on_gpu import CARDS
 from tests.support.project import FIXED, REPOSITORY, Project, final_weights, log_lines, set_flags
 
 SAID = {200: "低い", 3000: "high"}  # by the tone's pitch
@@ -128,6 +129,16 @@ def test_generate_goes_on_past_bad_inputs_and_cuts_a_long_recording(project):
     project.lowres("generate", "runs/stage", folder / "long.flac", "--output=long.vtt")
     cues = (project.folder / "long.vtt").read_text("utf-8").split("\n\n")
     assert cues[2] == "2\n00:00:00.900 --> 00:00:01.700\nhigh"
+
+
+@pytest.mark.slow
+def test_a_gpu_scores_by_a_column_and_searches_beams_in_batches(project, gpu):
+    card, flags = gpu(CARDS["fp16"]), set_flags(gpu=CARDS["fp16"], dtype="fp16")
+    asked = "runs/stage", "--data=wrong.csv", "--by=speaker", "--json", "--profile=1x24g", "--predictions=gpu.jsonl"
+    found = json.loads(project.lowres("eval", *asked, *flags, variables=card).stdout)
+    assert {name: it["wer"] for name, it in found["by"].items()} == {"s0": 0, "s9": 0.5}
+    lines = project.lowres("generate", "runs/stage", "clips", "--num-beams=3", variables=card).stdout.splitlines()
+    assert lines == [f"clips/{at:02}.wav\t{[*SAID.values()][at % 2]}" for at in range(12)]
 
 
 def test_a_list_is_answered_quietly_as_its_clips_are_alone(project, capfd):

@@ -93,7 +93,7 @@ def _held_out(manifests: Sequence[Indexed], spec: DataSpec, whole_recordings: bo
 
 def _taken(sizes: list[int], wanted: float) -> list[int]:
     """Take each group that brings the rows nearer to the number wanted. At least one is taken, and one left."""
-    taken = []
+    taken: list[int] = []
     for at, size in enumerate(sizes):
         if size < 2 * wanted and len(taken) < len(sizes) - 1:
             taken.append(at)

@@ -15,7 +15,7 @@ _UNSPACED_CHARACTER = regex.compile(rf"{_UNSPACED}\p{{M}}*")
 _SPACE_BESIDE_ONE = regex.compile(rf" (?={_UNSPACED})|(?<={_UNSPACED}\p{{M}}*) ")
 # What people type for an apostrophe or a minus sign.
 _VARIANTS = str.maketrans(dict.fromkeys("\u2018\u2019\u02bc\u00b4`", "'") | {"\u2212": "-", "\u2013": "-"})
-_VARIANTS |= str.maketrans("\u066b\u066c", ".,")  # Arabic's separators in numbers
+_VARIANTS |= str.maketrans({"\u066b": ".", "\u066c": ","})  # Arabic's separators in numbers
 # NFKC would turn 1½ into 11/2, and 10² into 102.
 _BEFORE_A_FRACTION = regex.compile(r"(?<=\d)(?=\p{No})")
 # Invisible characters; the dot that the Turkish İ leaves in lower case; and the commas of 1,000.
