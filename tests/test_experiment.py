@@ -194,7 +194,8 @@ def test_an_interrupt_in_python_saves_a_checkpoint(tmp_path, assets, forked):
 
 
 @pytest.mark.filterwarnings("ignore:.*cut at the token limit")
-def test_the_notebook_runs(project, forked, capsys):
+def test_the_notebook_runs(project, forked, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as Jupyter does
     whisper, names = project.assets / tiny_whisper.FOLDER, {}
     with chdir(project.folder):
         for cell in json.loads((REPOSITORY / "docs" / "notebook.ipynb").read_bytes())["cells"]:
@@ -205,4 +206,4 @@ def test_the_notebook_runs(project, forked, capsys):
                 names |= {"CSV": "all.csv", "MODEL": str(whisper), "PROFILE": "cpu"}
     shown = capsys.readouterr()
     assert all(text in shown.out for text in ("fits: True, 3 steps", "step 0: WER", "step 3: WER", ".wav "))
-    assert "step 3/3" in shown.err
+    assert ("step 3/3" in shown.err, "\x1b" in shown.err) == (True, False)

@@ -54,8 +54,9 @@ def call(stages: Sequence[Any], profile: Any, overrides: Mapping[str, Any] | Non
 def _run(command: list[str]) -> int:
     # In its own session it gets each interrupt once, from here. Its input closes if this process dies.
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    interrupted = False
-    with subprocess.Popen(command, **pipes, errors="replace", start_new_session=True) as process:
+    # Jupyter sets FORCE_COLOR, with which rich would redraw its progress bar as thousands of lines.
+    environment, interrupted = os.environ | {"TTY_COMPATIBLE": "0"}, False
+    with subprocess.Popen(command, **pipes, env=environment, errors="replace", start_new_session=True) as process:
         assert process.stdout
         while process.returncode is None:
             try:
