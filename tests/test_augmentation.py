@@ -138,6 +138,7 @@ def test_a_speed_trains_as_the_plain_loop_does_on_such_files(project):
     assert evaluations[1]["metrics"]["loss"] == pytest.approx(expected.eval_loss, rel=1e-5)
 
 
+# The CTC model trains an odd number of weights, which DeepSpeed's buckets must allow for.
 @pytest.mark.parametrize(("kind", "zero_stage"), [("audio-llm", 0), slow("whisper", 3), slow("ctc", 2)])
 def test_any_profile_and_a_resume_train_the_same_model(project, everything, kind, zero_stage):
     def plan(name, augment=everything, **settings):

@@ -63,7 +63,7 @@ def _zero_section(settings: Settings, buckets: Buckets) -> dict[str, Any]:
             "stage3_param_persistence_threshold": buckets.persistent,
         }
     else:
-        section["allgather_bucket_size"] = buckets.reduce
+        section["allgather_bucket_size"] = buckets.reduce + buckets.reduce % 2  # DeepSpeed refuses an odd size
     host = {"device": "cpu", "pin_memory": settings.device == "cuda"}
     if settings.offload != "none":
         section["offload_optimizer"] = host
