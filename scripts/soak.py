@@ -30,7 +30,7 @@ from lowres.run.folder import RunFolder
 from tests.support import forked, tiny
 from tests.support.mishaps import in_workers
 from tests.support.project import Project, final_weights, log_lines, self_contained, set_flags
-from tests.support.running import Running, are_gone, full_disk, let_children_hear_hang_ups
+from tests.support.running import Running, are_gone, full_disk, stop_ignoring_signals
 
 PROFILES = [
     {},
@@ -232,7 +232,7 @@ def main(count: int = 100, seed: int = 0) -> None:
     silence_transformers()
     torch.set_num_threads(1)
     forked.install()
-    let_children_hear_hang_ups()
+    stop_ignoring_signals()
     with tempfile.TemporaryDirectory() as name:
         os.environ.update(XDG_CACHE_HOME=name, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
         (assets := Path(name, "assets")).mkdir()

@@ -33,14 +33,14 @@ def _private_environment(tmp_path_factory, request):
     """No test touches the network, or the user's cache and profiles."""
     import torch
 
-    from tests.support.running import let_children_hear_hang_ups
+    from tests.support.running import stop_ignoring_signals
 
     home = tmp_path_factory.mktemp("home")
     os.environ.update(XDG_CACHE_HOME=str(home / "cache"), XDG_CONFIG_HOME=str(home / "config"), HF_HUB_OFFLINE="1")
     # Threads gain nothing on tiny models, and spin when the machine is busy.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    let_children_hear_hang_ups()
+    stop_ignoring_signals()
     if not request.config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         forked.install()  # CUDA does not survive a fork

@@ -189,7 +189,7 @@ def test_an_interrupt_in_python_saves_a_checkpoint(tmp_path, assets, forked):
 
     threading.Thread(target=interrupt_once_it_trains, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        lowres.launch_stages(line_stage(Project(tmp_path, assets)), "cpu", {"max_steps": 10**6})
+        lowres.launch_stages(line_stage(Project(tmp_path, assets)), "cpu", {"max_steps": 10**4})
     assert [it.step for it in newest_first(run)] == [log_lines(run.path)[-1]["step"]]
 
 

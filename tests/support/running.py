@@ -30,8 +30,9 @@ except LowresError as error:
 """
 
 
-def let_children_hear_hang_ups():
-    """Under `nohup` they would inherit an ignored SIGHUP. A handler is not inherited."""
+def stop_ignoring_signals():
+    """`nohup` ignores SIGHUP and a shell's `&` ignores SIGINT. Children inherit that, but not a handler."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
 
