@@ -24,6 +24,7 @@ import tempfile
 import threading
 import time
 import traceback
+import weakref
 from pathlib import Path
 
 from tests.support.simulated_gpu import CARD_VARIABLE
@@ -135,6 +136,9 @@ def _load(card, contents):
     if contents == _WITHOUT_LOWRES:
         for name in [name for name in sys.modules if name.partition(".")[0] == "lowres"]:
             del sys.modules[name]
+    # torch unregisters its operators one by one at exit, which would be much of a short process's life.
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False
 
 
 def serve(contents):
