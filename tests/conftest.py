@@ -8,8 +8,8 @@ import pytest
 from lowres.libraries import heavy_imports
 from tests.support import forked, simulated_gpu
 
-# These test the tracer, or what is made of its results.
-OWN_TRACES = ("test_trace.py", "test_planner.py")
+# These test the tracer itself.
+OWN_TRACES = ("test_trace.py",)
 
 
 def pytest_addoption(parser):
