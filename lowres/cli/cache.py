@@ -12,7 +12,9 @@ from lowres.data.shards import Shards
 from lowres.errors import LowresError, counted
 from lowres.files import locations
 
-app = typer.Typer(help="Show or clear the encoder cache and the weights converted for streaming.", no_args_is_help=True)
+app = typer.Typer(
+    help="Show or clear the encoder cache, decoded recordings and streamed weights.", no_args_is_help=True
+)
 
 
 @app.command()
@@ -30,13 +32,15 @@ def show() -> None:
         for folder in folders:
             print(f"{_converted_model(folder)}: streamed weights, {format_bytes(_size(folder))}, in {folder.name}")
         print(f"{format_bytes(_size(root))} in {root}")
+    if folders := list((root := locations.decoded_audio()).glob("*/")):
+        print(f"{counted(len(folders), 'decoded recording')}: {format_bytes(_size(root))} in {root}")
 
 
 @app.command()
 def clear() -> None:
     """Delete the caches. Runs that are training continue, and later runs encode and convert again."""
-    converted = locations.converted_weights()
-    for root in (locations.encoder_cache(), *[converted] * any(converted.glob("*/"))):
+    others = [root for root in (locations.converted_weights(), locations.decoded_audio()) if any(root.glob("*/"))]
+    for root in (locations.encoder_cache(), *others):
         size = _size(root)
         try:
             for folder in root.glob("*/"):

@@ -1,5 +1,7 @@
 """Read clips from audio files, as 16 kHz mono."""
 
+from collections.abc import Iterator
+from functools import reduce
 from math import gcd
 from pathlib import Path
 from typing import NamedTuple
@@ -7,11 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
-from lowres.data.decoders import AudioError, AudioHeader, are_usable, opened
+from lowres.data.decoded_copies import copy_path, read_copy, write_copy
+from lowres.data.decoders import AudioError, AudioHeader, Decoder, are_usable, opened
 
 SAMPLE_RATE = 16_000
 # Extra samples to read on each side of a segment, so that it is resampled as it would be in the whole recording.
 _MARGIN = SAMPLE_RATE // 10
+# In a file that cannot seek, a clip that starts later than this is read from a decoded copy.
+MAX_SAMPLES_SKIPPED = 30 * SAMPLE_RATE
 
 
 class Clip(NamedTuple):
@@ -61,28 +66,69 @@ def read_clip(clip: Clip) -> np.ndarray:
     return np.pad(wave, (0, clip.samples - len(wave)))
 
 
+def lacks_copy(clip: Clip) -> bool:
+    """Whether a clip should be read from a decoded copy of its recording, which has not been made."""
+    if clip.start < MAX_SAMPLES_SKIPPED or _copy_of(clip).exists():
+        return False
+    with opened(Path(clip.path)) as file:
+        return not file.seeks
+
+
+def make_copy(clip: Clip) -> bool:
+    """Make the decoded copy of a clip's recording. Return False if there is no room for it."""
+    with opened(Path(clip.path)) as file:
+        return write_copy(_copy_of(clip), _resampled(file, clip))
+
+
 def _read_part(clip: Clip) -> np.ndarray:
     path = Path(clip.path)
-    with opened(path) as file:
+    if lacks_copy(clip):
+        make_copy(clip)
+    wave = read_copy(_copy_of(clip), clip.start, clip.samples) if clip.start >= MAX_SAMPLES_SKIPPED else None
+    wave = _decode_part(clip) if wave is None else wave
+    if not are_usable(wave):
+        raise AudioError(path, "it has samples that are not finite, or over 4e9 where 1 is full scale")
+    if len(wave) < clip.samples - 1:  # one may be lost to rounding
+        raise AudioError(path, "it is shorter than when it was checked")
+    return np.pad(wave, (0, clip.samples - len(wave)))
+
+
+def _decode_part(clip: Clip) -> np.ndarray:
+    with opened(Path(clip.path)) as file:
         rate = _rate(file.rate, clip.speed)
         # Start reading at a point where the file's samples and the 16 kHz samples are aligned.
         period = SAMPLE_RATE // gcd(rate, SAMPLE_RATE)
         first = max(0, clip.start - _MARGIN) // period * period
         stop = clip.start + clip.samples + _MARGIN
-        frames = file.read(first * rate // SAMPLE_RATE, (stop - first) * rate // SAMPLE_RATE)
-    if (clip.channel or 0) >= frames.shape[1]:
-        raise AudioError(path, f"it has no channel {clip.channel}")
-    wave = frames.mean(axis=1) if clip.channel is None else np.ascontiguousarray(frames[:, clip.channel])
+        wave = _mono(file.read(first * rate // SAMPLE_RATE, (stop - first) * rate // SAMPLE_RATE), clip.channel)
     if not len(wave):
-        raise AudioError(path, "its samples are missing")
-    if not are_usable(wave):
-        raise AudioError(path, "it has samples that are not finite, or over 4e9 where 1 is full scale")
+        raise AudioError(Path(clip.path), "its samples are missing")
     if rate != SAMPLE_RATE:
         wave = soxr.resample(wave, rate, SAMPLE_RATE)
-    wave = wave[clip.start - first :][: clip.samples]
-    if len(wave) < clip.samples - 1:  # one may be lost to rounding
-        raise AudioError(path, "it is shorter than when it was checked")
-    return np.pad(wave, (0, clip.samples - len(wave)))
+    return wave[clip.start - first :][: clip.samples]
+
+
+def _copy_of(clip: Clip) -> Path:
+    return copy_path(Path(clip.path), (clip.channel, clip.speed))
+
+
+def _resampled(file: Decoder, clip: Clip) -> Iterator[np.ndarray]:
+    """Yield the whole recording at 16 kHz, with the clip's channel and speed."""
+    waves, rate = (_mono(block, clip.channel) for block in file.blocks()), _rate(file.rate, clip.speed)
+    if rate == SAMPLE_RATE:
+        yield from waves
+        return
+    stream = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+    yield from map(stream.resample_chunk, waves)
+    yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _mono(frames: np.ndarray, channel: int | None) -> np.ndarray:
+    if (channel or 0) >= frames.shape[1]:
+        raise ValueError(f"it has no channel {channel}")
+    if channel is not None:
+        return np.ascontiguousarray(frames[:, channel])
+    return reduce(np.add, frames.T) / np.float32(frames.shape[1])  # many times faster than `mean` along a short axis
 
 
 def _rate(rate: int, speed: float) -> int:

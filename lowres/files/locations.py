@@ -37,6 +37,14 @@ def extracted_audio() -> Path:
     return cache() / "audio"
 
 
+def decoded_audio() -> Path:
+    return cache() / "decoded"
+
+
+def is_on_hub(data: str) -> bool:
+    return data.startswith("hf://")
+
+
 def matching(pattern: Path) -> list[Path]:
     """Return the files that match a pattern with `*` in its last part."""
     return sorted(pattern.parent.glob(pattern.name)) if "*" in pattern.name and "**" not in pattern.name else []
