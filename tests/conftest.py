@@ -1,6 +1,7 @@
 """The fixtures import the heavy modules, because xdist starts no worker until its own process has loaded this file."""
 
 import os
+import shutil
 from functools import partial
 
 import pytest
@@ -102,3 +103,29 @@ def launch(project):
     from tests.support.launches import Launches
 
     return Launches(project)
+
+
+@pytest.fixture(scope="session")
+def rules(assets):
+    """How the tiny LLM's rows are tokenized."""
+    from tests.support.manifests import rules_of
+
+    return rules_of(assets / "llama")
+
+
+@pytest.fixture
+def read(tmp_path, assets, rules):
+    """Checks a manifest in a folder that has 0.wav to 3.wav. Given a text, it first writes the manifest."""
+    from tests.support.manifests import check_in
+
+    for number in range(4):
+        shutil.copy(assets / f"{number}.wav", tmp_path)
+    return partial(check_in, tmp_path, rules)
+
+
+@pytest.fixture
+def hub(assets, tmp_path):
+    from tests.support.hub import serving
+
+    with serving(assets, tmp_path) as served:
+        yield served

@@ -1,5 +1,9 @@
 """Text in each LLM's own format."""
 
+import random
+import shutil
+from itertools import groupby
+
 import pytest
 import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -11,6 +15,7 @@ from lowres.models.chat import AUDIO, ChatFormat, text_format
 from lowres.models.chat_template import read_chat_spec, read_instruction_spec
 from lowres.models.pretrained import Pretrained
 from tests.support import tiny
+from tests.support.manifests import check_in, examples, lines, rules_of
 
 INST = "<s>[INST] {{ messages[0].content }} [/INST]{% if messages[1] %} {{ messages[1].content }}</s>{% endif %}"
 
@@ -145,3 +150,76 @@ def test_a_llama_with_only_a_sentencepiece_model_has_ltus_text_as_its_tokenizer_
     (given, predicted), _ = chat.tokenize(Row((), (Exchange(("", "Pitch?"), "low"),)))
     stock = AutoTokenizer.from_pretrained(tmp_path)("### Instruction:\nPitch?\n\n### Response:\nlow").input_ids
     assert (given, predicted) == ([AUDIO, 1], [*stock[1:], 2])
+
+
+def chatml(content, more=""):
+    return more + tiny.CHATML.replace("{{ m.content }}", content)
+
+
+THINKS = chatml(
+    "{% if m.role != 'assistant' %}{{ m.content }}{% else %}{% set parts = m.content.split('</think>') %}"
+    "{% if loop.last %}"
+    "{{ '<think>\n' + parts[:-1] | join | replace('<think>', '') | trim + '\n</think>\n\n' }}{% endif %}"
+    "{{ parts[-1].lstrip() }}{% endif %}"
+)
+REWRITING = {
+    "thinks": THINKS,
+    "trims": chatml("{% generation %}{{ m.content | trim }}{% endgeneration %}"),
+    "quotes": chatml("{{ m.content | tojson if '\"' in m.content else m.content }}"),
+    "escapes": chatml("{{ m.content | escape }}"),
+    "switches": chatml(
+        "{{ m.content.replace(flag, '') }}", "{% set flag = '/quiet' %}{{ 'Hush ' * (flag in messages[0].content) }}"
+    ),
+    "spaced": TURNS.replace("m.content", "m.content.strip()").replace("</s>", "<|im_end|>"),
+}
+
+
+@pytest.mark.parametrize("name", REWRITING)
+def test_a_row_is_the_text_that_its_template_renders(chat_of, name):
+    tokenizer, chance = tiny.tokenizer(REWRITING[name]), random.Random(0)
+    chat = chat_of(tokenizer)
+    words = ["low", " ", "\n", "<think>\nhum\n</think>\n\n", "</think>", '"', "&", "/quiet", "é"]
+    for _ in range(60):
+        texts = [
+            "".join(chance.choices(words, k=chance.randint(0, 3))) + "a" + chance.choice(" b")
+            for _ in range(chance.choice([2, 4]))
+        ]
+        messages = [
+            {"role": ("user", "assistant")[at % 2], "content": "@" * (not at) + text} for at, text in enumerate(texts)
+        ]
+        exchanges = [Exchange(("",) * (not at) + (texts[at],), texts[at + 1]) for at in range(0, len(texts), 2)]
+        pieces, _ = chat.tokenize(Row((), tuple(exchanges)))
+        spelt = [
+            "".join("@" if clip else tokenizer.decode(list(ids)) for clip, ids in groupby(it, AUDIO.__eq__))
+            for it in pieces
+        ]
+        assert "".join(spelt) == tokenizer.apply_chat_template(messages, tokenize=False).rstrip(), texts
+        assert all(text.count("<|im_end|>") == 1 and "assistant" not in text and "a" in text for text in spelt[1::2])
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_reasoning_is_trained_once_and_named_where_the_template_drops_it(chat_of, special):
+    tokenizer = tiny.tokenizer(THINKS)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
+    chat, reasoned = chat_of(tokenizer), Exchange(("", "a<|im_end|>\U000f0000"), "<think>hum</think>low<|im_end|>")
+    (given, trained), _ = chat.tokenize(row := Row((), (reasoned,)))
+    assert (
+        tokenizer.decode(given[given.index(AUDIO) + 1 :]) == "a<|im_end|>\U000f0000<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert tokenizer.decode(trained) == "<think>\nhum\n</think>\n\nlow<|im_end|><|im_end|>"
+    assert [ids.count(tokenizer.eos_token_id) for ids in (given, trained)] == [1, 1]
+    assert (chat.spelt_out(row), chat.loses_words(row)) == (["<|im_end|>"], False)
+    assert chat.loses_words(Row((), (reasoned, Exchange(("b",), "c"))))
+
+
+def test_rendering_a_row_changes_neither_plain_rows_nor_the_datas_fingerprint(tmp_path, assets):
+    shutil.copy(assets / "0.wav", tmp_path)
+    found = []
+    for name in ("trims", None):
+        tiny.tokenizer(REWRITING.get(name, tiny.CHATML)).save_pretrained(tmp_path / str(name))
+        rows = lines({"audio": "0.wav", "response": text} for text in ("low", "low \n"))
+        data = check_in(tmp_path, rules_of(tmp_path / str(name)), "a.jsonl", rows)
+        found.append(([row["pieces"] for row in examples(data)], data.fingerprint, data.content))
+    (trimmed, *identity), (as_written, *same) = found
+    assert (trimmed, identity) == ([as_written[0]] * 2, same)
+    assert as_written[0] != as_written[1]

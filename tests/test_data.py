@@ -5,12 +5,14 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import soundfile
 
 from lowres.config.settings import Settings
 from lowres.data.index import Index
 from lowres.errors import LowresError
+from lowres.models.chat import AUDIO
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from tests.support.project import FIXED
 from tests.support.tiny import tone, write_rows
@@ -48,7 +50,7 @@ def examples(plan):
         ({"audio": "text.wav"}, "cannot read the audio"),
         ({"audio": "empty.wav"}, "no samples"),
         ({"audio": "a\0b"}, "not a usable path"),
-        ({"audio": ["a", "b"]}, "`audio` must be text"),
+        ({"audio": True}, "`audio` must be text"),
         ({"response": " "}, "`response` is empty"),
         ({"response": "\ud83d"}, "surrogate"),
         ('{"audio": "short.wav", "text": "low"}', "no `response`; the row has audio, text"),
@@ -153,6 +155,38 @@ def test_data_check_reports_what_a_launch_would_meet_and_imports_no_torch(plan_r
     assert "torch" not in done.stderr.replace(str(project.folder), "")
     listing = re.findall(r"all are listed in (\S+)", done.stderr)[-1]
     assert [json.loads(line)["row"] for line in Path(listing).read_text().splitlines()] == [10, 11, 12, 13]
+
+
+def test_every_warning_of_a_check_is_in_its_json_and_in_the_plan(plan_rows, project):
+    soundfile.write(project.folder / "two.wav", np.stack([tone(0.3), -tone(0.3)], axis=1), 16_000)
+    plan = plan_rows({}, {"question": "a", "audio": "two.wav"}, {"response": ["a", "b"]})
+    done = project.lowres("data", "check", "stage.yaml", "--json")
+    found = json.loads(done.stdout)
+    assert [(it["kind"], it["row"]) for it in found["warnings"]] == [("cancels", 2), ("unread", 2), ("note", None)]
+    assert done.stderr == "".join(f"note: {text}\n" for text in found["notes"])
+    assert any("`question` will not be read, unless named in `data.columns`" in text for text in plan.notes)
+
+
+def test_data_show_prints_the_rows_of_the_index(plan_rows, project):
+    turns = [{"role": "user", "content": "a<audio>\x1b[2J"}, {"role": "assistant", "content": "wrong", "loss": False}]
+    turns += [{"role": "user", "content": "b"}, {"role": "assistant", "content": "low"}]
+    row = {"messages": turns, "audios": [{"path": "long.wav", "start": 0.25, "end": 1}]}
+    plan = plan_rows(*[json.dumps(row)] * 3, eval="eval.jsonl")
+    assert project.lowres("data", "show", "stage.yaml", "--rows", 1).stdout.splitlines() == [
+        "rows.jsonl:1",
+        r"  given   <|im_start|>user\na",
+        "  audio   long.wav, 0.75 s from 0.25 s",
+        r"  given   \x1b[2J<|im_end|>\n<|im_start|>assistant\nwrong<|im_end|>\n<|im_start|>user\nb<|im_end|>\n"
+        r"<|im_start|>assistant\n",
+        "  trained low<|im_end|>",
+    ]
+    shown = map(json.loads, project.lowres("data", "show", "stage.yaml", "--eval", "--json").stdout.splitlines())
+    assert [
+        ([id for part in it["parts"] for id in part.get("ids", [AUDIO])], it["parts"][-1]["trained"]) for it in shown
+    ] == [
+        ([id for piece in example["pieces"] for id in piece], True)
+        for example in Index(Path(plan.eval_data.index)).take([0, 1])
+    ]
 
 
 def test_a_repeated_dry_run_sees_that_a_clip_has_changed(plan_rows, project):

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from lowres.config.stage import Source
-from lowres.data.manifest import manifests_in
+from lowres.data.sources import manifests_in
 from lowres.errors import LowresError
 from lowres.files.atomic import atomic_write, cache_file
 from lowres.files.text import numbered_lines

@@ -91,6 +91,12 @@ def test_a_plan_of_version_6_still_opens():
     assert (data.augment.speed, data.augment.noise.snr, plan.stage.eval.at_start) == ([0.9, 1], [5, 20], True)
 
 
+def test_a_plan_of_version_7_still_opens():
+    (source,) = read_stored(Plan, V1.with_name("plan-v7") / "plan.json").stage.data.sources("train")
+    assert (source.encoding, source.channel, source.format) == ("cp1252", 0, "speechbrain")
+    assert (source.columns.response, source.columns.time_unit) == (["a", "b"], "samples")
+
+
 def test_an_exports_settings_still_open_and_cannot_let_code_run(tmp_path):
     stored = json.loads((V1.with_name("export-settings-v1") / SETTINGS_FILE).read_text())
     changed = stored | {"data": stored["data"] | {"allow_commands": True}}

@@ -10,73 +10,37 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import soundfile
 from pyarrow import parquet
 
 from lowres.config.loading import load_stage
-from lowres.config.stage import DataSpec
 from lowres.data import indexing, recordings
 from lowres.data.audio import read_clip, whole
 from lowres.data.examples import clips_of
 from lowres.data.order import epoch_length
 from lowres.errors import LowresError
 from lowres.files.stamps import short_id, stamp_id
-from lowres.models.chat import AUDIO, ChatFormat
-from lowres.models.chat_template import read_chat_spec
-from lowres.models.pretrained import Pretrained
-from lowres.tasks.audio_llm.tokenization import TextRules
-from tests.support.manifests import PROMPT, conversation, cut, in_every_format, lines
+from lowres.models.chat import ChatFormat
+from tests.support.manifests import (
+    content,
+    conversation,
+    cut,
+    examples,
+    in_every_format,
+    in_every_segmented_format,
+    lines,
+    problems,
+    spelt,
+)
 from tests.support.project import REPOSITORY
+from tests.support.tiny import RESPONSES
 
 REAL = REPOSITORY.parent / "shared" / "data" / "manifests"
-
-
-@pytest.fixture(scope="module")
-def rules(assets):
-    return TextRules(
-        chat=read_chat_spec(Pretrained(str(assets / "llama"), "model.llm"), None), positions=None, most_samples=[]
-    )
-
-
-@pytest.fixture
-def read(tmp_path, assets, rules):
-    for number in range(4):
-        shutil.copy(assets / f"{number}.wav", tmp_path)
-
-    def read(name, text=None, **keys):
-        if text is not None:
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        spec = DataSpec.model_validate({"train": str(tmp_path / name), "prompt": PROMPT, "max_tokens": 999} | keys)
-        return rules.check(spec, "train")
-
-    return read
-
-
-def examples(data):
-    return data.index.take(range(len(data.index)))
 
 
 def checked(path):
     """The clip that a check makes of the whole file."""
     return whole(path)._replace(content=short_id(hashlib.sha256(path.read_bytes()).hexdigest()), stamp=stamp_id(path))
-
-
-def content(data):
-    return [{name: value for name, value in row.items() if name not in ("row", "file")} for row in examples(data)]
-
-
-def problems(data):
-    listed = (
-        json.loads(line)
-        for manifest in data.manifests
-        for line in Path(manifest.problems.listing).read_text().splitlines()
-    )
-    return [(problem["row"], problem["reason"]) for problem in listed]
-
-
-def spelt(rules, example):
-    chat = ChatFormat(rules.chat)
-    return ["".join("@" if id == AUDIO else chat.decode([id]) for id in piece) for piece in example["pieces"]]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -86,13 +50,36 @@ def test_the_same_rows_in_each_format_give_the_same_index(read, tmp_path, rules,
     marks += ["\n", "\t"][seed % 3 :][:1]
     texts = [chance.choice('"a') + "".join(chance.choices(marks, k=chance.randint(0, 6))) + "z" for _ in range(9)]
     rows = [(f"{chance.randrange(4)}.wav", text) for text in texts]
-    names = in_every_format(tmp_path, rows)
+    names, with_own_audio = in_every_format(tmp_path, rows)
     native = read("native.jsonl")
     assert [ChatFormat(rules.chat).decode(row["pieces"][1]) for row in examples(native)] == texts
     assert [clips_of(row) for row in examples(native)] == [[checked(tmp_path / path)] for path, _ in rows]
     for name in names:
         data = read(name)
         assert (content(data), data.fingerprint) == (content(native), native.fingerprint), name
+    for name in with_own_audio:
+        data = read(name)
+        assert (content(data, paths=False), data.content) == (content(native, paths=False), native.content), name
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_same_segments_in_each_format_give_the_same_index(read, tmp_path, seed):
+    chance = random.Random(seed)
+    rate, ends = chance.choice([8_000, 16_000, 48_000]), sorted(chance.sample(range(1, 700), 12))
+    spans = [(100 * start, 100 * end) for start, end in zip(ends[::2], ends[1::2], strict=True)]  # in milliseconds
+    segments = [
+        (start + (offset := chance.randrange(100)), end + offset, chance.choice(RESPONSES)) for start, end in spans
+    ]
+    (tmp_path / "talk").mkdir()
+    soundfile.write(tmp_path / "talk" / "a.wav", np.zeros(71 * rate), rate)
+    files = in_every_segmented_format(tmp_path, "talk/a.wav", rate, segments)
+    native = read("native.jsonl", max_seconds=70)
+    assert [(clip.start, clip.samples) for row in examples(native) for clip in clips_of(row)] == [
+        (16 * start, 16 * (end - start)) for start, end, _ in segments
+    ]
+    for name, keys in files.items():
+        data = read(name, max_seconds=70, **keys)
+        assert (content(data), data.fingerprint, problems(data)) == (content(native), native.fingerprint, []), name
 
 
 def test_many_processes_give_the_index_of_one_and_probe_each_clip_once(read, tmp_path, monkeypatch):
@@ -268,7 +255,8 @@ ROW = '{"audio": "0.wav", "response": "low"}'
         (f"[{ROW},", "ends inside the array"),
         (f"[{ROW} {ROW}]", "no comma"),
         (f"[{ROW}][{ROW}]", "more follows"),
-        (f'{{"data": [{ROW}]}}', "inside `data`"),
+        (f'{{"data": [{ROW}, {ROW[:20]}', "not JSON, in item 2"),
+        (f'{{"a": {ROW}, "b": {ROW}, "c"}}', "in item 3: expected a key in quotes, and a colon"),
         ("[" * 100_000, "more than 32 levels"),
         (f'{ROW}\n{{"a": "{"x" * 1_000_000}"}}', "rows:2: this row runs on for over 1,000,000"),
         (f'[{ROW}, {{"a": "{"x" * 5_000_000}"}}]', "rows:2: this row runs on for over 1,000,000"),
@@ -276,7 +264,8 @@ ROW = '{"audio": "0.wav", "response": "low"}'
         (b"PAR1 and no more", "cannot read the Parquet"),
         ("audio,text\n0.wav,café".encode("cp1252"), "rows:2: this line is not UTF-8"),
         ('audio,text\n0.wav,"low\n1.wav,high', "rows:2: the quotes"),
-        ('audio\ttext\n0.wav\t"low\n1.wav\thigh"', "rows:2: the quotes"),
+        ("0.wav|low|3\n1.wav|high|4\n", "header line"),
+        (b"\xff\xff\xff\xff and no more", "cannot read the Arrow"),
         ('audio,text\n0.wav,"low\n1.wav,a 12"', "rows:2: the quotes"),
         ("0.wav,low\n", "header line"),
         ("audio,text,caption\n", "`text` or `caption` could each be the response"),
@@ -358,7 +347,7 @@ TOOLS = {
     f"{FIXTURES}/ljspeech/cuts.json": (2, []),
     f"{FIXTURES}/lsmix/cuts.000000.jsonl.gz": (0, ["not supported"] * 2),
     f"{FIXTURES}/mini_librispeech/lhotse/recordings.jsonl.gz": "recordings, not its cuts",
-    f"{FIXTURES}/mini_librispeech/lhotse/supervisions.jsonl.gz": "supervisions, not its cuts",
+    f"{FIXTURES}/mini_librispeech/lhotse/supervisions.jsonl.gz": (0, ["data.allow_commands"] * 20),
     f"{FIXTURES}/mix_cut_test/overlayed_audio_cut_manifest.json": (0, ["MixedCut is not supported"]),
     f"{FIXTURES}/supervision.json": "supervisions, not its cuts",
     "llamafactory/dataset_info.json": "mllm_audio_demo.json",

@@ -8,6 +8,7 @@ import pytest
 import soundfile
 import transformers as hf
 
+from lowres.cli.shown_rows import as_seen
 from lowres.config.loading import load_stage
 from lowres.errors import LowresError
 from lowres.tasks.registry import open_built_in
@@ -234,3 +235,14 @@ def test_data_check_counts_the_windows_and_their_languages(project, stage):
     assert "gathered 2 segments into 1 window; 1.0 s between segments is taken as silence" in notes
     assert "the examples of `data.train`: 1 to transcribe `de`" in notes
     assert "`locale` will not be read, unless named in `data.columns.language`" in notes
+
+
+def test_a_window_is_shown_with_its_times_and_with_its_labels_as_trained(stage):
+    task = open_built_in(
+        load_stage(stage([{"text": "low", "duration": 1.5}], model={"timestamps": True, "language": "de"})).stage
+    )
+    parts = as_seen(*task.read("train").index.take([0]), task.text_rules.spelling())["parts"]
+    assert [(part["text"], part["trained"]) for part in parts] == [
+        ("<|startoftranscript|>", False),
+        ("<|de|><|transcribe|><|0.00|> low<|1.50|><|endoftext|>", True),
+    ]

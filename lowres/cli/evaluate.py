@@ -13,7 +13,7 @@ from lowres.cli.options import Assignments, Trusted
 from lowres.cli.output import note, print_table, say
 from lowres.errors import ExitCode, LowresError, counted
 from lowres.files.atomic import temporary_folder, write_errors
-from lowres.files.locations import absolute, matching, shown
+from lowres.files.locations import absolute, is_on_hub, matching, shown
 from lowres.launch.evaluated_stage import open_evaluated
 from lowres.launch.evaluation import plan_evaluation
 from lowres.launch.predictions_file import predictions_file, require_not_data
@@ -43,7 +43,7 @@ def evaluate(
     if data and any(text.partition("=")[0].strip() == "data.eval" for text in given):
         raise LowresError("--data and `--set data.eval` both name the test set", fix="give each with --data")
     for name in data or ():
-        if not (absolute(name).exists() or matching(absolute(name))):
+        if not (is_on_hub(name) or absolute(name).exists() or matching(absolute(name))):
             raise LowresError(f"the data file {name} does not exist", where="--data", fix="check the path")
     evaluated = open_evaluated(absolute(run), given, note, trusted=trusted)
     written: set[Path] = set()
@@ -60,7 +60,7 @@ def evaluate(
             supervise(plan, say)
             if not (events := list(metrics_log.events(plan.run.metrics, "eval"))):
                 raise _unsaved("the metrics", scratch)
-            name = data[at] if data else ", ".join(map(shown, _manifests(plan)))
+            name = data[at] if data else ", ".join(_manifests(plan))
             if as_json:
                 _print_json(name, events[-1])
             else:
@@ -76,8 +76,8 @@ def evaluate(
             _save(plan.run.skipped, target.with_suffix(".skipped.jsonl"), written if predictions else set())
 
 
-def _manifests(plan: Plan) -> list[Path]:
-    return [Path(source.path) for source in plan.stage.data.sources("eval")]
+def _manifests(plan: Plan) -> list[str]:
+    return [it.path if is_on_hub(it.path) else shown(Path(it.path)) for it in plan.stage.data.sources("eval")]
 
 
 def _print_json(name: str, event: Mapping[str, Any]) -> None:

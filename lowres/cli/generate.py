@@ -48,20 +48,21 @@ def generate(
 ) -> None:
     """Answer for each recording. One that cannot be read is named, and the exit code is then 2."""
     saved = find_trained(run, note, trusted=trusted)
-    is_whisper = bool(saved.record.labels)
+    is_whisper, stage = bool(saved.record.labels), stored_stage(saved.run)
     if not is_whisper and (language or task):
         raise LowresError("--language and --task are only for Whisper", fix="leave them out")
     if output:
         require_known_suffix(output)
-        require_not_data(output, "--output", [stored_stage(saved.run)], audio)
+        require_not_data(output, "--output", [stage], audio)
     subtitles = bool(output and output.suffix.lower() in SUBTITLE_SUFFIXES)
     decoding = Decoding(language, task, max_new_tokens, num_beams, batch_size, max_seconds, timestamps, subtitles)
     decoding.require_valid()
     prompt = saved.record.prompt if prompt is None and not is_whisper else prompt
     data_spec = cache(partial(data_spec_for_generation, saved, assignments or ()))
-    if assignments:
-        data_spec()  # a mistake in them is not one input's
-    inputs = [it for path in audio for it in InputReader(prompt, is_whisper, data_spec, note).read(path)]
+    # With `--set`, the keys are read at once: a mistake in them is not one input's.
+    spec = data_spec() if assignments else stage and stage.data
+    reader = InputReader(prompt, is_whisper, data_spec, cache(note), spec.channel if spec else None)
+    inputs = [it for path in audio for it in reader.read(path)]
     if subtitles:  # cues must be in order of time
         inputs.sort(key=lambda it: (it.name, it.fields.get("start", 0)) if isinstance(it, Question) else (Path(), 0))
     questions = [it for it in inputs if isinstance(it, Question)]

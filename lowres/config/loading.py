@@ -1,7 +1,9 @@
 """Find, load and validate the stages and the profile that the command line names."""
 
+import difflib
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +19,23 @@ from lowres.config.task_names import TaskName
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
 from lowres.files import locations
-from lowres.files.locations import absolute, matching, shown
+from lowres.files.locations import absolute, is_on_hub, matching, shown
 
 YAML_SUFFIXES = (".yaml", ".yml")
+_DATA_SUFFIXES = (
+    ".json",
+    ".jsonl",
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".list",
+    ".scp",
+    ".gz",
+    ".parquet",
+    ".arrow",
+    ".tar",
+    ".npy",
+)
 # Setting a key unsets its inherited partner, which would otherwise override what the user has just set.
 _STAGE_UNSETS = {"epochs": ["max_steps"], "max_steps": ["epochs"]}
 # An inherited description is of the parent's hardware.
@@ -127,7 +143,7 @@ def _resolve_paths(document: Document, need_data: bool) -> None:
     remapped = [("data", "audio_remap", prefix) for prefix in document.get(("data", "audio_remap")) or ()]
     for key in (*manifests, *folders, *remapped, *_MODEL_KEYS, ("init_from",), ("output_dir",)):
         written = document.get(key)
-        if written is None:
+        if written is None or (key in manifests and is_on_hub(written)):
             continue
         name, origin = ".".join(part for part in key if isinstance(part, str)), document.origin(key)
         if "\0" in written:
@@ -135,10 +151,13 @@ def _resolve_paths(document: Document, need_data: bool) -> None:
         with document.locating_errors(key):
             path = absolute(written, origin.folder)
         if need_data and key in (*manifests, *folders) and not (path.exists() or any(matching(path))):
-            what = "file" if key in manifests else "folder"
-            raise LowresError(
-                f"the data {what} {shown(path)} does not exist", where=origin.where, fix=_advice_for_path(path)
+            what, is_like = ("file", _is_like_data) if key in manifests else ("folder", Path.is_dir)
+            fix = (
+                "write `*` in place of the braces"
+                if re.search(r"\{.+\}", path.name)
+                else _advice_for_path(path, is_like)
             )
+            raise LowresError(f"the data {what} {shown(path)} does not exist", where=origin.where, fix=fix)
         document.put(key, model_name_or_folder(written, origin.folder, name) if key in _MODEL_KEYS else str(path))
 
 
@@ -183,7 +202,7 @@ def model_name_or_folder(written: str, base: Path, key: str | None = None) -> st
     if path.is_dir():
         return str(path)
     if written.startswith((".", "/", "~")) or written.partition("@")[0].count("/") > 1 or path.exists():
-        raise LowresError(f"there is no model folder {shown(path)}", key=key, fix=_advice_for_path(path))
+        raise LowresError(f"there is no model folder {shown(path)}", key=key, fix=_advice_for_path(path, Path.is_dir))
     return written
 
 
@@ -191,12 +210,25 @@ def _existing_file(path: Path, what: str, key: str | None = None) -> Path:
     if path.is_dir():
         raise LowresError(f"{what} {shown(path)} is a folder", key=key, fix="name a file in it")
     if not path.exists():
-        raise LowresError(f"{what} {shown(path)} does not exist", key=key, fix=_advice_for_path(path))
+        fix = _advice_for_path(path, lambda other: other.suffix in YAML_SUFFIXES)
+        raise LowresError(f"{what} {shown(path)} does not exist", key=key, fix=fix)
     return path
 
 
-def _advice_for_path(path: Path) -> str:
-    neighbours = [other.name for other in path.parent.glob("*") if other != path]
+def _is_like_data(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in (*_DATA_SUFFIXES, "")
+
+
+def _advice_for_path(path: Path, is_like: Callable[[Path], bool]) -> str:
+    """Suggest a neighbour of the right kind that differs by a typo or by its ending, and not `test` for `train`."""
+
+    def is_close(other: Path) -> bool:
+        wanted, found = (it.name.lower().partition(".")[0] for it in (path, other))
+        same_numbers = re.findall(r"\d+", wanted) == re.findall(r"\d+", found)
+        shared = sum(block.size for block in difflib.SequenceMatcher(None, wanted, found).get_matching_blocks())
+        return same_numbers and len(wanted) + len(found) - 2 * shared <= 2
+
+    neighbours = [other.name for other in path.parent.glob("*") if other != path and is_close(other) and is_like(other)]
     return did_you_mean(path.name, neighbours) or (
         "check the path: in YAML it is relative to that file, and on the command line to the current folder"
     )

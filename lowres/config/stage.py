@@ -101,19 +101,39 @@ class LoraSpec(Schema):
     targets: OneOrMore[Name] | None = None
 
 
+_ONE_OR_LIST = Discriminator(lambda value: UNION_TAG + ("list" if isinstance(value, list) else "one"))
 Format = Literal[
     "native", "ltu", "messages", "slam-llm", "nemo", "lhotse", "kaldi", "audiofolder", "commonvoice",
-    "csv", "tsv", "parquet",
+    "csv", "tsv", "parquet", "alpaca", "ms-swift", "speechbrain", "wenet", "fairseq",
 ]  # fmt: skip
+TimeUnit = Literal["seconds", "milliseconds", "samples"]
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("it must be a text encoding that Python knows, such as cp1252, gbk or utf-8") from None
+    return name
+
+
+Encoding = Annotated[Name, AfterValidator(_text_encoding)]
+Channel = Annotated[int, Field(ge=0, lt=1024)]
+ColumnNames = Annotated[
+    Annotated[Name, Tag(f"{UNION_TAG}one")] | Annotated[list[Name], Field(min_length=1), Tag(f"{UNION_TAG}list")],
+    _ONE_OR_LIST,
+]
 
 
 class Columns(Schema):
     audio: Name | None = None
-    prompt: Name | None = None
-    response: Name | None = None
+    prompt: ColumnNames | None = None  # several are joined
+    response: ColumnNames | None = None  # several give an example each
     offset: Name | None = None
     duration: Name | None = None
     end: Name | None = None
+    time_unit: TimeUnit | None = dumped_if_set(None)
+    system: Name | None = dumped_if_set(None)
     language: Name | None = dumped_if_set(None)
     task: Name | None = dumped_if_set(None)
 
@@ -127,6 +147,8 @@ class Source(Schema):
     columns: Columns | None = None
     audio_root: Name | None = None
     prompt: str | None = None
+    encoding: Encoding | None = dumped_if_set(None)
+    channel: Channel | None = dumped_if_set(None)
 
 
 Sources = Annotated[
@@ -136,7 +158,7 @@ Sources = Annotated[
         Field(min_length=1),
         Tag(f"{UNION_TAG}list"),
     ],
-    Discriminator(lambda value: UNION_TAG + ("list" if isinstance(value, list) else "one")),
+    _ONE_OR_LIST,
 ]
 
 
@@ -167,6 +189,8 @@ class DataSpec(Schema):
     eval_split_by: Name | None = dumped_if_set(None)
     format: Format | None = None
     columns: Columns | None = None
+    encoding: Encoding | None = dumped_if_set(None)
+    channel: Channel | None = dumped_if_set(None)
     audio_root: Name | None = None
     audio_remap: dict[Name, Name] = Field(default={})
     features: Name | None = None
@@ -191,7 +215,7 @@ class DataSpec(Schema):
     def sources(self, split: Split) -> list[Source]:
         """Return a split's data files. Options that a file does not set are taken from this section."""
         given = (self.train if self.eval_fraction else getattr(self, split)) or []
-        shared = {key: getattr(self, key) for key in ("format", "columns", "audio_root", "prompt")}
+        shared = {key: getattr(self, key) for key in Source.model_fields if key not in ("path", "weight")}
         return [
             source.changed(**{key: value for key, value in shared.items() if getattr(source, key) is None})
             for source in ([Source(path=given)] if isinstance(given, str) else given)

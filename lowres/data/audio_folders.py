@@ -13,11 +13,12 @@ AUDIO_SUFFIXES = frozenset(
 )
 
 
-def audio_files(folder: Path, key: str | None = None) -> tuple[list[Path], list[Path]]:
-    """Return the audio files in a folder and below it, by their endings, and the other files. Hidden ones are left out.
+def has_audio_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in AUDIO_SUFFIXES
 
-    They are sorted by name, so their order is the same on any machine.
-    """
+
+def files_below(folder: Path) -> list[Path]:
+    """Return the files in a folder and below it, without hidden ones, in the same order on any machine."""
 
     def fail(error: OSError) -> None:
         with read_errors(Path(error.filename)):
@@ -29,6 +30,12 @@ def audio_files(folder: Path, key: str | None = None) -> tuple[list[Path], list[
         seen.add(real)
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
         files += [Path(parent, name) for name in sorted(names) if is_new and not name.startswith(".")]
+    return files
+
+
+def audio_files(folder: Path, key: str | None = None) -> tuple[list[Path], list[Path]]:
+    """Return the audio files in a folder and below it, by their endings, and the other files."""
+    files = files_below(folder)
     if not (audio := [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]):
         fix = "name a folder of files such as .wav, .flac or .mp3"
         raise LowresError(f"the folder {shown(folder)} has no audio files", key=key, fix=fix)

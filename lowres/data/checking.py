@@ -1,24 +1,28 @@
 """Check a stage's data. `lowres data check` shows the result, and every launch starts with this check."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lowres.config.stage import DataSpec
 from lowres.data import problems
 from lowres.data.examples import RowTokenizer
+from lowres.data.fields import normalize_name
 from lowres.data.index import Index, IndexPart, store
 from lowres.data.indexing import Indexed, indexed
-from lowres.data.manifest import manifests_in
 from lowres.data.recording_tables import EarlierCheck, manifest_number
+from lowres.data.sources import manifests_in
 from lowres.data.split import split_manifests
+from lowres.data.unread import note_on_unread
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.stamps import digest
 
 # The format name for a file that a user's task reads by itself.
 TASK_FORMAT = "task"
+_NO_AUDIO = "no row has any audio; if they should, name its key with `data.columns: {audio: NAME}`"
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class CheckedData:
     spec: DataSpec
     manifests: list[Indexed]
     weights: list[float]
-    fixes: dict[problems.Kind, str] = field(default_factory=dict)  # where the usual advice would not work
+    limits: dict[str, float] = field(default_factory=dict)  # the largest `data.max_seconds` and so on for this model
     more_notes: list[str] = field(default_factory=list)
     copies: list[list[Indexed]] = field(default_factory=list)  # with `data.augment.speed`, the manifests at each speed
     unsplit: str | None = None  # with `data.eval_fraction`, the `content` of both splits together
@@ -61,16 +65,45 @@ class CheckedData:
 
     @property
     def notes(self) -> list[str]:
-        found = [manifest.problems for manifest in self.manifests]
-        file_notes = [f"{shown(Path(manifest.file))}: {note}" for manifest in self.manifests for note in manifest.notes]
+        file_notes = []
+        for manifest in self.manifests:
+            unread = self._unread(manifest)
+            texts = [*manifest.notes, *([note_on_unread(unread, manifest.format)] if unread else [])]
+            file_notes += [f"{shown(Path(manifest.file))}: {text}" for text in texts]
+        file_notes += [f"warning: {_NO_AUDIO}"] * self._lacks_audio
+        return file_notes + self.more_notes + problems.problem_notes([it.problems for it in self.manifests], self.spec)
+
+    def file_warnings(self) -> Iterator[dict[str, Any]]:
+        """Yield the warnings that are about a whole file, with the fields of a row's `Problem`."""
+        for manifest in self.manifests:
+            for key, row in self._unread(manifest).items():
+                yield {
+                    "file": manifest.file,
+                    "row": row,
+                    "reason": f"`{key}` is not read",
+                    "kind": "unread",
+                    "key": key,
+                }
+            for text in [*manifest.notes, *[_NO_AUDIO] * self._lacks_audio]:
+                yield {"file": manifest.file, "row": None, "reason": text, "kind": "note"}
+
+    def _unread(self, manifest: Indexed) -> dict[str, int]:
+        return {
+            key: row for key, row in manifest.unread.items() if key != normalize_name(self.spec.eval_split_by or " ")
+        }
+
+    @property
+    def _lacks_audio(self) -> bool:
         read_here = all(manifest.format != TASK_FORMAT for manifest in self.manifests)
-        if read_here and len(self.index) and not self.index.column("samples").any():
-            file_notes.append("warning: no row has any audio; if they should, name its key in `data.columns`")
-        return file_notes + self.more_notes + problems.problem_notes(found, self.spec)
+        return bool(read_here and len(self.index) and not self.index.column("samples").any())
 
     def refusal(self) -> LowresError | None:
         """Return the error that prevents using this data, or None if it is usable."""
-        if error := problems.refusal([manifest.problems for manifest in self.manifests], self.spec, self.fixes):
+        found, can_skip = (
+            [it.problems for it in self.manifests],
+            all(it.rows or it.in_other_split for it in self.manifests),
+        )
+        if error := problems.refusal(found, self.spec, self.limits, can_skip=can_skip):
             return error
         for manifest in self.manifests:
             if not (manifest.rows or manifest.in_other_split):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from lowres.data.audio import SAMPLE_RATE, Clip
+from lowres.data.containers.base import Record
 from lowres.data.index import Example
 from lowres.data.layouts.base import Layout
-from lowres.data.manifest import Record, as_row
-from lowres.data.problems import Kind, Problem
+from lowres.data.manifest import as_row
+from lowres.data.problems import Kind, Problem, raise_needs
 from lowres.data.recordings import Recording, clip_of
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
+from lowres.data.unread import UnreadKeys
 from lowres.files.locations import shown
 
 _CLIP = pa.struct(
@@ -53,7 +56,9 @@ class Tokens(NamedTuple):
     clips: int  # the number left after truncation
     asked: int = 0
     too_long: str | None = None
-    spelt_out: Sequence[str] = ()  # the special tokens in its text
+    needs_tokens: int = 0  # if it is too long, the `data.max_tokens` that it needs
+    warnings: Sequence[tuple[str, Kind]] = ()
+    targets_as_written: int = 0  # for the data's fingerprint, if the chat template has rewritten the text
 
 
 class RowTokenizer(Protocol):
@@ -83,6 +88,7 @@ class ParsedChunk(NamedTuple):
     rows: bytes  # already pickled, so that the main process can pass them on without unpickling each row
     origins: list[AudioSource]
     problems: list[Problem]
+    unread: dict[str, int]  # the keys that are not read, each with the first row that has it
 
 
 class ExampleChunk(NamedTuple):
@@ -91,6 +97,8 @@ class ExampleChunk(NamedTuple):
     by_name: bytes
     by_content: bytes
     problems: list[Problem]
+    needs: dict[str, float]  # see `Problems`
+    unread: dict[str, int]
 
 
 class _RowAudio(NamedTuple):
@@ -102,14 +110,18 @@ class _RowAudio(NamedTuple):
     by_name: str  # the start of a JSON list, with the clips' file names and positions
     by_content: str  # the files' checksums, and the clips' positions
     problem: tuple[str, Kind] | None
+    warnings: Sequence[tuple[str, Kind]]
 
     @classmethod
-    def of(cls, clips: list[Clip], problem: tuple[str, Kind] | None) -> "_RowAudio":
+    def of(
+        cls, clips: list[Clip], problem: tuple[str, Kind] | None, warnings: Sequence[tuple[str, Kind]] = ()
+    ) -> "_RowAudio":
         lengths = [clip.samples for clip in clips]
         names = [part for clip in clips for part in (clip.path.rpartition("/")[2], clip.samples, *clip.within_file)]
         by_name = json.dumps(names)[:-1] + ", " * bool(names)
         by_content = str([(clip.content, clip.samples, *clip.within_file) for clip in clips])
-        return cls(clips, group_id(clips), (sum(lengths), max(lengths, default=0)), by_name, by_content, problem)
+        totals = sum(lengths), max(lengths, default=0)
+        return cls(clips, group_id(clips), totals, by_name, by_content, problem, warnings)
 
 
 @dataclass(frozen=True)
@@ -120,6 +132,7 @@ class ExampleMaker:
     max_seconds: float
     truncate: bool
     keeps_text: bool
+    channel: int | None
 
     @property
     def _marks_skipped(self) -> bool:
@@ -127,14 +140,14 @@ class ExampleMaker:
 
     def parse(self, records: list[tuple[int, Record] | Problem]) -> ParsedChunk:
         rows: list[tuple[int, int, list[Any] | None]] = []  # the text is None if the row is unusable
-        problems = []
+        problems, unread = [], UnreadKeys()
         audio: dict[tuple[Segment, ...], int] = {}
         for item in records:
             if isinstance(item, Problem):
                 problems.append(item)
                 continue
             try:
-                row = as_row(item[1], self.layout, columns=self.keeps_text)
+                row = as_row(*item, self.layout, unread, columns=self.keeps_text)
                 for segments, *text in row.parts or (row,):
                     rows.append((item[0], audio.setdefault(segments, len(audio)), text))
             except BadRowError as error:
@@ -142,72 +155,78 @@ class ExampleMaker:
                 if error.segment and self._marks_skipped:
                     rows.append((item[0], audio.setdefault((error.segment,), len(audio)), None))
         origins = dict.fromkeys(segment.origin for segments in audio for segment in segments)
-        return ParsedChunk(pickle.dumps((list(audio), rows)), list(origins), problems)
+        return ParsedChunk(pickle.dumps((list(audio), rows)), list(origins), problems, unread.first_rows)
 
     def make(self, parsed: ParsedChunk, found: list[Recording | str]) -> ExampleChunk:
         """Make a chunk's examples. `found` has a recording, or an error message, for each of `parsed.origins`."""
-        recordings = dict(zip(parsed.origins, found, strict=True))
+        recordings, needs = dict(zip(parsed.origins, found, strict=True)), dict[str, float]()
         segment_lists, rows = pickle.loads(parsed.rows)
-        all_audio = [self._resolve_audio(segments, recordings) for segments in segment_lists]
+        all_audio = [self._resolve_audio(segments, recordings, needs) for segments in segment_lists]
         examples, problems = [], list(parsed.problems)
         by_name: list[str] = []
         by_content: list[str] = []
         for number, at, text in rows:
-            row = Row(segment_lists[at], *text) if text else _NO_TEXT
-            audio, tokens = self._tokenize(row, all_audio[at]) if text else (all_audio[at]._replace(problem=None), None)
-            if audio.problem:
-                reason, kind = audio.problem
-                problems.append(Problem(self.file, number, f"only {row.name}: " * bool(row.name) + reason, kind))
-            if not tokens and self._marks_skipped and all_audio[at].clips:
+            if text:
+                audio, tokens = self._tokenize(row := Row(segment_lists[at], *text), all_audio[at], needs)
+                if audio.problem or audio.warnings or row.stray_mark or (tokens and tokens.warnings):
+                    problems += self._problems(number, row, audio, tokens)
+            if not (text and tokens):
+                if not (self._marks_skipped and all_audio[at].clips):
+                    continue
                 audio, row, tokens = all_audio[at], _NO_TEXT, Tokens([], 0, 0, 1)
-            if tokens and tokens.spelt_out:
-                listed = ", ".join(f"`{token}`" for token in tokens.spelt_out)
-                problems.append(Problem(self.file, number, f"its text holds {listed}", "spelt_out"))
-            if tokens:
-                group = audio.group if audio.clips else group_id([self.file, number])
-                sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1
-                original = (*_last_exchange(row, tokens), row.columns) if self.keeps_text else (None, None, None)
-                examples.append((number, audio.clips, tokens.pieces, group, *sizes, tokens.asked, *original))
-                rest = json.dumps([*_fingerprint_text(row), tokens.targets])[1:]
-                by_name += audio.by_name, rest
-                by_content += audio.by_content, rest
+            group = audio.group if audio.clips else group_id([self.file, number])
+            sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1
+            original = (*_last_exchange(row, tokens), row.columns) if self.keeps_text else (None, None, None)
+            examples.append((number, audio.clips, tokens.pieces, group, *sizes, tokens.asked, *original))
+            rest = json.dumps([*_fingerprint_text(row), tokens.targets_as_written or tokens.targets])[1:]
+            by_name += audio.by_name, rest
+            by_content += audio.by_content, rest
         columns = [pa.array([example[at] for example in examples], kind) for at, kind in enumerate(COLUMNS.types)]
         problems.sort(key=lambda problem: (problem.file != self.file, problem.row))
-        batch = pa.record_batch(columns, schema=COLUMNS)
-        return ExampleChunk(batch, "".join(by_name).encode(), "".join(by_content).encode(), problems)
+        hashed = "".join(by_name).encode(), "".join(by_content).encode()
+        return ExampleChunk(pa.record_batch(columns, schema=COLUMNS), *hashed, problems, needs, parsed.unread)
+
+    def _problems(self, number: int, row: Row, audio: _RowAudio, tokens: Tokens | None) -> list[Problem]:
+        found = [audio.problem] if audio.problem else []
+        if tokens:
+            found += [*audio.warnings, *tokens.warnings]
+            found += [(f"its prompt holds `{row.stray_mark}`", "stray_mark")] if row.stray_mark else []
+        return [Problem(self.file, number, f"{row.name}: " * bool(row.name) + reason, kind) for reason, kind in found]
 
     def _resolve_audio(
-        self, segments: tuple[Segment, ...], recordings: dict[AudioSource, Recording | str]
+        self, segments: tuple[Segment, ...], recordings: dict[AudioSource, Recording | str], needs: dict[str, float]
     ) -> _RowAudio:
-        clips, limit = [], round(self.max_seconds * SAMPLE_RATE)
+        clips, warnings, limit = [], [], round(self.max_seconds * SAMPLE_RATE)
         problem: tuple[str, Kind] | None = None
         for segment in segments:
             try:
-                clip, warning = clip_of(segment, recordings[segment.origin])
+                clip, more = clip_of(segment, recordings[segment.origin], self.channel)
             except BadRowError as error:
                 return _RowAudio.of([], (str(error), "bad_rows"))
             if clip.samples > limit:
                 lasts = f"the clip lasts {clip.samples / SAMPLE_RATE:.2f} s"
                 problem = f"{lasts}, and `data.max_seconds` is {self.max_seconds:g}", "too_long"
+                raise_needs(needs, {"data.max_seconds": math.ceil(10 * clip.samples / SAMPLE_RATE) / 10})
                 clip = clip._replace(samples=limit)
-            elif warning:
-                problem = problem or (warning, "misstated")
             clips.append(clip)
-        return _RowAudio.of(clips, problem)
+            warnings += more
+        return _RowAudio.of(clips, problem, warnings)
 
-    def _tokenize(self, row: Row, audio: _RowAudio) -> tuple[_RowAudio, Tokens | None]:
+    def _tokenize(self, row: Row, audio: _RowAudio, needs: dict[str, float]) -> tuple[_RowAudio, Tokens | None]:
         """Tokenize a row. The tokens are None if the row must be left out."""
-        kind = audio.problem and audio.problem[1]
-        if kind == "bad_rows" or (kind == "too_long" and not self.truncate):
+        if audio.problem and audio.problem[1] == "bad_rows":
             return audio, None
+        # Such a row is tokenized too, so that the advice covers both of its limits.
+        clip_too_long = audio.problem and not self.truncate
         try:
             tokens = self.tokenizer(row, audio.clips) if self.tokenizer else Tokens([], 0, 0, len(audio.clips))
         except BadRowError as error:
-            return _RowAudio.of([], (str(error), "bad_rows")), None
+            return audio if clip_too_long else _RowAudio.of([], (str(error), "bad_rows")), None
         if tokens.too_long:
-            truncated = _RowAudio.of(audio.clips[: tokens.clips], (tokens.too_long, "too_long"))
-            return truncated, tokens if self.truncate else None
-        return audio, tokens
+            raise_needs(needs, {"data.max_tokens": tokens.needs_tokens})
+            if not clip_too_long:
+                audio = _RowAudio.of(audio.clips[: tokens.clips], (tokens.too_long, "too_long"), audio.warnings)
+        return audio, None if audio.problem and not self.truncate else tokens
 
 
 def group_id(identity: list[Any]) -> int:
@@ -215,7 +234,8 @@ def group_id(identity: list[Any]) -> int:
 
 
 def _last_exchange(row: Row, tokens: Tokens) -> tuple[str, str]:
-    asked, response = row.exchanges[len(tokens.pieces) // 2 - 1]
+    trained = [it for at, it in enumerate(row.exchanges) if at not in row.untrained]
+    asked, response = trained[len(tokens.pieces) // 2 - 1]
     return "".join(asked), response
 
 
@@ -228,5 +248,5 @@ def _fingerprint_text(row: Row) -> tuple[Any, ...]:
     if row.language or row.task:
         return response, row.language, row.task
     if len(row.exchanges) > 1 or row.system is not None or row.input or len(asked) != 2 or asked[0]:
-        return row.exchanges, row.system, row.input
+        return row.exchanges, row.system, row.input, *row.untrained
     return asked[1], response

@@ -14,7 +14,7 @@ from lowres.files import locations
 from lowres.files.atomic import cache_file
 from lowres.files.stamps import digest
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # Examples are read this many at a time, so that memory does not grow with the data.
 _CHUNK = 1024
 

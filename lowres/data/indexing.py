@@ -14,17 +14,22 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
+from pydantic import Field
 
 from lowres.config.schema import Schema
 from lowres.config.stage import DataSpec, Source
+from lowres.data.audio_paths import audio_folders
+from lowres.data.containers.base import Manifest, Record
 from lowres.data.examples import COLUMNS, ExampleChunk, ExampleMaker, ParsedChunk, RowTokenizer
 from lowres.data.index import FORMAT_VERSION, Index
-from lowres.data.manifest import Manifest, Record, files_of, open_manifest
+from lowres.data.manifest import open_manifest
 from lowres.data.pool import Pool
-from lowres.data.problems import Problem, Problems
+from lowres.data.problems import Problem, Problems, raise_needs
 from lowres.data.recording_tables import EarlierCheck, Found, as_it_was, read_table, write_table
 from lowres.data.recordings import AudioFinder, Probe, Recording
 from lowres.data.rows import AudioSource, Reading
+from lowres.data.sources import files_of
+from lowres.data.unread import UnreadKeys
 from lowres.errors import LowresError, counted, first_few
 from lowres.files import locations
 from lowres.files.atomic import cache_file
@@ -60,6 +65,7 @@ class Indexed(Schema):
     at_recorded_speed: int = 0  # in a copy for `data.augment.speed`, the rows that could not be changed
     problems: Problems
     notes: list[str]
+    unread: dict[str, int] = Field(default={})  # the keys that are not read, each with the first row that has it
 
 
 def is_current(index: Path) -> bool:
@@ -131,10 +137,12 @@ def _build(
 ) -> Indexed:
     reading = tokenizer.reading if tokenizer else Reading()
     manifest = open_manifest(source, reading._replace(keeps_empty=spec.empty_responses == "keep", columns=keeps_text))
-    folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
+    folders, unread = audio_folders(manifest.file, manifest.format, source.audio_root), UnreadKeys()
     truncate, features_shape = spec.too_long == "truncate", tokenizer.features_shape if tokenizer else None
     tools = _Tools(
-        ExampleMaker(str(manifest.file), manifest.layout, tokenizer, spec.max_seconds, truncate, keeps_text),
+        ExampleMaker(
+            str(manifest.file), manifest.layout, tokenizer, spec.max_seconds, truncate, keeps_text, source.channel
+        ),
         AudioFinder(folders, spec.audio_remap, spec.allow_commands, spec.features, features_shape),
     )
     # Use a unique name, so that a run which is reading an older index is not disturbed.
@@ -160,9 +168,13 @@ def _build(
             fingerprint.update(piece.by_name)
             content.update(piece.by_content)
             rows += piece.examples.num_rows
+            raise_needs(problems.needs, piece.needs)
+            for key, row in piece.unread.items():
+                unread.add([key], row)
             for problem in piece.problems:
                 problems.add(problem)
                 listing_file.write(json.dumps(problem._asdict()).encode() + b"\n")
+    unread.add(manifest.unread, 1)
     for path in (stem.with_suffix(_RECORDINGS), *[last_check] * (earlier is None)):
         write_table(path, prober.found)
     elsewhere = [
@@ -183,6 +195,7 @@ def _build(
         gone_bad=len(prober.gone_bad),
         problems=problems,
         notes=manifest.notes + elsewhere + _note_on_gone_bad(prober.gone_bad),
+        unread=unread.first_rows,
     )
 
 

@@ -11,16 +11,32 @@ from lowres.config.stage import DataSpec
 from lowres.errors import LowresError, counted, first_few
 from lowres.files.locations import shown
 
-# The first two are also the `data` keys that set the policy. Rows of the other kinds are still used:
-# a "misstated" one has a wrong duration, and a "spelt_out" one has a special token in its text.
-Kind = Literal["bad_rows", "too_long", "misstated", "spelt_out"]
-_SHOWN = 20
-_LABELS: dict[Kind, str] = {"bad_rows": "unusable", "too_long": "too long"}
-_FIXES: dict[Kind, str] = {
-    "bad_rows": "fix these rows, or set `data.bad_rows: skip`",
-    "too_long": "raise `data.max_seconds` or `data.max_tokens`, or set `data.too_long` to skip or truncate",
+# The first two are also the `data` keys that set the policy. Rows of the other kinds are still used.
+Kind = Literal["bad_rows", "too_long", "misstated", "spelt_out", "stray_mark", "left_out", "cancels", "too_loud"]
+REFUSALS: dict[Kind, str] = {"bad_rows": "unusable", "too_long": "too long"}
+_WARNINGS: dict[Kind, str] = {
+    "misstated": "the audio is not as long as stated in {rows}; its real length is used",
+    "spelt_out": "a special token is spelt out as ordinary text in {rows}; to make it one token, add it to "
+    "`model.new_tokens`, unless it ends a turn",
+    "stray_mark": "what looks like an audio mark is kept as text in {rows}; to place a clip, write <audio>",
+    "left_out": "the LLM's chat template leaves out some of the text of {rows}; `lowres data show` prints what is left",
+    "cancels": "the channels cancel when they are mixed in {rows}; to use only the first, set `data.channel: 0`",
+    "too_loud": "the audio is far beyond full scale in {rows}, and is used as it is; scale such files to between "
+    "-1 and 1",
 }
+_SHOWN = 20
 _ACTIONS = {"skip": "skipped", "truncate": "truncated"}
+_MOVED = (
+    "for audio that has moved, set `data.audio_root: FOLDER` if its paths are relative, or "
+    "`data.audio_remap: {/old/folder: /new/folder}` if they are absolute"
+)
+# By words in a row's reason.
+_REMEDIES = {
+    "no such audio file": _MOVED,
+    "data.empty_responses": "to train on empty responses, set `data.empty_responses: keep`",
+    "data.allow_commands": "if you trust the manifest's commands, set `data.allow_commands: true`",
+    "the segment starts at": "for times not in seconds, set `data.columns.time_unit` to milliseconds or samples",
+}
 
 
 class Problem(NamedTuple):
@@ -39,6 +55,7 @@ class Problems(Schema):
     listing: str  # the file that has them all, as JSON lines
     counts: dict[Kind, int] = Field(default={})
     first: dict[Kind, list[Problem]] = Field(default={})
+    needs: dict[str, float] = Field(default={})  # for a limit such as `data.max_tokens`, the value that fits every row
 
     def add(self, problem: Problem) -> None:
         self.counts[problem.kind] = self.counts.get(problem.kind, 0) + 1
@@ -46,32 +63,46 @@ class Problems(Schema):
             self.first.setdefault(problem.kind, []).append(problem)
 
 
-def refusal(found: Sequence[Problems], spec: DataSpec, fixes: Mapping[Kind, str]) -> LowresError | None:
-    """Return an error for the kinds of problem that the stage does not allow, or None if there are none."""
-    kinds = [kind for kind in _LABELS if getattr(spec, kind) == "error" and _count(found, kind)]
+def raise_needs(needs: dict[str, float], more: Mapping[str, float]) -> None:
+    needs |= {key: max(value, needs.get(key, 0)) for key, value in more.items()}
+
+
+def refusal(
+    found: Sequence[Problems], spec: DataSpec, limits: Mapping[str, float], *, can_skip: bool
+) -> LowresError | None:
+    """Return an error for the kinds of problem that the stage does not allow, or None if there are none.
+
+    `limits` has the largest value that the model allows for each key. Without `can_skip`, no row would be left.
+    """
+    kinds = [kind for kind in REFUSALS if getattr(spec, kind) == "error" and _count(found, kind)]
     if not kinds:
         return None
     text = "\n".join(f"{_summary(found, kind)}:{_listed(found, kind, _SHOWN)}" for kind in kinds)
-    missing = "no such audio file" in text
-    moved = ". For audio that has moved, set `data.audio_root` or `data.audio_remap`" if missing else ""
-    return LowresError(text, fix="; ".join(fixes.get(kind, _FIXES[kind]) for kind in kinds) + moved)
+    fixes = [_fix_for_long_rows(found, limits) if kind == "too_long" else "fix these rows" for kind in kinds]
+    fixes = [fix + f", or set `data.{kind}: skip`" * can_skip for fix, kind in zip(fixes, kinds, strict=True)]
+    return LowresError(text, fix="; ".join([*fixes, *(fix for words, fix in _REMEDIES.items() if words in text)]))
+
+
+def _fix_for_long_rows(found: Sequence[Problems], limits: Mapping[str, float]) -> str:
+    needs: dict[str, float] = {}
+    for problems in found:
+        raise_needs(needs, problems.needs)
+    if needs and all(value <= limits.get(key, value) for key, value in needs.items()):
+        return "set " + " and ".join(f"`{key}: {value:.10g}`" for key, value in sorted(needs.items()))
+    return "the model cannot take the longest, so split these rows into segments with `offset` and `duration`"
 
 
 def problem_notes(found: Sequence[Problems], spec: DataSpec) -> list[str]:
-    notes = [
+    handled = [
         f"{_summary(found, kind)} and will be {_ACTIONS[policy]} (`data.{kind}: {policy}`):{_listed(found, kind, 5)}"
-        for kind in _LABELS
+        for kind in REFUSALS
         if (policy := getattr(spec, kind)) != "error" and _count(found, kind)
     ]
-    if count := _count(found, "misstated"):
-        rows = _listed(found, "misstated", 3)
-        notes.append(f"the audio is not as long as stated in {counted(count, 'row')}; its real length is used:{rows}")
-    if count := _count(found, "spelt_out"):
-        notes.append(
-            f"a special token is spelt out as ordinary text in {counted(count, 'row')}; to make it one token, add it "
-            f"to `model.new_tokens`, unless it ends a turn:{_listed(found, 'spelt_out', 3)}"
-        )
-    return notes
+    return handled + [
+        f"{text.format(rows=counted(count, 'row'))}:{_listed(found, kind, 3)}"
+        for kind, text in _WARNINGS.items()
+        if (count := _count(found, kind))
+    ]
 
 
 def _count(found: Sequence[Problems], kind: Kind) -> int:
@@ -80,7 +111,7 @@ def _count(found: Sequence[Problems], kind: Kind) -> int:
 
 def _summary(found: Sequence[Problems], kind: Kind) -> str:
     count = _count(found, kind)
-    return f"{counted(count, 'row')} {'is' if count == 1 else 'are'} {_LABELS[kind]}"
+    return f"{counted(count, 'row')} {'is' if count == 1 else 'are'} {REFUSALS[kind]}"
 
 
 def _listed(found: Sequence[Problems], kind: Kind, most: int) -> str:

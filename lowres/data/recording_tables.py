@@ -31,18 +31,20 @@ _COLUMNS = pa.schema(
     },
     metadata={"format_version": "1"},
 )
+# The cache's tables also have what a check warns of, which does not decide a run's rows.
+_CACHE_COLUMNS = _COLUMNS.insert(7, pa.field("peak", pa.float64())).insert(8, pa.field("cancels", pa.bool_()))
 _UNUSABLE = "it was unusable when this run began"
 
 
 def write_table(path: Path, found: Found) -> None:
     def rows() -> Iterator[tuple]:
         for origin, it in found.items():
-            facts = (0, 0, 0, False, 0, 0) if isinstance(it, str) else (*it.header, it.content, it.stamp)
+            facts = (*AudioHeader(0, 0, 0), 0, 0) if isinstance(it, str) else (*it.header, it.content, it.stamp)
             yield 0, origin.text.encode(errors="surrogatepass"), origin.is_command, *facts
 
-    columns = list(zip(*rows(), strict=True)) or [()] * len(_COLUMNS)
-    with cache_file(path) as file, pa.ipc.new_file(file, _COLUMNS) as writer:
-        writer.write_table(pa.table(dict(zip(_COLUMNS.names, columns, strict=True)), _COLUMNS))
+    columns = list(zip(*rows(), strict=True)) or [()] * len(_CACHE_COLUMNS)
+    with cache_file(path) as file, pa.ipc.new_file(file, _CACHE_COLUMNS) as writer:
+        writer.write_table(pa.table(dict(zip(_CACHE_COLUMNS.names, columns, strict=True)), _CACHE_COLUMNS))
 
 
 def read_table(path: Path, manifest: int = 0) -> Found | None:
@@ -70,7 +72,7 @@ def join_tables(train: Sequence[str], evaluation: Sequence[str], path: Path) -> 
     options = pa.ipc.IpcWriteOptions(compression="zstd")
     with atomic_write(path) as partial, pa.ipc.new_file(str(partial), _COLUMNS, options=options) as writer:
         for split, names in (("train", train), ("eval", evaluation)):
-            for position, table in enumerate(_read(Path(name)) for name in names):
+            for position, table in enumerate(_read(Path(name)).select(_COLUMNS.names) for name in names):
                 number = pa.scalar(manifest_number(split, position), pa.int32())
                 writer.write_table(table.set_column(0, "manifest", pa.repeat(number, len(table))))
 
@@ -97,7 +99,7 @@ def as_it_was(probe: Probe, origin: AudioSource, earlier: Found | None) -> Recor
     if isinstance(now, str):
         return was._replace(path=probe.path, stamp=0)
     if now.content == was.content:
-        return now._replace(header=was.header)
+        return now._replace(header=was.header._replace(peak=now.header.peak, cancels=now.header.cancels))
     if was.header.has_bad_samples:
         return _UNUSABLE
     cut_short = now.header.frames / now.header.rate < was.header.frames / was.header.rate

@@ -1,23 +1,25 @@
 """Find the audio file that a row names, and the clip within that file."""
 
 import os
-import re
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_clip, read_header
+from lowres.data.audio_paths import candidates
 from lowres.data.decoders import AudioError, AudioHeader
 from lowres.data.embedded_audio import run_audio_command
 from lowres.data.features import features_name, read_features, require_shape
-from lowres.data.rows import AudioSource, BadRowError, Segment
+from lowres.data.problems import Kind
+from lowres.data.rows import AudioSource, BadRowError, Samples, Segment
 from lowres.files.checksums import file_checksum
 from lowres.files.locations import shown
 from lowres.files.stamps import short_id, stamp_id, stamps
 
 # Stated lengths may be off by this much, because manifests round their times and codecs add padding.
 _TOLERANCE_SAMPLES = SAMPLE_RATE // 10
+# Lossy codecs overshoot full scale a little. A file that is scaled like integers is far above this.
+_MAX_PEAK = 10
 # A placeholder: a features file does not record its clip's length, and the model does not need it.
 _FEATURES_HEADER = AudioHeader(frames=SAMPLE_RATE // 10, rate=SAMPLE_RATE, channels=1)
 # A stamp that never matches. A failed command is always run again, since the cause may have been fixed.
@@ -57,12 +59,15 @@ class AudioFinder:
             elif origin.is_command:
                 watched = list(stamps([path := self._run(origin.text)]))
             else:
-                tried = self._candidates(origin.text)
-                hit = next((candidate for candidate in tried if os.path.exists(candidate)), None)  # noqa: PTH110
-                path = (hit or next(iter(tried))).resolve()
+                missed, hit = [], None
+                for candidate, base in candidates(origin.text, self.folders, self.remap):
+                    if os.path.isfile(candidate):  # noqa: PTH113
+                        hit, folder = candidate, base
+                        break
+                    missed.append(candidate)
+                path = (hit or missed[0]).resolve()
                 # Also watch the earlier candidates, which may appear later, and a link, whose target may change.
-                watched = list(stamps(dict.fromkeys([*takewhile(lambda it: it != hit, tried), hit or path, path])))
-                folder = tried[hit] if hit else None
+                watched = list(stamps(dict.fromkeys([*missed, hit or path, path])))
             return Probe(self._read(path, known), watched, str(path), folder)
         except AudioError as error:
             return Probe(f"{error.problem}: {error.path}", watched, str(path))
@@ -87,50 +92,43 @@ class AudioFinder:
         above = [folder.parent for folder in self.folders[1:2] if folder.name == "data"]
         return run_audio_command(command, (above or self.folders)[0])
 
-    def _candidates(self, written: str) -> dict[Path, Path | None]:
-        cleaned = written.strip().removeprefix("file://").replace("\\", "/")
-        for prefix in sorted(self.remap, key=len, reverse=True):
-            stem = prefix.replace("\\", "/").rstrip("/") + "/"
-            if cleaned.startswith(stem):
-                return {Path(self.remap[prefix], cleaned[len(stem) :].lstrip("/")): None}
-        if re.match(r"\w\w+://", cleaned):
-            raise BadRowError("audio at a URL is not supported; download it, and point to it with `data.audio_remap`")
-        names = [Path(os.path.expanduser(name)) for name in (written, cleaned)]  # noqa: PTH111
-        return {folder / name: None if name.is_absolute() else folder for folder in self.folders for name in names}
 
-
-def clip_of(segment: Segment, recording: Recording | str) -> tuple[Clip, str | None]:
-    """Return a segment's clip, and a warning if the row states the wrong length."""
+def clip_of(segment: Segment, recording: Recording | str, channel: int | None) -> tuple[Clip, list[tuple[str, Kind]]]:
+    """Return a segment's clip, and warnings about it. `channel` is for a segment that names none."""
     if isinstance(recording, str):
         raise BadRowError(recording)
-    clip, warning = _locate_clip(segment, recording)
-    if recording.header.has_bad_samples:  # they may lie outside this segment
+    header = recording.header
+    clip, misstated = _locate_clip(segment, recording, channel if segment.channel is None else segment.channel)
+    if header.has_bad_samples:  # they may lie outside this segment
         try:
             read_clip(clip)
         except AudioError as error:
             raise BadRowError(f"{error.problem}: {error.path}") from error
-    return clip, warning
+    warnings: list[tuple[str, Kind]] = [(misstated, "misstated")] if misstated else []
+    if header.cancels and clip.channel is None:
+        warnings.append((f"the channels of {shown(Path(clip.path))} cancel when they are mixed", "cancels"))
+    if header.peak > _MAX_PEAK:
+        warnings.append((f"{shown(Path(clip.path))} reaches {header.peak:,.0f} times full scale", "too_loud"))
+    return clip, warnings
 
 
-def _locate_clip(segment: Segment, recording: Recording) -> tuple[Clip, str | None]:
+def _locate_clip(segment: Segment, recording: Recording, channel: int | None) -> tuple[Clip, str | None]:
     path, header, *identity = recording
     if path.endswith(".npz") and segment.offset is not None:
         raise BadRowError("a segment cannot be cut from features")
     total = count_samples(header, segment.speed)
-    stated = None if segment.duration is None else round(segment.duration * SAMPLE_RATE)
-    channel = segment.channel
+    offset, duration = (it / header.rate if type(it) is Samples else it for it in (segment.offset, segment.duration))
+    stated = None if duration is None else round(duration * SAMPLE_RATE)
     if channel is not None and channel >= header.channels:
-        raise BadRowError(f"there is no channel {channel} in {shown(Path(path))}")
+        raise BadRowError(f"there is no channel {channel} in {shown(Path(path))}; the first is 0")
     channel = channel if header.channels > 1 else None
-    if segment.offset is None:
+    if offset is None:
         wrong = stated is not None and abs(stated - total) > _TOLERANCE_SAMPLES
-        warning = (
-            f"the duration is given as {segment.duration:g} s, and the file lasts {_seconds(total)}" if wrong else None
-        )
+        warning = f"the duration is given as {duration:g} s, and the file lasts {_seconds(total)}" if wrong else None
         return Clip(path, total, 0, channel, segment.speed, *identity), warning
-    start = round(segment.offset * SAMPLE_RATE)
+    start = round(offset * SAMPLE_RATE)
     if not 0 <= start < total:
-        raise BadRowError(f"the segment starts at {segment.offset:g} s, and the file lasts {_seconds(total)}")
+        raise BadRowError(f"the segment starts at {offset:g} s, and the file lasts {_seconds(total)}")
     if stated is not None and stated <= 0:
         raise BadRowError("the segment is empty, or ends before it starts")
     end = total if stated is None else start + stated

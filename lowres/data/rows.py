@@ -20,9 +20,13 @@ class AudioSource(NamedTuple):
     is_command: bool = False
 
 
+class Samples(int):
+    """A time in samples, at the recording's own rate. Any other time is in seconds."""
+
+
 class Segment(NamedTuple):
     origin: AudioSource
-    offset: float | None = None  # in seconds; None means the whole recording, regardless of `duration`
+    offset: float | None = None  # None means the whole recording, regardless of `duration`
     duration: float | None = None
     channel: int | None = None  # None mixes all channels down to mono
     speed: float = 1.0
@@ -40,11 +44,13 @@ class Row(NamedTuple):
     exchanges: tuple[Exchange, ...]
     system: str | None = None
     input: str = ""  # in LTU's format: the words that are spoken in the clip
+    untrained: tuple[int, ...] = ()  # the exchanges whose responses are only context; never the last one
+    stray_mark: str | None = None  # text in a prompt that looks like an audio mark, and is kept as text
+    parts: tuple["Row", ...] = ()  # the rows that stand for this one: its several responses, or its timed segments
+    name: str = ""  # for messages, if the row's number is not enough to find it
     # These are only read if `Reading` asks for them:
     language: str | None = None
     task: str | None = None
-    parts: tuple["Row", ...] = ()  # the timed segments within the row, which stand for it
-    name: str = ""  # of such a part, for messages
     columns: str | None = None  # the record's own fields, as JSON
 
 

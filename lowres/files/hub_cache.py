@@ -50,17 +50,22 @@ def is_fetched(name: str) -> bool:
     return _fetched_files(name) is not None
 
 
+def fetched_offline(name: str) -> list[Path] | None:
+    """Return what was fetched under this name, unless the user wants the Hub to be asked again."""
+    is_offline = os.environ.get(OFFLINE_VARIABLE, "1").upper() in ("1", "ON", "YES", "TRUE")
+    return _fetched_files(name) if is_offline else None
+
+
 def model_location(name: str) -> Location:
     """Return where to load a model from: its folder in the Hub's cache if it was fetched, and otherwise its name.
 
     Unlike setting HF_HUB_OFFLINE, this also works in a process that has already imported the libraries.
     """
     given = Location.parse(name)
-    if os.environ.get(OFFLINE_VARIABLE, "1").upper() in ("1", "ON", "YES", "TRUE"):
-        for fetched in (name, given.path):
-            # In the Hub's cache, a folder is named by its commit.
-            if (files := _fetched_files(fetched)) and (fetched == name or files[0].parent.name == given.revision):
-                return Location(str(files[0].parent))
+    for fetched in (name, given.path):
+        # In the Hub's cache, a folder is named by its commit.
+        if (files := fetched_offline(fetched)) and (fetched == name or files[0].parent.name == given.revision):
+            return Location(str(files[0].parent))
     return given
 
 

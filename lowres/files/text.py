@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,24 +22,34 @@ _SAVE_AS_UTF8 = "save it as plain text in UTF-8"
 _ESCAPED_IN_JSON = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    with _opened(path) as file:
+class EncodingError(LowresError):
+    """A text file is not in the encoding that it was read with."""
+
+
+def numbered_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    with _opened(path, encoding) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1):
-            _require_decoded(line, path, number)
+            _require_decoded(line, path, number, encoding)
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_large(path, number)
             # Files joined with `cat` have a byte order mark at the start of each part.
             yield number, line.removeprefix("\ufeff")
 
 
-def blocks(path: Path, characters: int) -> Iterator[str]:
+def blocks(path: Path, characters: int, encoding: str | None = None) -> Iterator[str]:
     """Yield a file's text in blocks of a fixed size, for files that may be one long line."""
-    with _opened(path) as file:
+    with _opened(path, encoding) as file:
         line = 1
         for block in iter(partial(file.read, characters), ""):
-            _require_decoded(block, path, line)
+            _require_decoded(block, path, line, encoding)
+            yield block.removeprefix("\ufeff") if line == 1 else block
             line += block.count("\n")
-            yield block
+
+
+def begins_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
+    with suppress(OSError), path.open("rb") as file:  # an error is reported later, when it is read as text
+        return file.read(8).startswith(magic)
+    return False
 
 
 def json_line(value: object) -> str:
@@ -56,26 +66,27 @@ def too_large(path: Path, row: int) -> LowresError:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
+def _opened(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
     try:
         with path.open("rb") as raw:
             zipped = raw.read(len(_GZIP)) == _GZIP
         with gzip.open(path) if zipped else path.open("rb") as binary:
-            encoding = json.detect_encoding(binary.read(4))
+            codec = encoding or json.detect_encoding(binary.read(4))
             binary.seek(0)
-            yield io.TextIOWrapper(binary, encoding, errors="surrogateescape")
+            yield io.TextIOWrapper(binary, codec, errors="surrogateescape")
     except UnicodeError as error:
-        raise LowresError("it is not text in UTF-8, UTF-16 or UTF-32", where=shown(path), fix=_SAVE_AS_UTF8) from error
+        problem = f"it is not text in {encoding or 'UTF-8, UTF-16 or UTF-32'}"
+        raise EncodingError(problem, where=shown(path), fix=_SAVE_AS_UTF8) from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise LowresError(f"the gzip file is damaged: {error}", where=shown(path), fix="copy it again") from error
     except OSError as error:
         raise LowresError(f"cannot read it: {error.strerror}", where=shown(path), fix="check the path") from error
 
 
-def _require_decoded(text: str, path: Path, first_line: int) -> None:
+def _require_decoded(text: str, path: Path, first_line: int, encoding: str | None) -> None:
     if ("\0" in text or not text.isascii()) and (found := _UNDECODED.search(text)):
         line = first_line + text.count("\n", 0, found.start())
-        problem = (
-            "this line holds a zero byte, so it is not text" if found[0] == "\0" else "this line is not UTF-8 text"
-        )
-        raise LowresError(problem, where=f"{shown(path)}:{line}", fix=_SAVE_AS_UTF8)
+        where = f"{shown(path)}:{line}"
+        if "\0" in text:
+            raise LowresError("this line holds a zero byte, so it is not text", where=where, fix=_SAVE_AS_UTF8)
+        raise EncodingError(f"this line is not {encoding or 'UTF-8'} text", where=where, fix=_SAVE_AS_UTF8)

@@ -8,22 +8,39 @@ from pathlib import Path
 from typing import Any
 
 from lowres.config.stage import DataSpec, Source
-from lowres.data.audio import SAMPLE_RATE, whole
+from lowres.data.audio import SAMPLE_RATE, Clip, read_header
 from lowres.data.audio_folders import audio_files
-from lowres.data.manifest import as_row, manifests_in, open_manifest
+from lowres.data.audio_paths import audio_folders
+from lowres.data.manifest import as_row, open_manifest
 from lowres.data.problems import Problem
-from lowres.data.recordings import AudioFinder, clip_of
-from lowres.data.rows import BadRowError, Reading
+from lowres.data.recordings import AudioFinder, Recording, clip_of
+from lowres.data.rows import AudioSource, BadRowError, Reading, Segment
+from lowres.data.sources import manifests_in
+from lowres.data.unread import UnreadKeys, is_significant, note_on_unread
 from lowres.errors import LowresError, counted, first_few
 from lowres.files.locations import absolute, shown
 from lowres.inference.questions import Question, asking
 
-_MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz", ".scp", ".txt")
+_MANIFEST_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".json",
+    ".jsonl",
+    ".parquet",
+    ".gz",
+    ".scp",
+    ".txt",
+    ".list",
+    ".arrow",
+    ".tar",
+    ".tgz",
+)
 
 
 def is_manifest(path: Path) -> bool:
     if path.is_dir():
-        return (path / "wav.scp").is_file() or any(it.name != "metadata.parquet" for it in path.glob("*.parquet"))
+        shards = (it for end in ("parquet", "arrow") for it in path.glob(f"*.{end}") if it.stem != "metadata")
+        return (path / "wav.scp").is_file() or any(shards)
     return path.suffix.lower() in _MANIFEST_SUFFIXES
 
 
@@ -33,6 +50,7 @@ class InputReader:
     for_whisper: bool
     data_spec: Callable[[], DataSpec]  # how to read a manifest
     note: Callable[[str], None]
+    channel: int | None = None  # for audio files that no manifest names
 
     def read(self, path: Path) -> Iterator[Question | LowresError]:
         """Yield a question for each recording or row, or the reason why it cannot be asked."""
@@ -54,17 +72,28 @@ class InputReader:
 
     def _file(self, path: Path, name: Path) -> Question | LowresError:
         try:
-            return Question((whole(path),), asking(self.prompt), str(path), {"audio": str(path)}, name=name)
+            recording = Recording(str(path), read_header(path), 0, 0)
+            clip = self._clip(Segment(AudioSource(str(path))), recording, self.channel)
+        except BadRowError as error:
+            return LowresError(str(error), where=shown(path))
         except LowresError as error:
             return error
+        return Question((clip,), asking(self.prompt), str(path), {"audio": str(path)}, name=name)
+
+    def _clip(self, segment: Segment, recording: Recording | str, channel: int | None) -> Clip:
+        clip, warnings = clip_of(segment, recording, channel)
+        for text, kind in warnings:
+            if kind != "misstated":
+                self.note(text + "; `--set data.channel=0` uses only the first" * (kind == "cancels"))
+        return clip
 
     def _rows(self, source: Source, spec: DataSpec) -> Iterator[Question | LowresError]:
         reading = Reading(keeps_empty=True, transcripts=self.for_whisper, columns=True, unanswered=True)
-        manifest = open_manifest(source, reading)
+        manifest, unread = open_manifest(source, reading), UnreadKeys()
         file = shown(manifest.file)
         for text in manifest.notes:
             self.note(f"{file}: {text}")
-        folders = [Path(source.audio_root)] if source.audio_root else manifest.audio_folders
+        folders = audio_folders(manifest.file, manifest.format, source.audio_root)
         probe = cache(AudioFinder(folders, spec.audio_remap, spec.allow_commands).probe)
         item = None
         for item in manifest.records:
@@ -73,8 +102,8 @@ class InputReader:
                 continue
             number, record = item
             try:
-                row = as_row(record, manifest.layout, columns=True)
-                clips = [clip_of(segment, probe(segment.origin).found)[0] for segment in row.segments]
+                row = as_row(number, record, manifest.layout, unread, columns=True)
+                clips = [self._clip(segment, probe(segment.origin).found, source.channel) for segment in row.segments]
             except BadRowError as error:
                 yield LowresError(str(error), where=f"{file}:{number}")
                 continue
@@ -93,3 +122,6 @@ class InputReader:
             yield Question(tuple(clips), row, f"{file}:{number}", fields, json.loads(row.columns or "{}"), name)
         if item is None:
             raise LowresError("it has no rows", where=file, fix="add rows")
+        # The other columns are saved with the answers, so they need no note.
+        if significant := list(filter(is_significant, unread.first_rows)):
+            self.note(f"{file}: {note_on_unread(significant, manifest.format)}")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowres.data.audio import Clip
+from lowres.data.layouts.turns import around_clip
 from lowres.data.rows import Exchange, Row
 from lowres.errors import LowresError, suggest
 
@@ -63,7 +64,7 @@ class Transcript(NamedTuple):
 
 def asking(prompt: str | None) -> Row:
     """Return the row that has one clip, and then this prompt."""
-    return Row((), (Exchange(("", prompt or ""), ""),))
+    return Row((), (Exchange(around_clip(prompt or ""), ""),))
 
 
 def no_prompt_error(fix: str) -> LowresError:

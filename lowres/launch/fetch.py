@@ -8,8 +8,10 @@ from pathlib import Path
 from lowres.config.loading import StageFile
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
+from lowres.data.hub import download_data
 from lowres.errors import counted
 from lowres.files.hub_cache import OFFLINE_VARIABLE, at_commit, is_fetched, record_fetch
+from lowres.files.locations import is_on_hub
 from lowres.run.base_models import recorded_commit
 from lowres.run.changes import saved_record
 from lowres.run.folder import RunFolder
@@ -36,6 +38,9 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
                 record_fetch(at_commit(name, Path(files[0]).parent.name), files)
                 if not (commit and is_fetched(name)):  # other stages keep the newer commit that they fetched
                     record_fetch(name, files)
+        for name in _data_sets(stage):
+            say(f"fetching {name}")
+            record_fetch(name, list(map(str, download_data(name))))
         task = open_task(stage)
         if stage.task:
             # Only the task's own code knows what it downloads, so its model is built once.
@@ -53,10 +58,15 @@ def go_offline_if_fetched(stages: Sequence[Stage], note: Callable[[str], None]) 
 
     Call this before transformers is imported.
     """
-    downloads = [name for stage in stages for name in _downloads(stage)]
+    downloads = [name for stage in stages for name in (*_downloads(stage), *_data_sets(stage))]
     if downloads and OFFLINE_VARIABLE not in os.environ and all(map(is_fetched, downloads)):
         os.environ[OFFLINE_VARIABLE] = "1"
         note(f"using what `lowres fetch` downloaded, with no network; {OFFLINE_VARIABLE}=0 would ask the Hub again")
+
+
+def _data_sets(stage: Stage) -> list[str]:
+    paths = (source.path for split in stage.data.splits for source in stage.data.sources(split))
+    return list(filter(is_on_hub, dict.fromkeys(paths)))
 
 
 def _downloads(stage: Stage) -> list[str]:

@@ -10,7 +10,7 @@ from lowres.config.stage import Stage
 from lowres.data.audio_folders import audio_files
 from lowres.data.augmentation import NOISE_KEY
 from lowres.data.indexing import is_current
-from lowres.data.manifest import files_of, manifests_in
+from lowres.data.sources import files_of, manifests_in
 from lowres.errors import LowresError
 from lowres.files import locations
 from lowres.files.atomic import cache_file

@@ -3,11 +3,13 @@
 import re
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from os.path import commonprefix
 
 from lowres.config.schema import Schema, dumped_if_set
 from lowres.data.rows import BadRowError, Exchange, Row
 from lowres.errors import LowresError, counted
+from lowres.models.chat_rendering import JinjaTemplate, Message, Renderer
 from lowres.models.new_tokens import KEY
 from lowres.models.token_backends import PythonTokenizer, RustTokenizer
 
@@ -15,6 +17,8 @@ from lowres.models.token_backends import PythonTokenizer, RustTokenizer
 AUDIO = -1
 # Lists of token ids that alternate: context, targets, context, targets...
 Pieces = list[list[int]]
+# While a template runs, private-use characters stand for a clip, and for each special token in the user's text.
+_CLIP_MASK, _MASKS = "\U000f0000", "[\U000f0000-\U000ffffd]"
 _TEST_RESPONSES = ("The end", "a", " a", "  a", "\na", "\n\n a", "12", ".", "'s", "/", "何")
 
 
@@ -25,6 +29,9 @@ class TurnTemplate(Schema):
     between: str  # between a prompt and its response
     closing: str  # after a response, up to and including the end-of-turn token
     earlier: list[str] | None  # for a turn before the last: `between`, `closing`, the text up to the next prompt
+
+    def around_answer(self, *, is_last: bool) -> Sequence[str]:
+        return self.earlier if self.earlier and not is_last else (self.between, self.closing, "")
 
 
 class ChatSpec(Schema):
@@ -38,6 +45,8 @@ class ChatSpec(Schema):
     system_prompt: str | None
     plain: TurnTemplate | None
     with_system: TurnTemplate | None
+    jinja: JinjaTemplate | None = None
+    rewrites: str = "(?!)"  # a regular expression for the texts that `jinja` may not print as they are
     clips: list[list[str]] | None = None  # for each clip of a row, the text before it and after it
     prompt_is_system: bool = False  # the prompt goes in the system turn, and the user's turn holds only the clip
     heading: list[str] | None = None  # the default header of an answer, and the token that ends a header
@@ -60,6 +69,10 @@ class ChatFormat:
         )
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
+        self._rewritten, self._notable = (
+            re.compile(spec.rewrites),
+            re.compile(f"{self._special.pattern}|{spec.rewrites}"),
+        )
         self._prompt_ids, self._lead_in = lru_cache(4096)(self._encode_prompt), lru_cache(self._find_lead_in)
         template = self._template(None)
         self.before_audio = self._encode(*self._opening(None), self._around_clip(0)[0])
@@ -84,17 +97,29 @@ class ChatFormat:
         last = max((max(piece) for piece in pieces if piece), default=0)
         return self._backend.text([last]) if last >= self.spec.rows else None
 
+    def is_plain(self, row: Row) -> bool:
+        """Whether a row has no special token, and nothing that the chat template may rewrite. Most rows are plain."""
+        return not any(map(self._notable.search, filter(None, self._texts(row))))
+
     def spelt_out(self, row: Row) -> list[str]:
         """Return the special tokens in a row's text, which are tokenized as ordinary text."""
-        texts = [self.spec.system_prompt if row.system is None else row.system, row.input]
-        texts += (text for asked, response in row.exchanges for text in (*asked, self.without_heading(response)))
-        return list(dict.fromkeys(token for text in texts if text for token in self._special.findall(text)))
+        return list(dict.fromkeys(token for text in self._texts(row) for token in self._special.findall(text)))
 
-    def tokenize(self, row: Row) -> tuple[Pieces, int | None]:
-        """Tokenize a row. Also return the number of tokens before the response, or None if it is the last piece."""
+    def loses_words(self, row: Row) -> bool:
+        """Whether the chat template leaves out some of a row's text, as some do with reasoning."""
+        return self._may_be_rewritten(row) and self._renderer.leaves_out_words(
+            self._masked(row.exchanges, row.system)[0]
+        )
+
+    def tokenize(self, row: Row, *, as_written: bool = False) -> tuple[Pieces, int | None]:
+        """Tokenize a row. Also return the number of tokens before the response, or None if it is the last piece.
+
+        With `as_written`, the text is put between the template's fixed parts, even if the template would rewrite it.
+        """
         exchanges, system = row.exchanges, row.system
         if row.input:
-            exchanges = (exchanges[0]._replace(asked=("", f"{exchanges[0].asked[1]}\n\n{row.input}")),)
+            *first, last = exchanges[0].asked
+            exchanges = (exchanges[0]._replace(asked=(*first, f"{last}\n\n{row.input}")),)
         if self.spec.prompt_is_system:
             prompt, response = one_exchange(exchanges)
             context, answer = self.pieces([Exchange(("", ""), self.without_heading(response))], prompt or system)
@@ -102,16 +127,20 @@ class ChatFormat:
                 usual, mark = self.spec.heading
                 answer = self._encode(_UserText(response.rpartition(mark)[0] or usual), mark) + answer
             return [context, answer], None
-        return self.pieces(exchanges, system), None
+        pieces = self.pieces(exchanges, system)
+        if not as_written and self._may_be_rewritten(row):
+            pieces = self._rendered_pieces(exchanges, system)
+        for at in reversed(row.untrained):
+            pieces[2 * at : 2 * at + 3] = [[token for piece in pieces[2 * at : 2 * at + 3] for token in piece]]
+        return pieces, None
 
     def pieces(self, exchanges: Sequence[Exchange], system: str | None = None) -> Pieces:
-        """Tokenize a conversation. The returned lists are shared between rows, and must not be changed."""
+        """Tokenize a conversation as written. The inner lists are shared between rows, and must not be changed."""
         template, pieces, previous, clips = self._template(system), [], None, 0
         if len(exchanges) > 1 and template.earlier is None:
             raise BadRowError("several turns are not supported with this LLM's chat template")
         for number, (asked, response) in enumerate(exchanges, start=1):
-            earlier = template.earlier if number < len(exchanges) else None
-            between, closing, to_next = earlier or (template.between, template.closing, "")
+            between, closing, to_next = template.around_answer(is_last=number == len(exchanges))
             pieces += [
                 self._prompt_ids(system, previous, clips, asked, between),
                 self._encode_response(self._lead_in(between, closing), between, response, closing),
@@ -119,11 +148,71 @@ class ChatFormat:
             previous, clips = (closing, to_next), clips + len(asked) - 1
         return pieces
 
+    def spell(self, ids: list[int]) -> str:
+        """Return the text of these tokens, special ones included."""
+        return self._backend.text(ids)
+
     def decode(self, ids: list[int]) -> str:
         return self.without_heading(self._backend.text([token for token in ids if token not in self.stop_ids])).strip()
 
     def without_heading(self, answer: str) -> str:
         return answer.rpartition(self.spec.heading[1])[2] if self.spec.heading else answer
+
+    def _texts(self, row: Row) -> list[str]:
+        texts = [(self.spec.system_prompt if row.system is None else row.system) or "", row.input]
+        for asked, response in row.exchanges:
+            texts += *asked, self.without_heading(response)
+        return texts
+
+    def _may_be_rewritten(self, row: Row) -> bool:
+        return not self.spec.prompt_is_system and any(map(self._rewritten.search, filter(None, self._texts(row))))
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        assert self.spec.jinja
+        return Renderer(self.spec.jinja)
+
+    def _masked(self, exchanges: Sequence[Exchange], system: str | None) -> tuple[list[Message], dict[str, str]]:
+        """Return a conversation's messages, and the text that each mask in them stands for."""
+        masks: dict[str, str] = {}
+
+        def masked(text: str) -> str:
+            hidden = f"{self._special.pattern}|{_MASKS}"
+            return re.sub(hidden, lambda it: masks.setdefault(it[0], chr(ord(_CLIP_MASK) + 1 + len(masks))), text)
+
+        system = self.spec.system_prompt if system is None else system
+        messages = [] if system is None else [("system", masked(system))]
+        for asked, response in exchanges:
+            messages += ("user", _CLIP_MASK.join(map(masked, asked))), ("assistant", masked(response))
+        return messages, {mask: text for text, mask in masks.items()}
+
+    def _rendered_pieces(self, exchanges: Sequence[Exchange], system: str | None) -> Pieces:
+        """Tokenize a conversation as the chat template itself prints it."""
+        messages, masks = self._masked(exchanges, system)
+        fixed = [self._template(system).around_answer(is_last=at == 1) for at in range(len(exchanges), 0, -1)]
+        turns = self._renderer.turns(messages, [between for between, _, _ in fixed])
+        if sum(turn.context.count(_CLIP_MASK) for turn in turns) != sum(len(it.asked) - 1 for it in exchanges):
+            raise BadRowError("the LLM's chat template leaves out or repeats its clip")
+
+        def unmasked(text: str) -> list[str]:
+            return [_UserText(masks[it]) if it in masks else it for it in re.split(f"({_MASKS})", text)]
+
+        pieces: Pieces = []
+        previous, clips = "", 0
+        for (context, answer), (_, closing, _) in zip(turns, fixed, strict=True):
+            asked = context[len(commonprefix([context, previous])) :].rstrip(" ")  # noqa: RUF071
+            *before_clips, last = asked.split(_CLIP_MASK)
+            lead, ids = previous, []
+            for text in before_clips:
+                before, after = self._around_clip(clips)
+                ids += [*self._encode(lead, *unmasked(text), before), AUDIO]
+                lead, clips = after, clips + 1
+            ids += self._encode(lead, *unmasked(last))
+            spaces, lead_in = context[len(context.rstrip(" ")) :], re.split(_MASKS, asked)[-1]
+            targets = self._encode_after(lead_in, spaces, *unmasked(answer), closing)
+            pieces += ids[len(self._ids(previous)) :], targets
+            previous = closing
+        return pieces
 
     def _template(self, system: str | None) -> TurnTemplate:
         template = self.spec.plain if system is None and self.spec.system_prompt is None else self.spec.with_system
@@ -155,8 +244,10 @@ class ChatFormat:
         return (ids + self._encode(*lead, _UserText(asked[-1]), between.rstrip(" ")))[repeated:]
 
     def _encode_response(self, lead_in: str, between: str, response: str, closing: str) -> list[int]:
-        """Tokenize a response as it follows `lead_in`, or alone if a token would span both and so change the prompt."""
-        answer = between[len(between.rstrip(" ")) :], _UserText(response), closing
+        return self._encode_after(lead_in, between[len(between.rstrip(" ")) :], _UserText(response), closing)
+
+    def _encode_after(self, lead_in: str, *answer: str) -> list[int]:
+        """Tokenize an answer as it follows `lead_in`, or alone if a token would span both and so change the prompt."""
         start, whole = self._ids(lead_in), self._encode(lead_in, *answer)
         return whole[len(start) :] if whole[: len(start)] == start else self._encode(*answer)
 
@@ -190,7 +281,7 @@ class ChatFormat:
 class InstructionFormat(ChatFormat):
     """LTU's format: the audio, and then one text. All of the text's tokens are targets, except the first."""
 
-    def tokenize(self, row: Row) -> tuple[Pieces, int]:
+    def tokenize(self, row: Row, *, as_written: bool = False) -> tuple[Pieces, int]:
         prompt, response = one_exchange(row.exchanges)
         if row.system is not None:
             raise BadRowError("a system prompt is not supported by this model")

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from lowres.errors import LowresError
 from lowres.models.chat import ChatSpec, TurnTemplate
+from lowres.models.chat_rendering import JinjaTemplate, Renderer
 from lowres.models.new_tokens import add_tokens
 from lowres.models.pretrained import Pretrained
 
@@ -67,7 +68,21 @@ def read_chat_spec(
         )
     plain, with_system = (template if isinstance(template, TurnTemplate) else None for template in templates)
     clips = _around_clips(tokenizer, audio.token_id, source) if audio else None
-    return _spec(words, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
+    spec = _spec(words, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
+    return _with_jinja(spec, tokenizer) if tokenizer.chat_template else spec
+
+
+def _with_jinja(spec: ChatSpec, tokenizer: Any) -> ChatSpec:
+    """Add the template itself, for the rows that it rewrites."""
+    variables = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    renderer = Renderer(jinja := JinjaTemplate(source=_FIXED_DATE + tokenizer.get_chat_template(), variables=variables))
+    template = spec.with_system or spec.plain
+    assert template
+    roles = ["system"] * bool(spec.with_system) + ["user", "assistant"] * (2 if template.earlier else 1)
+    # A token that the template looks for in the text, such as `</think>`, belongs there.
+    sought = {text for text in renderer.sought_texts() if text not in template.closing + template.opening[0]}
+    special = [token for token in spec.special if token not in sought]
+    return spec.changed(jinja=jinja, rewrites=renderer.trigger_pattern(roles), special=special)
 
 
 def read_instruction_spec(source: Pretrained, words: LlmTokenizer | None = None) -> ChatSpec:

@@ -22,7 +22,7 @@ from lowres.tasks.whisper.labels import LabelRules
 from lowres.version import __version__
 
 Rules = TextRules | LabelRules
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 def text_rules(stage: Stage) -> Rules | str:

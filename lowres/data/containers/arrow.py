@@ -1,4 +1,4 @@
-"""Read Parquet files, as Hugging Face datasets saves them."""
+"""Read Parquet and Arrow files, as Hugging Face datasets saves them."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -9,38 +9,44 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import compute, parquet
 
+from lowres.data.containers.base import Choose, Manifest, with_layout
 from lowres.data.embedded_audio import cache_audio
 from lowres.data.fields import Fields, normalize_keys, normalize_name
+from lowres.data.layouts.choice import Sample
 from lowres.errors import LowresError
 from lowres.files.locations import shown
+from lowres.files.text import begins_with
 
-MAGIC = b"PAR1"
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+MAGIC = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
 _ROWS_AT_A_TIME = 256
+_ROWS_SAMPLED = 16
 
 
-def column_names(path: Path) -> list[str]:
-    with _opened(path) as file:
-        return [normalize_name(name) for name in file.schema_arrow.names]
+def open_arrow(path: Path, choose: Choose, *, others: bool) -> Manifest:
+    """With `others`, the records also have every other column that holds single values, as text."""
+    with _opened(path, None, _ROWS_SAMPLED) as (schema, batches):
+        first = next(batches, None)
+        rows = [_plain(row, saves_audio=False) for row in first.to_pylist()] if first else []
+    names = [normalize_name(name) for name in schema.names]
+    layout = choose(Sample(names, rows))
+    single = {normalize_name(field.name) for field in schema if others and _is_single(field.type)} - set(layout.tree)
+    columns = [name for name in schema.names if normalize_name(name) in (*layout.tree, *single)]
+    manifest = with_layout(path, _records(path, columns, {*layout.texts, *single}), layout, names)
+    manifest.unread.extend(layout.unread(dict.fromkeys(names)))
+    return manifest
 
 
-def records(
-    path: Path, wanted: Collection[str], texts: Collection[str], *, others: bool = False
-) -> Iterator[tuple[int, Fields]]:
-    """Yield the `wanted` columns of each row, numbered. Columns in `texts` are converted to text from any type.
-
-    With `others`, so is every other column that holds single values.
-    """
-    with _opened(path) as file:
-        single = {normalize_name(field.name) for field in file.schema_arrow if others and _is_single(field.type)}
-        wanted, texts = {*wanted, *single}, {*texts, *single.difference(wanted)}
-        columns = [name for name in file.schema_arrow.names if normalize_name(name) in wanted]
-        metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+def _records(path: Path, columns: list[str], texts: Collection[str]) -> Iterator[tuple[int, Fields]]:
+    """Yield these columns of each row, numbered. Columns in `texts` are converted to text from any type."""
+    with _opened(path, columns, _ROWS_AT_A_TIME) as (schema, batches):
+        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features, number = metadata.get("info", {}).get("features", {}), 0
-        for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns):
+        for batch in batches:
             cells = [
                 _as_text(batch[name], features.get(name))
                 if normalize_name(name) in texts
-                else map(_extract_audio, batch[name].to_pylist())
+                else map(_plain, batch[name].to_pylist())
                 for name in columns
             ]
             for row in zip(*cells, strict=True):
@@ -61,21 +67,36 @@ def _as_text(column: pa.Array, feature: Any) -> list[Any]:
     return (column if pa.types.is_nested(column.type) else column.cast(pa.large_string())).to_pylist()
 
 
-def _extract_audio(value: Any) -> Any:
-    """Save audio bytes to the cache, and replace them with the file's path.
+def _plain(value: Any, saves_audio: bool = True) -> Any:
+    """Return a value as JSON would give it. Audio's bytes are saved to the cache, and replaced with that file's path.
 
     Training reads clips in random order, and Parquet would decompress a whole row group for each one.
     """
     if isinstance(value, list):
-        return [_extract_audio(item) for item in value]
-    content = value.get("bytes") if isinstance(value, dict) else value
-    return str(cache_audio(content)) if isinstance(content, bytes) else value
+        return [_plain(item, saves_audio) for item in value]
+    if isinstance(value, bytes):
+        return str(cache_audio(value)) if saves_audio else ""
+    if not isinstance(value, dict):
+        return value
+    # A struct has the keys of all its rows, and those that this row lacks are null.
+    fields = normalize_keys([(key, _plain(item, saves_audio)) for key, item in value.items() if item is not None])
+    if "bytes" in fields:
+        fields["path"] = fields.pop("bytes")
+    return fields
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[parquet.ParquetFile]:
+def _opened(path: Path, columns: list[str] | None, rows: int) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+    is_arrow = begins_with(path, (_ARROW_FILE, _ARROW_STREAM))
     try:
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield file
+        if not is_arrow:
+            with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+                yield file.schema_arrow, file.iter_batches(rows, columns=columns)
+            return
+        with pa.memory_map(str(path)) as mapped:
+            table = (pa.ipc.open_file if begins_with(path, _ARROW_FILE) else pa.ipc.open_stream)(mapped).read_all()
+            table.validate()
+            yield table.schema, iter(table.to_batches(rows))
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise LowresError(f"cannot read the Parquet file: {error}", where=shown(path), fix="copy it again") from error
+        problem = f"cannot read the {'Arrow' if is_arrow else 'Parquet'} file: {error}"
+        raise LowresError(problem, where=shown(path), fix="copy it again") from error

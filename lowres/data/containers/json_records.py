@@ -1,8 +1,9 @@
-"""Read JSON lines, or one JSON array of any size. Records stay as text, so that they can be parsed in parallel."""
+"""Read JSON lines, or one JSON value of any size. Records stay as text, so that they can be parsed in parallel."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +15,62 @@ from lowres.files.text import MAX_ROW_CHARACTERS, blocks, numbered_lines, too_la
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"its JSON nests more than {MAX_DEPTH} levels deep"
+_ID_OR_EMPTY = re.compile(r'"id"\s*:|^\{\s*\}', re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 # Numbers are kept as written: the answer 1.50 is not the answer 1.5.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=normalize_keys)
 _SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    return ((number, text) for number, line in numbered_lines(path) if (text := line.strip()))
+def records(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """Yield JSON lines by their line numbers, or an array's items or indented objects, numbered from 1."""
+    start = next((text for block in blocks(path, 2**16, encoding) if (text := block.lstrip())), "")
+    if start.startswith("[") or start.partition("\n")[0].strip() == "{":
+        return _items(_Window(path, encoding))
+    return ((number, text) for number, line in numbered_lines(path, encoding) if (text := line.strip()))
 
 
-def items(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield the items of a JSON array, or consecutive JSON objects with any indentation, numbered from 1."""
-    text, number = _Window(path), 0
-    in_array = text.consume("[")
-    while not (text.consume("]") if in_array else text.ended):
-        number += 1
-        if text.ended:
-            raise _syntax_error(path, number, "the file ends inside the array")
-        yield number, text.value(number)
-        if not text.consume(",") and in_array and not (text.ended or text.next_is("]")):
-            raise _syntax_error(path, number, "no comma follows this row")
-    if not text.ended:
-        raise _syntax_error(path, number, "more follows the end of the array")
+def inside_object(path: Path, encoding: str | None, array: str | None, others: list[str]) -> Iterator[tuple[int, str]]:
+    """Yield the items of one object's `array`, and add its other keys to `others`; or else yield its values."""
+    text = _Window(path, encoding)
+    text.consume("{")
+    for number in text.numbers_until("}"):
+        key = text.key(number)
+        if array is None:
+            value = text.value(number)
+            has_id = not value.startswith("{") or _ID_OR_EMPTY.search(value)
+            yield number, value if has_id else f'{{"id": {json.dumps(key)}, {value[1:]}'
+        elif key == array and text.consume("["):
+            yield from ((at, text.value(at)) for at in text.numbers_until("]"))
+        else:
+            others.append(key)
+            text.value(number)
+    text.require_end("object")
+
+
+def peek_members(path: Path, encoding: str | None) -> Iterator[tuple[str, Fields | None, bool]]:
+    """Yield the first object's keys, each with the object that it or its array begins with, and if it is an array."""
+    text = _Window(path, encoding)
+    text.consume("{")
+    with suppress(LowresError):  # reading the rows reports it
+        for number in text.numbers_until("}"):
+            key, in_array, first = text.key(number), text.consume("["), None
+            values = (text.value(at) for at in (text.numbers_until("]") if in_array else [number]))
+            with suppress(BadRowError):
+                first = parse(next(values, ""))
+            yield key, first, in_array
+            for _ in values:
+                pass
+
+
+def _items(text: "_Window") -> Iterator[tuple[int, str]]:
+    if text.consume("["):
+        yield from ((number, text.value(number)) for number in text.numbers_until("]"))
+        text.require_end("array")
+    number = 0
+    while not text.ended:
+        yield (number := number + 1), text.value(number)
+        text.consume(",")
 
 
 def parse(text: str) -> Fields:
@@ -63,18 +97,36 @@ def _is_deeper(value: Any, levels: int) -> bool:
 class _Window:
     """A sliding buffer over a file's text. It always holds enough for the next row."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None) -> None:
         self._path = path
-        self._blocks = blocks(path, 2 * MAX_ROW_CHARACTERS)
-        self._text, self._at = "", 0
+        self._blocks = blocks(path, 2 * MAX_ROW_CHARACTERS, encoding)
+        self._text, self._at, self._count = "", 0, 0
         self._move_to(0)
 
     @property
     def ended(self) -> bool:
         return self._at == len(self._text)
 
-    def next_is(self, mark: str) -> bool:
-        return self._text.startswith(mark, self._at)
+    def numbers_until(self, closing: str) -> Iterator[int]:
+        """Number the items of the array or object that has been opened. The caller reads each before the next."""
+        number = 0
+        while not self.consume(closing):
+            self._count = number = number + 1
+            if self.ended:
+                kind = "array" if closing == "]" else "object"
+                raise _syntax_error(self._path, number, f"the file ends inside the {kind}")
+            yield number
+            if not (self.consume(",") or self.ended or self._text.startswith(closing, self._at)):
+                raise _syntax_error(self._path, number, "no comma follows this row")
+
+    def require_end(self, kind: str) -> None:
+        if not self.ended:
+            raise _syntax_error(self._path, self._count, f"more follows the end of the {kind}")
+
+    def key(self, number: int) -> str:
+        if not ((quoted := self.value(number)).startswith('"') and self.consume(":")):
+            raise _syntax_error(self._path, number, "expected a key in quotes, and a colon")
+        return _SCANNER.decode(quoted)
 
     def consume(self, mark: str) -> bool:
         if found := self._text.startswith(mark, self._at):

@@ -1,50 +1,61 @@
 """Read a Kaldi data folder: `wav.scp`, `text`, and optionally `segments` and `utt2spk`."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from lowres.data.fields import KEEP_EMPTY_HINT, Fields, seconds_of
+from lowres.data.containers.base import Manifest, Records, Transcripts
+from lowres.data.fields import Fields, time_of
 from lowres.data.problems import Problem
-from lowres.data.row_columns import as_columns
-from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
+from lowres.data.rows import AudioSource, BadRowError, Segment
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.text import numbered_lines
 
 FILES = ("wav.scp", "text", "segments", "utt2spk")
+_OTHER_FILE = re.compile(r"(utt|reco|spk)2\w+|text[._].*|prompts?|.*\.scp")
 
 
-def listing(folder: Path) -> Path:
-    """Return the file that has one line for each utterance."""
-    return folder / ("segments" if (folder / "segments").is_file() else "wav.scp")
+def files_in(folder: Path) -> list[Path]:
+    """Return the files that are read, whether they exist or not, and then Kaldi's others."""
+    others = (path for path in sorted(folder.glob("*")) if path.name not in FILES and _OTHER_FILE.fullmatch(path.name))
+    return [*(folder / name for name in FILES), *others]
 
 
-def rows(folder: Path, prompt: str, reading: Reading) -> Iterator[tuple[int, Row | BadRowError] | Problem]:
-    if not ((has_text := (folder / "text").is_file()) or reading.unanswered):
-        raise LowresError("this Kaldi folder has no `text`", where=shown(folder), fix="add the transcripts")
-    recordings, texts = _table(folder / "wav.scp"), _table(folder / "text") if has_text else {}
-    speakers = _table(folder / "utt2spk") if reading.columns and (folder / "utt2spk").is_file() else {}
-    segmented = listing(folder).name == "segments"
-    for utterance, (number, rest) in (_table(listing(folder)) if segmented else recordings).items():
-        line, text = texts.pop(utterance, (0, ""))
+def open_kaldi(folder: Path, encoding: str | None, transcripts: Transcripts) -> Manifest:
+    if not ((folder / "text").is_file() or transcripts.reading.unanswered):
+        fix = "add that file, with a line for each utterance: its id, a space and its transcript"
+        raise LowresError("this Kaldi folder has no `text`", where=shown(folder), fix=fix)
+    listing = folder / ("segments" if (folder / "segments").is_file() else "wav.scp")
+    unread = [path.name for path in files_in(folder)[len(FILES) :]]
+    return Manifest(listing, "kaldi", _rows(listing, encoding, transcripts), unread=unread)
+
+
+def _rows(listing: Path, encoding: str | None, transcripts: Transcripts) -> Records:
+    """`listing` is the file that has one line for each utterance."""
+
+    def table(name: str) -> dict[str, tuple[int, str]]:
+        return keyed_lines(listing.with_name(name), encoding) if listing.with_name(name).is_file() else {}
+
+    recordings, texts = table("wav.scp"), table("text")
+    speakers = table("utt2spk") if transcripts.reading.columns else {}
+    segmented = listing.name == "segments"
+    for utterance, (number, rest) in (table("segments") if segmented else recordings).items():
+        _, text = texts.pop(utterance, (0, None))
         try:
             segment = _segment(rest.split(), recordings) if segmented else Segment(_audio_source(rest))
-            if not (text or (line and reading.keeps_empty) or reading.unanswered):
-                problem = f"`text` has no transcript for {utterance}{KEEP_EMPTY_HINT if line else ''}"
-                raise BadRowError(problem).about(segment)
-            names = {"id": utterance} | ({"speaker": speakers[utterance][1]} if utterance in speakers else {})
-            columns = as_columns(names) if reading.columns else None
-            yield number, Row((segment,), (Exchange(("", prompt), text),), columns=columns)
         except BadRowError as error:
             yield number, error
+            continue
+        columns = {"id": utterance} | ({"speaker": speakers[utterance][1]} if utterance in speakers else {})
+        yield number, transcripts.row(segment, text, f"`text` has no transcript for {utterance}", columns)
     for utterance, (number, _) in texts.items():
-        yield Problem(str(folder / "text"), number, f"`{listing(folder).name}` has no line for {utterance}")
+        yield Problem(str(listing.with_name("text")), number, f"`{listing.name}` has no line for {utterance}")
 
 
-def _table(path: Path) -> dict[str, tuple[int, str]]:
+def keyed_lines(path: Path, encoding: str | None) -> dict[str, tuple[int, str]]:
+    """Return each line's number and the rest of its text, by its first word."""
     table: dict[str, tuple[int, str]] = {}
-    for number, line in numbered_lines(path):
+    for number, line in numbered_lines(path, encoding):
         if not (words := line.strip().split(maxsplit=1)):
             continue
         if words[0] in table:
@@ -60,7 +71,7 @@ def _segment(words: list[str], recordings: dict[str, tuple[int, str]]) -> Segmen
     if words[0] not in recordings:
         raise BadRowError(f"`wav.scp` has no line for {words[0]}")
     times: Fields = dict(zip(("start", "end"), words[1:], strict=False))
-    start, end = seconds_of(times, "start"), seconds_of(times, "end")
+    start, end = time_of(times, "start"), time_of(times, "end")
     duration = None if start is None or end is None or end == -1 else end - start  # -1 is the recording's end
     return Segment(_audio_source(recordings[words[0]][1]), start, duration, int(words[3]) if words[3:] else None)
 

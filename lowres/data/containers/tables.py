@@ -2,75 +2,94 @@
 
 import csv
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from lowres.data.containers.base import RECORDS_SAMPLED, Choose, Manifest, with_layout
+from lowres.data.containers.table_headers import TableHeader
 from lowres.data.fields import Fields, normalize_keys, normalize_name
+from lowres.data.layouts.choice import Sample
 from lowres.data.rows import BadRowError
-from lowres.errors import LowresError
+from lowres.errors import LowresError, counted
 from lowres.files.locations import shown
-from lowres.files.text import MAX_ROW_CHARACTERS, numbered_lines
+from lowres.files.text import numbered_lines
 
-DELIMITERS = "\t,;|"
-_MAX_LINES_ABOVE_HEADER = 20
 _AUDIO_FILE = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|webm|sph|aiff?)\b", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?\d*,\d+(e[-+]?\d+)?", re.IGNORECASE)
+_MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+# Files with these delimiters are often written with no quoting at all.
+_SELDOM_QUOTED = "\t|"
 
 
-@dataclass(frozen=True)
-class TableHeader:
-    line: int
-    delimiter: str
-    names: list[str]
+class _QuoteError(LowresError):
+    def __init__(self, path: Path, line: int, reason: object) -> None:
+        fix = "put the whole cell in quotes, and double each quote inside it"
+        super().__init__(f"the quotes of this row cannot be read ({reason})", where=f"{shown(path)}:{line}", fix=fix)
+        self.line = line
 
 
-def find_header(path: Path, wanted: list[set[str]], delimiters: str) -> TableHeader:
-    """Find the header: the line that has a name from most of the `wanted` sets or, in a tie, has the most cells."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    candidates = [
-        TableHeader(
-            number,
-            delimiter,
-            [*map(normalize_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))],
-        )
-        for number, line in islice(numbered_lines(path), _MAX_LINES_ABOVE_HEADER + 1)
-        for delimiter in delimiters
-    ]
-    return max(
-        candidates,
-        key=lambda it: (sum(not names.isdisjoint(it.names) for names in wanted), sum(map(bool, it.names))),
-    )
+def open_table(path: Path, encoding: str | None, header: TableHeader, choose: Choose) -> Manifest:
+    notes = [f"skipping {counted(header.line - 1, 'line')} above the header"] if header.line > 1 else []
+    if not header.line:
+        notes.append(f"it has no header, and its columns are taken as {', '.join(f'`{it}`' for it in header.names)}")
+    if header.quoted and header.delimiter in _SELDOM_QUOTED:
+        try:
+            for _ in _cells(path, encoding, header):
+                pass
+        except _QuoteError as error:
+            header = replace(header, quoted=False)
+            notes.append(f"its quotation marks are read as text, since those of line {error.line} enclose no cell")
+    first = islice(_records(path, encoding, header, ()), RECORDS_SAMPLED)
+    layout = choose(Sample(header.names, [fields for _, fields in first if isinstance(fields, dict)]))
+    manifest = with_layout(path, _records(path, encoding, header, layout.times), layout, header.names, *notes)
+    return replace(manifest, format=header.format or manifest.format)
 
 
-def records(path: Path, header: TableHeader, *, literal_quotes: bool) -> Iterator[tuple[int, Fields | BadRowError]]:
+def _records(
+    path: Path, encoding: str | None, header: TableHeader, numbers: Collection[str]
+) -> Iterator[tuple[int, Fields | BadRowError]]:
     """Yield each record with the number of its first line. An empty cell is None."""
+    width, numeric = len(header.names), [at for at, name in enumerate(header.names) if name in numbers]
+    for number, raw_cells in _cells(path, encoding, header):
+        cells = [cell.strip() or None for cell in raw_cells]
+        if any(cells[width:]):
+            hint = f"quote text that holds {header.delimiter!r}" if header.quoted else f"remove a {header.delimiter!r}"
+            yield number, BadRowError(f"it has {len(cells)} cells, and the header {width}; {hint}")
+        elif any(cells) and not _repeats_header(header, raw_cells):
+            cells += [None] * width
+            for at in numeric:
+                cells[at] = _with_decimal_point(cells[at], header.delimiter)
+            yield number, normalize_keys([*zip(header.names, cells, strict=False)])
+
+
+def _cells(path: Path, encoding: str | None, header: TableHeader) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(
-        (line for _, line in islice(numbered_lines(path), header.line, None)),
+        (line for _, line in islice(numbered_lines(path, encoding), header.line, None)),
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,
+        escapechar=header.escape,
         skipinitialspace=True,
         strict=True,
     )
-    width, number = len(header.names), header.line + 1
+    number = header.line + 1
     try:
-        for raw_cells in reader:
-            cells = [cell.strip() or None for cell in raw_cells]
-            if any(cells[width:]):
-                fix = f"quote text that holds {header.delimiter!r}"
-                yield number, BadRowError(f"it has {len(cells)} cells, and the header {width}; {fix}")
-            elif any("\n" in cell and _contains_next_row(cell, header.delimiter) for cell in raw_cells):
+        for cells in reader:
+            after = header.line + reader.line_num + 1
+            if after > number + 1 and any(_contains_next_row(cell, header.delimiter) for cell in cells):
                 raise csv.Error("an open quote continues into the next row")
-            elif any(cells) and not _repeats_header(header, raw_cells):
-                yield number, normalize_keys([*zip(header.names, cells + [None] * width, strict=False)])
-            number = header.line + reader.line_num + 1
+            yield number, cells
+            number = after
     except csv.Error as error:
-        raise LowresError(
-            f"the quotes of this row cannot be read ({error})",
-            where=f"{shown(path)}:{number}",
-            fix="quote the whole cell and double the quotes in it; "
-            "in a TSV, `data.format: commonvoice` reads quotes as plain text",
-        ) from error
+        raise _QuoteError(path, number, error) from error
+
+
+def _with_decimal_point(cell: str | None, delimiter: str) -> str | None:
+    """Spreadsheets use semicolons where the comma is the decimal mark. Elsewhere, 1,500 is left to be refused."""
+    if cell and _DECIMAL_COMMA.fullmatch(cell) and (delimiter == ";" or not _MAY_BE_THOUSANDS.fullmatch(cell)):
+        return cell.replace(",", ".")
+    return cell
 
 
 def _contains_next_row(cell: str, delimiter: str) -> bool:

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
+from functools import cached_property
 
 from lowres.data.fields import Fields
 from lowres.data.rows import Row
+from lowres.data.unread import KeyTree, key_tree, unread_keys
 
 
 class Layout(ABC):
@@ -13,7 +15,7 @@ class Layout(ABC):
     @property
     @abstractmethod
     def keys(self) -> Collection[str]:
-        """The keys of a record that this layout reads."""
+        """The keys of a record that this layout reads. A nested one is written like `audio.path`."""
 
     @property
     def texts(self) -> Collection[str]:
@@ -21,9 +23,22 @@ class Layout(ABC):
         return ()
 
     @property
+    def times(self) -> Collection[str]:
+        """The keys whose values are times."""
+        return ()
+
+    @property
     def prompts(self) -> Collection[str]:
         """The keys that a row's prompt comes from."""
         return ()
+
+    @cached_property
+    def tree(self) -> KeyTree:
+        return key_tree(self.keys)
+
+    def unread(self, fields: Fields) -> list[str]:
+        """The keys of this record that are not read."""
+        return unread_keys(fields, self.tree)
 
     def notes(self, names: Collection[str]) -> Iterable[str]:
         """Notes for the user on a file whose records have these keys."""

@@ -1,23 +1,37 @@
 """The layout of Lhotse's cuts."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lowres.data.fields import (
     KEEP_EMPTY_HINT,
     Fields,
+    nested_value,
     objects_of,
     required_text,
     response_of,
-    seconds_of,
     text_of,
+    time_of,
     value_of,
 )
 from lowres.data.layouts.base import Layout
+from lowres.data.layouts.turns import around_clip
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
 
 # How far a supervision may extend beyond its cut, because of rounding.
 _TOLERANCE_SECONDS = 0.05
+_KEYS = (
+    "type", "tracks", "start", "duration", "channel",
+    *(f"supervisions.{key}" for key in ("start", "duration", "channel", "text")),
+    *(f"recording.{key}" for key in ("sources.type", "sources.channels", "sources.source", "transforms")),
+)  # fmt: skip
+_PROMPTS = tuple(
+    f"{owner}custom.{key}"
+    for owner in ("", "supervisions.")
+    for key in ("context", "question", "prompt", "instruction")
+)
+_SYSTEM = "custom.system_prompt"
 
 
 class _Supervision(NamedTuple):
@@ -29,10 +43,22 @@ class _Supervision(NamedTuple):
 
 @dataclass(frozen=True)
 class CutLayout(Layout):
+    stated_prompts: list[str] | None  # the keys that `data.columns` names
     prompt: str
     reading: Reading
     name = "lhotse"
-    keys = ("type", "tracks", "start", "duration", "channel", "supervisions", "recording")
+
+    @property
+    def keys(self) -> Collection[str]:
+        language = ["supervisions.language"] * self.reading.transcripts
+        return {*_KEYS, *language, *self.prompts, _SYSTEM}
+
+    @property
+    def prompts(self) -> Collection[str]:
+        return self.stated_prompts or _PROMPTS
+
+    def unread(self, fields: Fields) -> list[str]:
+        return [*super().unread(fields), *([] if self.stated_prompts else list(self._prompts(fields))[1:])]
 
     def row(self, fields: Fields) -> Row:
         kind = text_of(fields, "type") or ("MixedCut" if "tracks" in fields else "Cut")
@@ -41,15 +67,15 @@ class CutLayout(Layout):
         recording = value_of(fields, "recording")
         if not isinstance(recording, dict):
             raise BadRowError("a cut with no `recording` is not supported: the audio is needed, not only features")
-        duration = seconds_of(fields, "duration")
+        duration = time_of(fields, "duration")
         origin, channel = _source(recording, _channels(fields) or ["0"])
-        segment = Segment(origin, seconds_of(fields, "start") or 0.0, duration, channel, _speed(recording))
+        segment = Segment(origin, time_of(fields, "start") or 0.0, duration, channel, _speed(recording))
         try:
             spoken = _supervisions(fields, duration, self.reading)
         except BadRowError as error:
             raise error.about(segment) from None
         if not (self.reading.times and spoken):
-            return self._row(segment, spoken)
+            return self._prompted(self._row(segment, spoken), fields)
         return Row((), (), parts=tuple(self._part(segment, it) for it in spoken))
 
     def columns(self, fields: Fields) -> Fields:
@@ -59,15 +85,28 @@ class CutLayout(Layout):
         named = {name: first[name] for name in ("speaker", "gender", "language", "recording_id") if name in first}
         return {name: value for part in (*custom, named, fields) for name, value in part.items()}
 
+    def _prompts(self, fields: Fields) -> Fields:
+        """Return the cut's prompts by their keys. Among supervisions, the first one's counts."""
+        values = {key: nested_value(fields, key.replace("supervisions.", "supervisions.0.")) for key in self.prompts}
+        return {key: value for key, value in values.items() if value is not None}
+
+    def _prompted(self, row: Row, fields: Fields) -> Row:
+        found = self._prompts(fields) | {_SYSTEM: nested_value(fields, _SYSTEM)}
+        *prompts, system = (text_of(found, key) for key in found)
+        if prompts:
+            asked = around_clip("\n".join(filter(None, prompts if self.stated_prompts else prompts[:1])))
+            row = row._replace(exchanges=(row.exchanges[0]._replace(asked=asked),))
+        return row._replace(system=system or None)
+
     def _part(self, cut: Segment, spoken: _Supervision) -> Row:
         row = self._row(cut._replace(offset=(cut.offset or 0.0) + spoken.start, duration=spoken.duration), [spoken])
-        return row._replace(name=f"its supervision at {spoken.start:g} s")
+        return row._replace(name=f"only its supervision at {spoken.start:g} s")
 
     def _row(self, segment: Segment, spoken: list[_Supervision]) -> Row:
         languages = sorted({it.language for it in spoken if it.language})
         if len(languages) > 1:
             raise BadRowError(f"its supervisions are in several languages: {', '.join(languages)}")
-        exchange = Exchange(("", self.prompt), " ".join(it.text for it in spoken if it.text))
+        exchange = Exchange(around_clip(self.prompt), " ".join(it.text for it in spoken if it.text))
         return Row((segment,), (exchange,), language=next(iter(languages), None))
 
 
@@ -92,7 +131,7 @@ def _speed(recording: Fields) -> float:
     for transform in objects_of(recording, "transforms"):
         name, settings = required_text(transform, "name"), transform.get("kwargs")
         if name == "Speed" and isinstance(settings, dict):
-            speed *= seconds_of(settings, "factor") or 0
+            speed *= time_of(settings, "factor") or 0
         elif name != "Resample":
             raise BadRowError(f"the `{name}` transform is not supported; apply it with Lhotse's `save_audios`")
     if not 0.1 <= speed <= 10:
@@ -111,8 +150,8 @@ def _supervisions(fields: Fields, duration: float | None, reading: Reading) -> l
         channels = _channels(supervision)
         if channels and _channels(fields) and not any(channel in _channels(fields) for channel in channels):
             continue  # it is on a channel that the cut does not use
-        start = seconds_of(supervision, "start") or 0.0
-        end = start + (seconds_of(supervision, "duration") or 0.0)
+        start = time_of(supervision, "start") or 0.0
+        end = start + (time_of(supervision, "duration") or 0.0)
         if start < -_TOLERANCE_SECONDS or (duration and end > duration + _TOLERANCE_SECONDS):
             raise BadRowError("a supervision reaches outside the cut, so some of its text is not in the audio")
         text = "" if reading.unanswered else response_of(supervision, "text", keeps_empty=reading.keeps_empty)

@@ -1,24 +1,44 @@
-"""The layout of conversations, as used by LLaMA-Factory, ms-swift and transformers' chat templates."""
+"""The layout of conversations, as in LLaMA-Factory, ms-swift, NeMo and transformers' chat templates."""
 
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from lowres.data.fields import KEEP_EMPTY_HINT, Fields, objects_of, required_text, text_of, value_of
+from lowres.data.fields import Fields, nested_value, objects_of, required_text, text_of, value_of
 from lowres.data.layouts.base import Layout
-from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
+from lowres.data.layouts.segments import (
+    OBJECT_KEYS,
+    PATH_KEYS,
+    Times,
+    keys_of_audio,
+    segment_of,
+    segments_of,
+    with_times,
+)
+from lowres.data.layouts.turns import Content, Mark, Turn, content_of, conversation, require_desirable, with_clips
+from lowres.data.rows import BadRowError, Reading, Row, Segment
 
-LISTS = ("messages", "conversations")
-_AUDIO_MARKER = "<audio>"
-_AUDIO_KEYS = ("audios", "audio", "audio_path", "audio_paths", "audio_file", "audio_filepath", "wav", "speech")
+LISTS = ("messages", "conversations", "conversation")
+_AUDIO_KEYS = ("audios", "audio", "audio_path", "audio_paths", "audio_file", "audio_filepath", "wav", "speech", "sound")
 _OTHER_MEDIA = ("images", "image", "videos", "video", "tools")
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_PAIR_KEYS = (("human", "user"), ("assistant", "gpt", "bot"))
+_TYPE_KEYS = ("type", "message_type")
+# Each of these is false or 0 on an answer that is only context.
+_LOSS_KEYS = ("loss", "loss_scale", "weight", "train")
+_SWITCHES = {"true": True, "1": True, "1.0": True, "none": True, "false": False, "0": False, "0.0": False}
+_PART_KEYS = ("type", "text", "audio_url.url", *OBJECT_KEYS)
+_TURN_KEYS = (
+    "role", "from", "tool_calls", "function_call", *_TYPE_KEYS, *_LOSS_KEYS,
+    *(key for keys in _PAIR_KEYS for key in keys),
+    *(f"{name}.{key}" for name in ("content", "value") for key in _PART_KEYS),
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class MessageLayout(Layout):
-    audio: str | None  # the key that `data.columns` names
+    audio: str | None  # the keys that `data.columns` names
+    system: str
+    span: Times
     prompt: str  # for a user's turn that has a clip and no text
     reading: Reading
     name = "messages"
@@ -26,68 +46,101 @@ class MessageLayout(Layout):
 
     @property
     def keys(self) -> Collection[str]:
-        return {*LISTS, *_OTHER_MEDIA, *_AUDIO_KEYS, self.audio or "", "system", "offset"}
+        audio = (key for name in ([self.audio] if self.audio else _AUDIO_KEYS) for key in keys_of_audio(name))
+        turns = (f"{name}.{key}" for name in LISTS for key in (*_TURN_KEYS, *OBJECT_KEYS, *_AUDIO_KEYS))
+        return {*turns, *audio, *_OTHER_MEDIA, *self.span.keys, self.system, "kto_tag"}
+
+    @property
+    def times(self) -> Collection[str]:
+        return self.span.keys
+
+    def unread(self, fields: Fields) -> list[str]:
+        """Some keys are only read if no other has their place, or only in some kinds of turn."""
+        lists, audio = ([key for key in keys if fields.get(key)] for keys in (LISTS, _AUDIO_KEYS))
+        turns = fields[lists[0]] if lists and isinstance(fields[lists[0]], list) else ()
+        inner = (f"{lists[0]}.{key}" for turn in turns if isinstance(turn, dict) for key in _unread_in_turn(turn))
+        return [*super().unread(fields), *lists[1:], *(() if self.audio else audio[1:]), *inner]
 
     def row(self, fields: Fields) -> Row:
-        for kind in (*_OTHER_MEDIA, "offset"):
+        for kind in _OTHER_MEDIA:
             if fields.get(kind) not in (None, "", [], "[]"):
                 raise BadRowError(f"conversations with `{kind}` are not supported")
-        key = self.audio or next((key for key in _AUDIO_KEYS if fields.get(key)), None)
-        listed = value_of(fields, key) or []
-        paths = [_path(item) for item in (listed if isinstance(listed, list) else [listed])]
-        turns = [_turn(message, paths) for message in objects_of(fields, LISTS[LISTS[0] not in fields])]
-        system = _text_only(turns.pop(0)) if turns and turns[0][0] == "system" else text_of(fields, "system") or None
-        if self.reading.unanswered and turns and turns[-1][0] == "user":
-            turns.append(("assistant", ("",)))
-        roles = [role for role, _ in turns]
-        if unknown := set(roles) - {"user", "assistant"}:
-            raise BadRowError(f"a `{min(unknown)}` turn there is not supported")
-        if roles[-1:] != ["assistant"] or roles != ["user", "assistant"] * (len(roles) // 2):
-            raise BadRowError(
-                f"turns must go user, assistant, and end with an answer; this row has {', '.join(roles) or 'none'}"
-            )
-        exchanges = [
-            Exchange(asked, _text_only(answer)) for (_, asked), answer in zip(turns[::2], turns[1::2], strict=True)
-        ]
-        if not (self.reading.keeps_empty or all(exchange.response.strip() for exchange in exchanges)):
-            raise BadRowError(f"an assistant's turn is empty{KEEP_EMPTY_HINT}")
-        marks = sum(len(exchange.asked) - 1 for exchange in exchanges)
-        if not marks:  # without markers, the clips go at the start of the conversation
-            exchanges[0] = Exchange(("",) * len(paths) + exchanges[0].asked, exchanges[0].response)
-        elif marks != len(paths):
-            raise BadRowError(f"it has {marks} of {_AUDIO_MARKER}, and {len(paths)} in `audios`")
-        exchanges = [it._replace(asked=("", self.prompt)) if it.asked == ("", "") else it for it in exchanges]
-        return Row(tuple(Segment(AudioSource(path)) for path in paths), tuple(exchanges), system)
+        require_desirable(fields)
+        key = self.audio or next((key for key in _AUDIO_KEYS if fields.get(key)), "audios")
+        clips = self.span.apply(segments_of(nested_value(fields, key), key), fields)
+        messages = objects_of(fields, next((name for name in LISTS if fields.get(name)), LISTS[0]))
+        system = text_of({self.system: nested_value(fields, self.system)}, self.system)
+        return conversation(_turns(messages), clips, system or None, self.prompt, self.reading)
 
 
-def _turn(message: Fields, paths: list[str]) -> tuple[str, tuple[str, ...]]:
-    """Return a message's role, and its text split at the clips. Clips named in the message are added to `paths`."""
-    role = required_text(message, "from" if "from" in message else "role").strip().lower()
+def _turns(messages: list[Fields]) -> list[Turn]:
+    turns: list[Turn] = []
+    for message in messages:
+        for turn in _turns_of(message):
+            # A message that has a type is one part of a turn. NeMo puts a space between two texts.
+            if _type(message) and turns and turns[-1].role == turn.role:
+                before = turns.pop()
+                both_text = all(isinstance(it, str) and it for it in (before.content[-1], turn.content[0]))
+                turn = turn._replace(content=[*before.content, " " * both_text, *turn.content])
+            turns.append(turn)
+    return turns
+
+
+def _turns_of(message: Fields) -> Iterator[Turn]:
     if message.get("tool_calls") or message.get("function_call"):
         raise BadRowError("tool calls are not supported")
-    name = "value" if "value" in message else "content"
-    if not isinstance(message.get(name), list):
-        return _ROLES.get(role, role), tuple(re.split(f"{_AUDIO_MARKER}|<speech>", text_of(message, name) or ""))
-    texts = [""]
-    for part in objects_of(message, name):
-        kind = required_text(part, "type")
-        if kind == "text":
-            texts[-1] += text_of(part, "text") or ""
-        elif kind in ("audio", "audio_url"):
-            paths.extend([_path(part[key]) for key in ("audio", "audio_url", "path", "url") if part.get(key)][:1])
-            texts.append("")
+    trained = all(_SWITCHES.get(str(message.get(key)).lower(), True) for key in _LOSS_KEYS)
+    pair = [next((key for key in keys if key in message), None) for keys in _PAIR_KEYS]
+    if any(pair) and not _role(message):
+        yield from (_turn(_ROLES.get(key, key), message, key, trained) for key in pair if key)
+        return
+    role = _role(message) or required_text(message, "from" if "from" in message else "role")
+    yield _turn(role, message, "value" if "value" in message else "content", trained)
+
+
+def _turn(role: str, message: Fields, name: str, trained: bool) -> Turn:
+    split = content_of if role == "user" else lambda text: [text]
+    content: Content = []
+    if (kind := _type(message)) == "audio":
+        content = [with_times(segment_of(value_of(message, name), name), message)]
+    elif kind in ("image", "video"):
+        raise BadRowError(f"content of type `{kind}` is not supported")
+    elif not isinstance(message.get(name), list):
+        content = split(text_of(message, name) or "")
+    else:
+        for part in objects_of(message, name):
+            content += split(text_of(part, "text") or "") if required_text(part, "type") == "text" else [_clip(part)]
+    if role == "user" and (key := next((key for key in _AUDIO_KEYS if message.get(key)), None)):
+        clips = segments_of(message[key], key)
+        (content,) = with_clips([content], [with_times(clips[0], message)] if len(clips) == 1 else clips)
+    return Turn(role, content or [""], trained)
+
+
+def _clip(part: Fields) -> Mark | Segment:
+    if (kind := part["type"]) not in ("audio", "audio_url"):
+        raise BadRowError(f"content of type `{kind}` is not supported")
+    return segment_of(part, "audio") if any(part.get(key) for key in PATH_KEYS) else Mark()
+
+
+def _role(message: Fields) -> str:
+    role = str(message.get("from") or message.get("role") or "").strip().lower()
+    return _ROLES.get(role, role)
+
+
+def _type(message: Fields) -> str:
+    return str(message.get("type") or message.get("message_type") or "").lower()
+
+
+def _unread_in_turn(message: Fields) -> Iterator[str]:
+    is_user = _role(message) == "user"
+    audio = next((key for key in _AUDIO_KEYS if is_user and message.get(key)), None)
+    for key, value in message.items():
+        if key in _LOSS_KEYS:
+            is_read = (switch := _SWITCHES.get(str(value).lower())) is not None
+            is_read &= not (is_user and switch and value is not None)
+        elif key in _AUDIO_KEYS or key in PATH_KEYS:
+            is_read = key == audio or not value
         else:
-            raise BadRowError(f"content of type `{kind}` is not supported")
-    return _ROLES.get(role, role), tuple(texts)
-
-
-def _text_only(turn: tuple[str, tuple[str, ...]]) -> str:
-    role, texts = turn
-    if len(texts) > 1:
-        raise BadRowError(f"audio in the {role}'s turn is not supported")
-    return texts[0]
-
-
-def _path(item: Any) -> str:
-    inner = (item.get("path") or item.get("url")) if isinstance(item, dict) else item
-    return required_text({"audios": inner}, "audios")
+            is_read = key not in OBJECT_KEYS or value is None or bool(audio) or _type(message) == "audio"
+        if not is_read:
+            yield key

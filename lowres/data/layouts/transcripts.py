@@ -3,13 +3,10 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from lowres.config.stage import Columns
-from lowres.data.fields import Fields, text_of
+from lowres.data.fields import Fields, nested_value, text_of
 from lowres.data.layouts.base import Layout
-from lowres.data.layouts.columns import stated_columns
 from lowres.data.rows import Row
 
-_ROLES = ("language", "task")
 _OTHER_NAMES_FOR_LANGUAGE = ("locale", "lang", "language_code", "source_lang")
 
 
@@ -20,11 +17,6 @@ class TranscriptLayout(Layout):
     language: str
     task: str
 
-    @classmethod
-    def of(cls, inner: Layout, names: Collection[str], columns: Columns | None) -> "TranscriptLayout":
-        stated = stated_columns(names, columns, _ROLES)
-        return cls(inner.name, inner, *(stated.get(role, role) for role in _ROLES))
-
     @property
     def keys(self) -> Collection[str]:
         return {*self.inner.keys, self.language, self.task}
@@ -32,6 +24,14 @@ class TranscriptLayout(Layout):
     @property
     def texts(self) -> Collection[str]:
         return {*self.inner.texts, self.language, self.task}
+
+    @property
+    def times(self) -> Collection[str]:
+        return self.inner.times
+
+    def unread(self, fields: Fields) -> list[str]:
+        own = self.language, self.task
+        return [key for key in self.inner.unread(fields) if not any(f"{it}.".startswith(f"{key}.") for it in own)]
 
     def notes(self, names: Collection[str]) -> Iterator[str]:
         yield from self.inner.notes(names)
@@ -46,7 +46,8 @@ class TranscriptLayout(Layout):
         return self.inner.columns(fields)
 
     def row(self, fields: Fields) -> Row:
-        language, task = ((text_of(fields, name) or "").strip() or None for name in (self.language, self.task))
+        own = {name: nested_value(fields, name) for name in (self.language, self.task)}
+        language, task = ((text_of(own, name) or "").strip() or None for name in (self.language, self.task))
 
         def labelled(row: Row) -> Row:
             return row._replace(language=row.language or language, task=task, parts=tuple(map(labelled, row.parts)))

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
+from lowres.data.long_recordings import decode_long_recordings
 from lowres.engines.registry import engine_spec
 from lowres.errors import ExitCode, LowresError, first_few
 from lowres.files.locations import shown
@@ -22,6 +24,7 @@ RunPlan = Callable[[Plan, int], OomReport | None]
 def supervise(plan: Plan, say: Callable[[str], None], run: RunPlan = run_on_this_node) -> None:
     if latest_state(plan.run) is None:
         remove_unsaved_logs(plan.run)
+    decode_long_recordings([Path(data.index) for data in (plan.train_data, plan.eval_data) if data], say)
     restarts = 0
     while oom := run(plan, 0):
         smaller, how = _reduce_memory(plan, oom)

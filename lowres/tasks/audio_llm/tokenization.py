@@ -1,8 +1,10 @@
 """Tokenize the audio-LLM's rows, and check their length against the stage's limits. Imports no torch."""
 
 import math
+import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,6 +15,7 @@ from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.checking import CheckedData, check
 from lowres.data.examples import Tokens, clips_of
 from lowres.data.index import Example
+from lowres.data.problems import Kind
 from lowres.data.rows import BadRowError, Reading, Row
 from lowres.files.stamps import digest
 from lowres.models.chat import AUDIO, ChatFormat, ChatSpec, Pieces, text_format
@@ -28,6 +31,7 @@ class TextRules(Schema):
     positions: int | None
     most_samples: list[int]  # the samples of the longest clip that gives 0, 1, 2... audio tokens, up to `positions`
     features_shape: list[int] | None = None
+    window_samples: int | None = None  # of the longest clip that the encoder takes
 
     @classmethod
     def of(cls, builder: "ModelBuilder", spec: DataSpec) -> "TextRules":
@@ -41,13 +45,20 @@ class TextRules(Schema):
             positions=builder.llm.max_positions,
             most_samples=max_samples,
             features_shape=builder.encoder.features_shape,
+            window_samples=builder.encoder.max_samples,
         )
 
     def check(self, spec: DataSpec, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
         text_format(self.chat).require_rows_for_template()
         # The model's name is left out of the digest, so that stages with copies of one tokenizer share their index.
         content = self.model_dump(exclude={"chat": {"model"}} if self.chat.tokenizer else None)
-        return check(spec, split, _RowTokenizer(self, spec), digest([content, spec.max_tokens]), earlier=earlier)
+        data = check(spec, split, _RowTokenizer(self, spec), digest([content, spec.max_tokens]), earlier=earlier)
+        seconds = self.window_samples / SAMPLE_RATE if self.window_samples else math.inf
+        return replace(data, limits={"data.max_seconds": seconds, "data.max_tokens": self.positions or math.inf})
+
+    def spelling(self) -> Callable[[list[int]], str]:
+        """Return a function that spells out token ids, special ones included."""
+        return text_format(self.chat).spell
 
     def positions_left(self, clips: Sequence[Clip]) -> float:
         """Return how many text tokens the LLM can take beside these clips."""
@@ -76,13 +87,29 @@ class _RowTokenizer:
         return text_format(self._rules.chat)
 
     def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens:
-        (pieces, asked), too_long = self._chat.tokenize(row), None
+        chat = self._chat
+        as_written = self._tokens(*chat.tokenize(row, as_written=True), clips)
+        if chat.is_plain(row):
+            return as_written
+        warnings: list[tuple[str, Kind]] = []
+        if spelt_out := chat.spelt_out(row):
+            warnings.append((f"its text holds {', '.join(f'`{token}`' for token in spelt_out)}", "spelt_out"))
+        if chat.loses_words(row):
+            warnings.append(("the chat template leaves out some of its text", "left_out"))
+        tokens = self._tokens(*chat.tokenize(row), clips)
+        return tokens._replace(warnings=warnings, targets_as_written=as_written.targets)
+
+    def _tokens(self, pieces: Pieces, asked: int | None, clips: Sequence[Clip]) -> Tokens:
         if token := self._chat.token_without_row(pieces):
             raise BadRowError(f"its token `{token}` is beyond the LLM's embeddings; add it to `model.new_tokens`")
-        length, (limit, cause) = sum(map(len, pieces)) - len(clips), self._limit(clips)
-        if length > limit:
+        length, left = sum(map(len, pieces)) - len(clips), self._rules.positions_left(clips)
+        too_long, needs = None, length if length <= left else sys.maxsize
+        if length > (limit := min(left, self._max_tokens)):
+            cause = f"`data.max_tokens` is {limit}"
+            if left < self._max_tokens:
+                cause = f"the LLM's {self._rules.positions} positions leave {max(left, 0)} beside the audio"
             too_long = f"the text has {length} tokens, chat template included, and {cause}"
-            if self._truncates and not (pieces := _truncated(pieces, limit)):
+            if self._truncates and not (pieces := _truncated(pieces, int(limit))):
                 raise BadRowError(f"{too_long}: truncating would leave no response")
         kept = sum(piece.count(AUDIO) for piece in pieces[::2]) if too_long else len(clips)
         opening = self._chat.before_audio
@@ -90,12 +117,7 @@ class _RowTokenizer:
         unshared = 0 if pieces[0][: len(opening)] == opening else len(opening)
         context, targets = sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
         asked = context + targets - len(pieces[-1]) if asked is None else min(asked, context + targets)
-        return Tokens(pieces, context - kept + unshared, targets, kept, asked, too_long, self._chat.spelt_out(row))
-
-    def _limit(self, clips: Sequence[Clip]) -> tuple[int, str]:
-        if (left := self._rules.positions_left(clips)) < self._max_tokens:
-            return int(left), f"the LLM's {self._rules.positions} positions leave {max(left, 0)} beside the audio"
-        return self._max_tokens, f"`data.max_tokens` is {self._max_tokens}"
+        return Tokens(pieces, context - kept + unshared, targets, kept, asked, too_long, needs)
 
 
 def _truncated(pieces: Pieces, limit: int) -> Pieces:

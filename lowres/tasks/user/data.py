@@ -23,11 +23,12 @@ from lowres.data.indexing import CHUNK_ROWS, Indexed
 from lowres.data.problems import Problem, Problems
 from lowres.data.row_columns import as_columns
 from lowres.data.rows import BadRowError
+from lowres.data.sources import paths_of
 from lowres.errors import LowresError
 from lowres.files import locations
 from lowres.files.atomic import cache_file
 from lowres.files.checksums import files_checksum
-from lowres.files.locations import matching, shown
+from lowres.files.locations import shown
 from lowres.files.stamps import digest
 from lowres.tasks.user.base import Task, defines
 
@@ -57,7 +58,7 @@ def read_examples(
             problem = f"`data.{key}` is for manifests, and this task reads its files itself"
             raise LowresError(problem, key=f"data.{key}", fix="remove it")
     require_unweighted(spec, split)
-    paths = [(path, it.weight) for it in spec.sources(split) for path in matching(Path(it.path)) or [Path(it.path)]]
+    paths = [(path, it.weight) for it in spec.sources(split) for path in paths_of(it)]
     sized = [indexer.write(_task_rows(task, path), _empty_source(path)) for path, _ in paths]
     return CheckedData(spec, sized, [weight for _, weight in paths]).part(split)
 

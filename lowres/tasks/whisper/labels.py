@@ -1,9 +1,10 @@
 """Turn rows into Whisper's labels, and check their length. Imports no torch."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -53,7 +54,8 @@ class LabelRules(Schema):
             samples = min(round(seconds * SAMPLE_RATE), vocabulary.window_samples)
             rules = WindowRules(samples, max_labels, self.model.previous_text_share * trains, cuts_segments=trains)
             manifests = [gathered(manifest, vocabulary, rules) for manifest in manifests]
-        data = replace(data, manifests=manifests, fixes={"too_long": self._fix_for_long_rows(spec)})
+        limits = {"data.max_seconds": vocabulary.window_samples / SAMPLE_RATE, "data.max_tokens": vocabulary.max_labels}
+        data = replace(data, manifests=manifests, limits=limits)
         return replace(data, more_notes=[*data.more_notes, *self._notes(data.index, split)])
 
     def at_speed(self, example: dict[str, Any], speed: float) -> Example | None:
@@ -67,6 +69,16 @@ class LabelRules(Schema):
             return token if token < first else vocabulary.time(min(samples, vocabulary.window_samples))
 
         return example | {"pieces": [list(map(moved, piece)) for piece in example["pieces"]]}
+
+    def spelling(self) -> Callable[[list[int]], str]:
+        """Return a function that spells out token ids, special ones included."""
+        tokenizer, first = RustTokenizer(self.vocabulary.tokenizer), self.vocabulary.time(0)
+
+        def spelt(is_time: bool, ids: list[int]) -> str:
+            seconds = ((token - first) * SAMPLES_PER_TICK / SAMPLE_RATE for token in ids)
+            return "".join(f"<|{it:.2f}|>" for it in seconds) if is_time else tokenizer.text(ids)
+
+        return lambda ids: "".join(spelt(is_time, list(run)) for is_time, run in groupby(ids, first.__le__))
 
     def _headers(self, index: Index) -> Counter[tuple[str, str]]:
         """Count the examples in each language and task."""
@@ -84,15 +96,6 @@ class LabelRules(Schema):
         if long := int((index.column("targets") == 0).sum()):
             window = f"{self.vocabulary.window_samples / SAMPLE_RATE:g} s"
             yield f"{counted(long, 'row')} over {window} will be transcribed, but left out of the loss"
-
-    def _fix_for_long_rows(self, spec: DataSpec) -> str:
-        limits = {
-            "data.max_seconds": (spec.max_seconds, self.vocabulary.window_samples / SAMPLE_RATE),
-            "data.max_tokens": (spec.max_tokens, self.vocabulary.max_labels),
-        }
-        raises = [f"raise `{key}` to {most:g}" for key, (value, most) in limits.items() if value < most]
-        split = "split these rows into segments with `offset` and `duration` (`data.columns` names others, or an `end`)"
-        return ", ".join([*raises, split, "or set `data.too_long: skip`"])
 
 
 class _RowLabeller:
@@ -129,7 +132,7 @@ class _RowLabeller:
         if len(labels) > self._max_labels:
             limit = "Whisper takes" if self._max_labels == vocabulary.max_labels else "`data.max_tokens` is"
             too_long = f"it has {len(labels)} labels, special tokens included, and {limit} {self._max_labels}"
-        return Tokens([[vocabulary.start], labels], 0, len(labels), 1, too_long=too_long)
+        return Tokens([[vocabulary.start], labels], 0, len(labels), 1, too_long=too_long, needs_tokens=len(labels))
 
     def _text_ids(self, text: str) -> list[int]:
         ids = self._tokenizer.ids(text)

@@ -15,6 +15,7 @@ from lowres.data.derived import as_batches, derived, index_of
 from lowres.data.examples import group_id
 from lowres.data.index import Example, Index
 from lowres.data.indexing import CHUNK_ROWS, Indexed
+from lowres.data.problems import REFUSALS
 from lowres.errors import counted
 from lowres.models.whisper.vocabulary import MAX_PAUSE, Vocabulary, separator
 
@@ -185,6 +186,6 @@ def _recording(segment: _Segment) -> tuple[Any, ...]:
 def _after_unplaced_rows(manifest: Indexed, index: Index) -> set[int]:
     """Return the positions that follow a skipped row whose times are unknown. Its speech is likely beside them."""
     with Path(manifest.problems.listing).open() as lines:
-        named = [problem["row"] for problem in map(json.loads, lines) if problem["file"] == manifest.file]
+        named = [it["row"] for it in map(json.loads, lines) if it["file"] == manifest.file and it["kind"] in REFUSALS]
     rows = index.column("row")
     return set(np.searchsorted(rows, np.setdiff1d(named, rows)).tolist())
