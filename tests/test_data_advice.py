@@ -249,7 +249,8 @@ def follow(case, project, rules):
     with pytest.raises(LowresError) as refusal:
         train_rows(keys)
     fix = refusal.value.fix
-    assert (found := re.search(case.fix, fix)), fix
+    found = re.search(case.fix, fix)
+    assert found, fix
     if found.groups():
         keys["train"] = f"{keys['train']}/{found[1]}" if (project.folder / keys["train"]).is_dir() else found[1]
     write(case.mend)

@@ -6,6 +6,7 @@ import math
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -178,13 +179,14 @@ class ExampleMaker:
             sizes = *audio.lengths, tokens.context, tokens.targets, tokens.clips or 1
             original = (*_last_exchange(row, tokens), row.columns) if self.keeps_text else (None, None, None)
             examples.append((number, audio.clips, tokens.pieces, group, *sizes, tokens.asked, *original))
-            rest = json.dumps([*_fingerprint_text(row), tokens.targets_as_written or tokens.targets])[1:]
+            rest = (
+                f"{', '.join(map(json.dumps, _fingerprint_text(row)))}, {tokens.targets_as_written or tokens.targets}]"
+            )
             by_name += audio.by_name, rest
             by_content += audio.by_content, rest
-        columns = [pa.array([example[at] for example in examples], kind) for at, kind in enumerate(COLUMNS.types)]
         problems.sort(key=lambda problem: (problem.file != self.file, problem.row))
         hashed = "".join(by_name).encode(), "".join(by_content).encode()
-        return ExampleChunk(pa.record_batch(columns, schema=COLUMNS), *hashed, problems, needs, parsed.unread)
+        return ExampleChunk(_as_batch(examples), *hashed, problems, needs, parsed.unread)
 
     def _problems(self, number: int, row: Row, audio: _RowAudio, tokens: Tokens | None) -> list[Problem]:
         found = [audio.problem] if audio.problem else []
@@ -227,6 +229,16 @@ class ExampleMaker:
             if not clip_too_long:
                 audio = _RowAudio.of(audio.clips[: tokens.clips], (tokens.too_long, "too_long"), audio.warnings)
         return audio, None if audio.problem and not self.truncate else tokens
+
+
+def _as_batch(examples: list[tuple[Any, ...]]) -> pa.RecordBatch:
+    columns = dict(zip(COLUMNS.names, zip(*examples, strict=True) if examples else repeat(()), strict=False))
+    # Rows with the same audio share its list of clips, which is slow to convert.
+    distinct = {id(clips): clips for clips in columns["clips"]}
+    places = {key: at for at, key in enumerate(distinct)}
+    order = pa.array([places[id(clips)] for clips in columns["clips"]], pa.int32())
+    clips = pa.array(list(distinct.values()), COLUMNS.field("clips").type).take(order)
+    return pa.record_batch(columns | {"clips": clips}, schema=COLUMNS)
 
 
 def group_id(identity: list[Any]) -> int:

@@ -46,7 +46,7 @@ class ChatSpec(Schema):
     plain: TurnTemplate | None
     with_system: TurnTemplate | None
     jinja: JinjaTemplate | None = None
-    rewrites: str = "(?!)"  # a regular expression for the texts that `jinja` may not print as they are
+    rewrites: str | None = None  # a regular expression for texts that `jinja` may not print as they are
     clips: list[list[str]] | None = None  # for each clip of a row, the text before it and after it
     prompt_is_system: bool = False  # the prompt goes in the system turn, and the user's turn holds only the clip
     heading: list[str] | None = None  # the default header of an answer, and the token that ends a header
@@ -69,10 +69,7 @@ class ChatFormat:
         )
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
-        self._rewritten, self._notable = (
-            re.compile(spec.rewrites),
-            re.compile(f"{self._special.pattern}|{spec.rewrites}"),
-        )
+        self._rewritten = None if spec.rewrites is None or spec.prompt_is_system else re.compile(spec.rewrites)
         self._prompt_ids, self._lead_in = lru_cache(4096)(self._encode_prompt), lru_cache(self._find_lead_in)
         template = self._template(None)
         self.before_audio = self._encode(*self._opening(None), self._around_clip(0)[0])
@@ -94,12 +91,14 @@ class ChatFormat:
 
     def token_without_row(self, pieces: Pieces) -> str | None:
         """Return the last of the tokenizer's tokens among these, if the embeddings end before it."""
+        if self._every_token_has_a_row:
+            return None
         last = max((max(piece) for piece in pieces if piece), default=0)
         return self._backend.text([last]) if last >= self.spec.rows else None
 
     def is_plain(self, row: Row) -> bool:
         """Whether a row has no special token, and nothing that the chat template may rewrite. Most rows are plain."""
-        return not any(map(self._notable.search, filter(None, self._texts(row))))
+        return not (self._special.search("\0".join(self._texts(row))) or self._may_be_rewritten(row))
 
     def spelt_out(self, row: Row) -> list[str]:
         """Return the special tokens in a row's text, which are tokenized as ordinary text."""
@@ -165,7 +164,11 @@ class ChatFormat:
         return texts
 
     def _may_be_rewritten(self, row: Row) -> bool:
-        return not self.spec.prompt_is_system and any(map(self._rewritten.search, filter(None, self._texts(row))))
+        return bool(self._rewritten and any(map(self._rewritten.search, filter(None, self._texts(row)))))
+
+    @cached_property
+    def _every_token_has_a_row(self) -> bool:
+        return self._backend.last_id() < self.spec.rows
 
     @cached_property
     def _renderer(self) -> Renderer:

@@ -15,6 +15,11 @@ from lowres.config.schema import Schema
 from lowres.data.rows import BadRowError
 
 Message = tuple[str, str]  # a role, and its text
+# Some templates print today's date, which would make the training text depend on the day.
+FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
+    " | replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
+)
 _ANSWER = "LOWRESANSWER"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _EDGE_SPACE = r"\A\s|\s\Z"
@@ -46,7 +51,7 @@ class Renderer:
 
     @cached_property
     def _template(self) -> Template:
-        return self._jinja.from_string(self._source, {"raise_exception": _refuse, **self._variables})
+        return self._jinja.from_string(FIXED_DATE + self._source, {"raise_exception": _refuse, **self._variables})
 
     def render(self, messages: Sequence[Message], *, asks: bool = False) -> str:
         listed = [{"role": role, "content": text} for role, text in messages]
@@ -80,8 +85,8 @@ class Renderer:
         """Return the constants that the template may look for in a message, such as `</think>`."""
         return {it.value for it in _operands(self._jinja.parse(self._source)) if isinstance(it.value, str) and it.value}
 
-    def trigger_pattern(self, roles: Sequence[str]) -> str:
-        """Return a regular expression that finds every text which the template may not print as it is."""
+    def trigger_pattern(self, roles: Sequence[str]) -> str | None:
+        """Return a regular expression that finds every text which the template may not print as it is, if any."""
         sought = sorted(self.sought_texts())
         words = [text for text in sought if re.fullmatch(r"[\w ,]+", text)]
 
@@ -95,7 +100,7 @@ class Renderer:
         if changes("a".join([_ORDINARY_TEXT, *words, ""])):
             return ""
         patterns = [re.escape(text) for text in sought if text not in words] + [_EDGE_SPACE] * changes("\n a \n")
-        return "|".join(patterns) or "(?!)"
+        return "|".join(patterns) or None
 
 
 def _operands(tree: nodes.Template) -> Iterator[nodes.Const]:

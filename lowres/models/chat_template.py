@@ -11,18 +11,13 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from lowres.errors import LowresError
 from lowres.models.chat import ChatSpec, TurnTemplate
-from lowres.models.chat_rendering import JinjaTemplate, Renderer
+from lowres.models.chat_rendering import FIXED_DATE, JinjaTemplate, Renderer
 from lowres.models.new_tokens import add_tokens
 from lowres.models.pretrained import Pretrained
 
 # Placeholders for the user's text, so that the template is rendered in advance and never sees that text.
 _SYSTEM, _USER, _ASSISTANT = "LOWRESSYSTEM", "LOWRESUSER", "LOWRESASSISTANT"
 _PLACEHOLDERS = f"{_SYSTEM}|{_USER}|{_ASSISTANT}"
-# Some templates print today's date, which would make the training text depend on the day.
-_FIXED_DATE = (
-    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
-    " | replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
-)
 _MAX_CLIPS = 16
 _NO_EOS = "the LLM's tokenizer has no EOS token, so answers could never end"
 _SET_EOS = "set `eos_token` in its tokenizer_config.json"
@@ -75,7 +70,7 @@ def read_chat_spec(
 def _with_jinja(spec: ChatSpec, tokenizer: Any) -> ChatSpec:
     """Add the template itself, for the rows that it rewrites."""
     variables = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    renderer = Renderer(jinja := JinjaTemplate(source=_FIXED_DATE + tokenizer.get_chat_template(), variables=variables))
+    renderer = Renderer(jinja := JinjaTemplate(source=tokenizer.get_chat_template(), variables=variables))
     template = spec.with_system or spec.plain
     assert template
     roles = ["system"] * bool(spec.with_system) + ["user", "assistant"] * (2 if template.earlier else 1)
@@ -144,7 +139,7 @@ def _around_clips(tokenizer: Any, token_id: int, source: Pretrained) -> list[lis
 
 
 def _render(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
-    template = _FIXED_DATE + tokenizer.get_chat_template()
+    template = FIXED_DATE + tokenizer.get_chat_template()
     return tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
 
 

@@ -15,6 +15,9 @@ class RustTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
+    def last_id(self) -> int:
+        return max(self._tokenizer.get_vocab().values())
+
     def ids(self, text: str, plain: bool = False) -> list[int]:
         self._tokenizer.encode_special_tokens = plain
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -30,6 +33,9 @@ class PythonTokenizer:
         path, revision = model_location(model)
         self._tokenizer: Any = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=trusted)
         add_tokens(self._tokenizer, new_tokens, rows)
+
+    def last_id(self) -> int:
+        return max(self._tokenizer.get_vocab().values())
 
     def ids(self, text: str, plain: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=plain, verbose=False).input_ids

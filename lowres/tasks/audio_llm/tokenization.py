@@ -62,7 +62,10 @@ class TextRules(Schema):
 
     def positions_left(self, clips: Sequence[Clip]) -> float:
         """Return how many text tokens the LLM can take beside these clips."""
-        return (self.positions or math.inf) - sum(bisect_left(self.most_samples, clip.samples) for clip in clips)
+        left = self.positions or math.inf
+        for clip in clips:
+            left -= bisect_left(self.most_samples, clip.samples)
+        return left
 
     def at_speed(self, example: dict[str, Any], _: float) -> Example | None:
         """Return an example whose clips have a new speed, unless the LLM now has too few positions for it."""
@@ -102,7 +105,8 @@ class _RowTokenizer:
     def _tokens(self, pieces: Pieces, asked: int | None, clips: Sequence[Clip]) -> Tokens:
         if token := self._chat.token_without_row(pieces):
             raise BadRowError(f"its token `{token}` is beyond the LLM's embeddings; add it to `model.new_tokens`")
-        length, left = sum(map(len, pieces)) - len(clips), self._rules.positions_left(clips)
+        context, targets = _lengths(pieces)
+        length, left = context + targets - len(clips), self._rules.positions_left(clips)
         too_long, needs = None, length if length <= left else sys.maxsize
         if length > (limit := min(left, self._max_tokens)):
             cause = f"`data.max_tokens` is {limit}"
@@ -111,13 +115,20 @@ class _RowTokenizer:
             too_long = f"the text has {length} tokens, chat template included, and {cause}"
             if self._truncates and not (pieces := _truncated(pieces, int(limit))):
                 raise BadRowError(f"{too_long}: truncating would leave no response")
+            context, targets = _lengths(pieces)
         kept = sum(piece.count(AUDIO) for piece in pieces[::2]) if too_long else len(clips)
         opening = self._chat.before_audio
         # The memory plan assumes that rows share the opening, so a row with a different one counts both.
         unshared = 0 if pieces[0][: len(opening)] == opening else len(opening)
-        context, targets = sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
         asked = context + targets - len(pieces[-1]) if asked is None else min(asked, context + targets)
         return Tokens(pieces, context - kept + unshared, targets, kept, asked, too_long, needs)
+
+
+def _lengths(pieces: Pieces) -> tuple[int, int]:
+    """Count the context and the targets. Most rows have one piece of each."""
+    if len(pieces) == 2:
+        return len(pieces[0]), len(pieces[1])
+    return sum(map(len, pieces[::2])), sum(map(len, pieces[1::2]))
 
 
 def _truncated(pieces: Pieces, limit: int) -> Pieces:
