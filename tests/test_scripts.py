@@ -55,3 +55,8 @@ def test_the_benchmark_finds_the_losses_of_trainer_and_peft(tmp_path, assets):
     output = run_script("benchmark.py", assets / "questions.jsonl", *models, *stage, *brief, cwd=tmp_path)
     assert "lowres, warm cache" in output
     assert "The losses agree" in output
+
+
+def test_the_segment_benchmark_times_each_format(tmp_path):
+    output = run_script("segment_benchmark.py", "--minutes=1", "--segments=10", cwd=tmp_path)
+    assert [line.count("x)") for line in output.splitlines()[2:]] == [3, 3]
