@@ -55,6 +55,8 @@ CASES = [
         {"train": "a-{0..3}.jsonl"},
         set={"train": "a-*.jsonl"},
     ),
+    Case({"d/a.wav": CLIP, "d/a.txt": "low"}, "name its folder", {"train": "d/*.wav"}, set={"train": "d"}),
+    Case({"a.srt": "0:00,0 --> 0:00,2\nlow"}, "put the recording in its folder", mend={"a.wav": CLIP}),
     # Folders
     Case(
         {"d/test-0.parquet": "", "d/train-0.parquet": as_parquet([ROW])},

@@ -263,6 +263,16 @@ def test_a_quote_that_encloses_no_cell_is_text(seen, read, texts, delimiter):
     assert "quotation marks are read as text, since those of line 2" in read("a.tsv").notes[0]
 
 
+def test_ljspeech_keeps_its_quotes_whether_or_not_a_spreadsheet_has_saved_it(seen):
+    for name, cell in (("a.csv", '"low"'), ("b.csv", '"""low"""')):
+        assert seen(name, f"0|{cell}|{cell}\n1|2 tones|two tones\n") == ['@0Pitch?/["low"]', "@1Pitch?/[two tones]"]
+
+
+def test_samples_with_a_point_between_thousands_are_refused(read):
+    ((_, reason),) = problems(read("a.csv", "ID;duration;wav;start;stop;wrd\nu;0,25;0.wav;0;4.000;low"))
+    assert reason == "`stop` is `4.000`, and must be in samples, written like 1500"
+
+
 def test_a_comma_is_a_decimal_mark_unless_it_may_group_thousands(read):
     data = read("a.tsv", "audio\ttext\toffset\n0.wav\t1,5\t0,25\n0.wav\ta\t1,500\n")
     assert [clips_of(row)[0].start for row in examples(data)] == [4000]

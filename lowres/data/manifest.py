@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from lowres.config.stage import Source
+from lowres.data.audio_folders import has_audio_suffix
 from lowres.data.containers import arrow, fairseq, folders, json_documents, json_records, kaldi, tables, tars
 from lowres.data.containers.base import Manifest, Record, Records, Transcripts
 from lowres.data.containers.table_headers import find_header
@@ -64,7 +65,9 @@ def _open(source: Source, reading: Reading) -> Manifest:
         return kaldi.open_kaldi(path.parent, encoding, transcripts)
     if source.format == "kaldi":
         raise LowresError("`data.format` is kaldi, but this is not a folder with `wav.scp`", fix="name that folder")
-    if path.is_dir():
+    if has_audio_suffix(path.name) and path.is_file():
+        raise LowresError("this is audio, and not a manifest", fix="name its folder, with its text in a .txt beside it")
+    if path.is_dir() or folders.is_text_of_audio(path):
         return folders.open_folder(path, encoding, transcripts)
     if source.format == "parquet" or begins_with(path, arrow.MAGIC):
         return arrow.open_arrow(path, choose, others=reading.columns)

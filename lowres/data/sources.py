@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lowres.config.stage import Source
-from lowres.data.audio_folders import files_below
-from lowres.data.containers import fairseq, kaldi, lhotse_pairs, tars
+from lowres.data.containers import fairseq, folders, kaldi, lhotse_pairs, tars
 from lowres.data.hub import hub_paths
 from lowres.errors import LowresError
 from lowres.files.locations import is_on_hub, matching, shown
@@ -39,8 +38,8 @@ def manifests_in(source: Source) -> list[Source]:
 def files_of(source: Source) -> list[Path]:
     """Return the files on which one manifest's rows depend, beside its audio."""
     path = Path(source.path)
-    if path.is_dir():
-        return files_below(path)
+    if path.is_dir() or folders.is_text_of_audio(path):
+        return folders.files_of(path)
     if path.name == "wav.scp":
         return kaldi.files_in(path.parent)
     return [path, lhotse_pairs.recordings_of(path), *fairseq.text_files(path)]

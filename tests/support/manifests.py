@@ -212,7 +212,7 @@ def in_every_format(folder, rows):
             "kaldi/text": "".join(f"u{number}\t{text}\n" for number, (_, text) in enumerate(rows)),
             "wav2vec.wrd": "".join(f"{text}\n" for _, text in rows),
         }
-        copies.append("libri")
+        copies += ["libri", "libri/1/2/1-2.trans.txt"]
     if not any(mark in text for _, text in rows for mark in "\n|"):
         others |= {f"lj/wavs/{name}.wav": data for name, data, _ in audio}
         others["lj/metadata.csv"] = "".join(f"{name}|{text.upper()}|{text}\n" for name, _, text in audio)
@@ -312,4 +312,6 @@ def in_every_segmented_format(folder, path, rate, segments):
     save(folder, files | others | subtitles | {name: text for name, (text, _) in stated.items()})
     for name in ("srt", "vtt"):
         (folder / name / "a.wav").symlink_to(folder / path)
-    return {name: {} for name in (*files, "srt", "vtt")} | {name: {"columns": it} for name, (_, it) in stated.items()}
+    return {name: {} for name in (*files, *subtitles, "srt", "vtt")} | {
+        name: {"columns": it} for name, (_, it) in stated.items()
+    }

@@ -1,5 +1,6 @@
 """Read a folder of audio whose texts are in files beside it: one for each recording, or lists as in LibriSpeech."""
 
+import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,25 +23,41 @@ _MANIFEST_NAME = re.compile(r".*\.(csv|tsv|jsonl?|list|parquet|tar)(\.gz)?")
 _TIMIT_SAMPLES = re.compile(r"^\d+ \d+ ")
 
 
-def open_folder(folder: Path, encoding: str | None, transcripts: Transcripts) -> Manifest:
-    pairs = _Pairs(folder, encoding, transcripts)
+def is_text_of_audio(path: Path) -> bool:
+    """Whether a file is subtitles or a list of transcripts, which may be named in place of its folder."""
+    return path.suffix.lower() in subtitles.SUFFIXES or path.name.endswith(".trans.txt")
+
+
+def files_of(path: Path) -> list[Path]:
+    """Return a folder's files, or else this text file and the audio beside it that it may be for."""
+    if path.is_dir():
+        return files_below(path)
+    start = glob.escape(path.name.partition(".")[0])
+    audio = (it for it in sorted(path.parent.glob(f"{start}*")) if has_audio_suffix(it.name))
+    return [path, *(it for it in audio if path.name.endswith(".txt") or path.name.startswith(f"{it.stem}."))]
+
+
+def open_folder(path: Path, encoding: str | None, transcripts: Transcripts) -> Manifest:
+    pairs = _Pairs(path if path.is_dir() else path.parent, files_of(path), encoding, transcripts)
+    if not (pairs.texts or pairs.listed or path.is_dir()):
+        raise LowresError("no audio is beside it", fix="put the recording in its folder, under the same name")
     if not (pairs.texts or pairs.listed):
-        manifests = [str(path) for path in pairs.others if _MANIFEST_NAME.fullmatch(path.name)]
+        manifests = [str(it) for it in pairs.others if _MANIFEST_NAME.fullmatch(it.name)]
         problem = "this folder has no manifest that lowres knows by name, and no text beside its audio"
         if manifests:
             raise LowresError(problem, fix=f"add a manifest's name to the path: {', '.join(manifests[:5])}")
         raise LowresError(problem, fix="give each audio file a .txt, .srt or .vtt file of the same name")
     listed = first_few(list(map(str, pairs.unused)), 3)
     notes = [f"{counted(len(pairs.unused), 'other file')} will not be read:{listed}"] if pairs.unused else []
-    return Manifest(folder, "librispeech" if pairs.listed else "folder", pairs.records(), notes=notes)
+    return Manifest(path, "librispeech" if pairs.listed else "folder", pairs.records(), notes=notes)
 
 
 class _Pairs:
     """Matches a folder's recordings with their texts. Paths are relative to the folder."""
 
-    def __init__(self, folder: Path, encoding: str | None, transcripts: Transcripts) -> None:
+    def __init__(self, folder: Path, paths: list[Path], encoding: str | None, transcripts: Transcripts) -> None:
         self._folder, self._encoding, self._transcripts = folder, encoding, transcripts
-        files = [path.relative_to(folder) for path in files_below(folder)]
+        files = [path.relative_to(folder) for path in paths]
         self._audio = [path for path in files if has_audio_suffix(path.name)]
         self.others = [path for path in files if not has_audio_suffix(path.name)]
         lists = [path for path in self.others if _LIST_NAME.fullmatch(path.name)]

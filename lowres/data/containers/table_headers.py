@@ -1,6 +1,7 @@
 """Find a table's header, or tell the columns of a known corpus that has none."""
 
 import csv
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -39,11 +40,11 @@ _FLEURS = ["id", "audio", "raw_transcription", "transcription", "characters", "n
 _WITHOUT_HEADER: tuple[tuple[TableHeader, Callable[[list[str]], bool]], ...] = (
     (
         TableHeader(0, "\t", _FLEURS, False, format="fleurs"),
-        lambda row: has_audio_suffix(row[1]) and row[5].isdecimal(),
+        lambda row: has_audio_suffix(row[1]),
     ),
     (TableHeader(0, "|", ["audio", "text", "unused"], False, format="ljspeech"), lambda row: not row[2]),
     (TableHeader(0, "|", ["audio", "raw_text", "text"], False, format="ljspeech"), _names_one_text_twice),
-    (TableHeader(0, "|", ["audio", "text"], False, format="ljspeech"), lambda _: True),
+    (TableHeader(0, "|", ["audio", "text"], False, format="ljspeech"), lambda row: not re.search("[\t;,]", row[0])),
     (TableHeader(0, "\t", ["audio", "text"]), lambda row: has_audio_suffix(row[0]) and not row[1].isdecimal()),
 )
 
@@ -66,7 +67,9 @@ def find_header(source: Source) -> TableHeader:
     header = max(candidates, key=lambda it: (roles(it), sum(map(bool, it.names))))
     # A row's text may be a column's name, as in a corpus of single words.
     if roles(header) < (1 if header.line == 1 else 2) and (known := _known_columns([line for _, line in lines])):
-        return known
+        # These corpora quote no cells, but a copy that a spreadsheet or pandas has saved does, and doubles their quotes.
+        lines_with_doubled = ('""' in line for _, line in numbered_lines(Path(source.path), source.encoding))
+        return replace(known, quoted=known.quoted or any(lines_with_doubled))
     if header.delimiter == "\t" and {"n_frames", "tgt_text"} <= set(header.names):  # fairseq
         return replace(header, quoted=False, escape="\\")
     is_common_voice = header.delimiter == "\t" and (source.format == "commonvoice" or "client_id" in header.names)
@@ -79,7 +82,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _known_columns(lines: list[str]) -> TableHeader | None:
     for header, test in _WITHOUT_HEADER:
-        rows = [[cell.strip() for cell in line.split(header.delimiter)] for line in lines if line.strip()]
+        rows = [[cell.strip() for cell in line.strip().split(header.delimiter)] for line in lines if line.strip()]
         if rows and mean(len(row) == len(header.names) and test(row) for row in rows) > 0.5:
             return header
     return None

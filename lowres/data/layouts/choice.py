@@ -218,5 +218,5 @@ class _Choice:
         if ratios and 950 < median(ratios) < 1050:
             return "milliseconds"
         # SpeechBrain counts samples, but for a few recipes. Its `duration` may be that of the whole recording.
-        in_samples = tool.name == "speechbrain" and spans and median(spans) > 500 and median(ratios or [3]) > 2
+        in_samples = tool.name == "speechbrain" and (median(ratios) > 2 if ratios else median(spans or [0]) > 500)
         return "samples" if in_samples or (ratios and 4_000 < median(ratios) < 200_000) else "seconds"
