@@ -161,6 +161,8 @@ def test_channels_that_cancel_are_named_and_one_can_be_chosen(read, tmp_path, na
     for harmless in (noise, np.stack([wave, 0 * wave], axis=1), np.zeros((800, 2))):
         soundfile.write(tmp_path / "b.wav", harmless, 16_000)
         assert not read_header(tmp_path / "b.wav").cancels
+    soundfile.write(tmp_path / "late.mp3", np.pad(np.stack([-wave, wave], axis=1), [(160_000, 0), (0, 0)]), 16_000)
+    assert read_header(tmp_path / "late.mp3").cancels
     soundfile.write(tmp_path / name, np.stack([-0.8 * wave, wave], axis=1), 16_000)
     mixed = read("a.csv", f"audio,text\n{name},low")
     assert "cancel when they are mixed in 1 row; to use only the first, set `data.channel: 0`" in mixed.notes[0]

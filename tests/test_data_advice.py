@@ -88,7 +88,25 @@ CASES = [
         {"format": "kaldi"},
         set={"train": "k"},
     ),
+    Case(
+        {"d/x-test-0.tar": "", "d/x-train-0.tar": {"a.wav": CLIP, "a.txt": "low"}},
+        "to the path: `/(.*?)`",
+        {"train": "d"},
+    ),
+    Case(
+        {"d/a.json": "", "d/l/test/a.wav": CLIP, "d/l/train/a.wav": CLIP, "d/l/train/a.txt": "low"},
+        "to the path: `/(.*?)`",
+        {"train": "d"},
+    ),
     # Files that cannot be read
+    rewritten(json.dumps({"test": [ROW], "train": [ROW]}), "save each split", json.dumps({"train": [ROW]})),
+    rewritten('{"0.wav": "low"}', "write a JSON object for each row, with"),
+    Case(
+        {"a.csv": "0|ann|low"},
+        "if those are the cells of a row, add a header",
+        mend={"a.csv": "audio|speaker|response\n0|ann|low"},
+        fill={"`data.columns": ""},
+    ),
     rewritten("", "add rows"),
     rewritten("[]", "add rows"),
     rewritten('["0.wav", "low"]', "write a JSON object for each row"),

@@ -33,6 +33,11 @@ def publish(folder, assets):
         "folder/train/metadata.csv": "file_name,text\nclips/a b.wav,folder",
         "folder/train/clips/a b.wav": clip,
         "folder/test/a.wav": clip,
+        "paths/a.parquet": as_parquet([{"audio": "a.wav", "text": "paths"}]),
+        "paths/a.wav": clip,
+        "kaldi/wav.scp": "u a.wav",
+        "kaldi/text": "u kaldi",
+        "kaldi/a.wav": clip,
         "shards/en/0.tar": tar({"a.wav": clip, "a.txt": "tar"}),
     }
     save(folder / COMMIT / "set", shards | others)
@@ -58,6 +63,8 @@ def test_only_the_named_files_and_their_audio_are_downloaded_and_each_fix_works(
         f"datasets/lab/set@{'1' * 40}/data/train-*.parquet": ["test-0"],
         "datasets/lab/set/folder/train/metadata.csv": ["folder"],
         "datasets/lab/set/folder/train": ["folder"],
+        "datasets/lab/set/paths/a.parquet": ["paths"],
+        "datasets/lab/set/kaldi/wav.scp": ["kaldi"],
         "datasets/lab/set/shards/*/*.tar": ["tar"],
         "datasets/lab/listed/lists/a.jsonl": ["listed"],
     }

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -51,9 +52,9 @@ MARKS = [
 
 
 def test_every_tools_mark_places_the_clip(seen):
-    flat = lines({"audio": "0.wav", "prompt": f"a{mark}b", "response": "c"} for mark in MARKS)
-    turns = lines(conversation(f"a{mark}b", "c", audios=["0.wav"]) for mark in MARKS)
-    assert seen("a.jsonl", flat) == seen("b.jsonl", turns) == ["a@0b/[c]"] * len(MARKS)
+    flat = lines({"audio": "0.wav", "prompt": f"a\n{mark}\nb", "response": "c"} for mark in MARKS)
+    turns = lines(conversation(f"a\n{mark}\nb", "c", audios=["0.wav"]) for mark in MARKS)
+    assert seen("a.jsonl", flat) == seen("b.jsonl", turns) == ["a\n@0\nb/[c]"] * len(MARKS)
     assert seen("a.csv", "audio,text\n0.wav,c", prompt="a<audio>b") == ["a@0b/[c]"]
 
 
@@ -119,6 +120,19 @@ def test_every_tools_mark_places_the_clip(seen):
             None,
             ["s/@0h/[i]/a@1\nb/[c]"],
         ),
+        ({"audio": "0.wav", "prompt": "Say <speech>.", "response": "<speech>"}, None, ["@0Say <speech>./[<speech>]"]),
+        (
+            conversation([{"type": "audio", "audio": "0.wav", "text": "a"}], [{"type": "text", "text": "b"}]),
+            None,
+            ["@0a/[b]"],
+        ),
+        (messages(turn("user", "1.wav", type="speech"), turn("assistant", "b")), None, ["@1Pitch?/[b]"]),
+        (cut("0.wav", "x", 0.3, custom={"answer": "b"}), {"response": "custom.answer"}, ["@0Pitch?/[b]"]),
+        (
+            {"audio": "0.wav", "qa": [{"q": "a", "a": "b"}, {"q": "c", "a": "d"}]},
+            {"prompt": "qa.q", "response": "qa.a"},
+            ["@0a/[b]", "@0c/[d]"],
+        ),
         ({"query": "a", "response": "b", "audio": "0.wav"}, None, ["@0a/[b]"]),
         ({"query": "x", "prompt": "a", "response": "b", "audio": "0.wav"}, None, ["@0a/[b]"]),
         ({"audio": TWO, "prompt": "Same?", "response": "no"}, None, ["@0@1Same?/[no]"]),
@@ -143,6 +157,51 @@ def test_a_record_means_the_same_in_json_and_in_parquet(seen, record, columns, e
     assert seen("a.parquet", as_parquet([record]), columns=columns) == expected
 
 
+@pytest.mark.parametrize(
+    ("record", "columns"),
+    [
+        ({"audio": {"file": "0.wav", "start": 0.25, "stop": 0.5}}, None),
+        ({"audio": {"file": "0.wav", "start": 0.25, "duration": 0.25}}, None),
+        ({"audio": {"path": "0.wav", "start_time": 0.25, "end": 0.5}}, None),
+        ({"audio": {"path": "0.wav", "start_ms": 250, "end_ms": 500}}, None),
+        ({"audio": {"path": "0.wav", "offset": 0.25}, "duration": 0.25}, None),
+        ({"audio": {"path": "0.wav", "start": 250, "end": 500}}, {"time_unit": "milliseconds"}),
+        (
+            {"audio": {"path": "0.wav", "start": 4000, "end": 8000}},
+            {"offset": "audio.start", "end": "audio.end", "time_unit": "samples"},
+        ),
+        (
+            {"audio": "0.wav", "cues": [{"a": 0.25, "b": 0.5, "c": "x"}]},
+            {"offset": "cues.a", "end": "cues.b", "response": "cues.c"},
+        ),
+        (conversation("<audio>0.wav</audio>", "a", offset=0.25, duration=0.25), None),
+    ],
+)
+def test_times_are_read_wherever_they_are(read, record, columns):
+    (row,) = examples(read("a.jsonl", lines([record | {"text": "a"}]), columns=columns))
+    assert [(clip.start, clip.samples) for clip in clips_of(row)] == [(4000, 4000)]
+
+
+def test_a_table_that_only_resembles_speechbrains_keeps_its_whole_clips(read):
+    data = read("a.csv", "id,wav,start,stop,text\n1,0.wav,10.5,11.5,a")
+    assert (clips_of(*examples(data))[0].start, data.notes[0].partition(": ")[2][:15]) == (0, "`start`, `stop`")
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "note"),
+    [
+        ("audios,text\n0.wav,a\n,b", {}, "only text, and no audio, in 1 row, such as .*a.csv:3"),
+        ("audio,text\n0.wav,a", {"prompt": "<audio_here>a"}, "`<audio_here>` in `data.prompt` is kept as text"),
+        ("audio,caption\n0.wav,\"['a', 'b']\"", {}, "the lists in `caption` are text"),
+        ("audio,instruction,input,output\n0.wav,a,b,c", {}, "`data.format: alpaca` would also read"),
+    ],
+)
+def test_a_file_that_may_not_mean_what_is_read_gets_a_note(read, text, keys, note):
+    data = read("a.csv", text, **keys)
+    assert re.search(note, "".join(data.notes))
+    assert re.search(note, "".join(it["reason"] for it in data.file_warnings()))
+
+
 def test_the_last_trained_answer_is_the_reference_and_its_mask_is_in_the_fingerprint(read):
     def data(**keys):
         turns = turn("user", "<audio>a"), turn("assistant", "b", **keys), turn("user", "c"), turn("assistant", "d")
@@ -158,6 +217,14 @@ def test_the_last_trained_answer_is_the_reference_and_its_mask_is_in_the_fingerp
     ("record", "reason"),
     [
         (messages(turn("user", "a"), turn("assistant", "b", loss=False)), "marked as not to be trained on"),
+        (
+            messages(turn("user", "a"), turn("assistant", "b", loss=False), turn("assistant", "c", type="text")),
+            "only a part",
+        ),
+        ({"audio": {"path": "0.wav", "start": 0, "offset": 0.1}, "text": "a"}, "both `offset` and `start`"),
+        ({"audio": "0.wav", "words": ["a", "b"]}, "`words` must be text"),
+        ({"audios": ["0.wav"], "query": "<image>", "response": "a", "images": ["a.png"]}, "`images` are not supported"),
+        ({"audio": "0.wav", "text": "a", "offset": 0, "duration": 0.01}, "the segment lasts 10 ms"),
         (conversation("a", "b", kto_tag=False), "one to avoid"),
         (conversation("<audio>0.wav</audio>", "b", audios=["1.wav"]), "other clips beside them"),
         (conversation("<|audio_1|><|audio_1|>", "b", audios=TWO), "must number its clips"),
@@ -166,7 +233,7 @@ def test_the_last_trained_answer_is_the_reference_and_its_mask_is_in_the_fingerp
         ({"query": "a", "response": "b", "audios": TWO, "history": ["c"]}, "list of pairs"),
         ({"audio": "a.zip:10:20", "tgt_text": "a"}, "inside a ZIP"),
         ({"audio": "0.wav", "captions": ["", " "]}, "`captions` is empty"),
-        ({"audio": {"file": "0.wav", "start": 0.5, "stop": 9}, "text": "a"}, "must be in samples"),
+        ({"audio": {"file": "0.wav", "start": 0.5, "stop": 900}, "text": "a"}, "must be in samples"),
         (conversation("a<|audio_clip|>", "b", audios=["0.wav"]), "its prompt holds `<|audio_clip|>`"),
     ],
 )
@@ -179,6 +246,13 @@ def test_a_row_that_may_not_mean_what_is_read_is_named(read, record, reason):
     ("record", "unread"),
     [
         ({"audio": "0.wav", "response": "a", "offset": 0, "duration": 0.2}, []),
+        ({"audio": "0.wav", "text": "a", "meta": {"prompt": "b", "x": 1}}, ["meta", "meta.prompt"]),
+        (
+            messages(
+                turn("system", "s"), turn("user", "a", type="x"), turn("assistant", "b"), system="t", audio="0.wav"
+            ),
+            ["system", "messages.type"],
+        ),
         (
             {"audio": {"path": "0.wav", "from": 1}, "text": "a", "ask": "b", "more": {"c": 1}},
             ["audio.from", "ask", "more"],
@@ -253,6 +327,26 @@ def test_a_folder_pairs_each_recording_with_its_own_text(read, seen, tmp_path):
         "e/g.de.vtt or e/g.en.vtt could each be the text of e/g.wav; keep one",
         "no audio file is named 7-7-0",
     ]
+
+
+def test_a_recording_never_takes_another_files_text(read, seen, tmp_path):
+    texts = {"a/transcripts.txt": "1 one", "b/transcripts.txt": "1 two", "c/x.prompt.txt": "a", "c/y.2.txt": "a"}
+    texts |= {"a/z.txt": "a", "c/l.txt": "1.000000\t3.000000\ta\n", "c/n.txt": "1 2 3"}
+    audio = dict.fromkeys(["a/1", "b/1", "c/l", "c/n", "c/x", "c/y", "c/z"], (tmp_path / "0.wav").read_bytes())
+    save(tmp_path / "set", texts | {f"{name}.wav": clip for name, clip in audio.items()})
+    assert seen("set", bad_rows="skip") == ["@1Pitch?/[one]", "@1Pitch?/[two]", "@nPitch?/[1 2 3]"]
+    assert [row for row, _ in problems(read("set"))] == [3, 5, 6, 7]
+
+
+def test_rolling_captions_give_each_line_once(read, seen):
+    cues = [(0, 200, " \na<00:00.100><c> b</c>"), (200, 210, "a b\n "), (210, 400, "a b\nc"), (400, 410, "c\n ")]
+    text = "WEBVTT\n\n" + "".join(f"00:00.{start:03} --> 00:00.{end:03}\n{it}\n\n" for start, end, it in cues)
+    assert seen("0.en.vtt", text) == ["@0Pitch?/[a b]", "@0Pitch?/[c]"]
+    assert "rolling captions" in read("0.en.vtt").notes[0]
+
+
+def test_an_open_quote_before_the_audios_column_swallows_no_row(seen):
+    assert seen("a.tsv", 'text\taudio\n"a\t0.wav\nb"\t1.wav\n') == ['@0Pitch?/["a]', '@1Pitch?/[b"]']
 
 
 @pytest.mark.parametrize("texts", [['"Low, he said', "high"], ['"low" and', '"high"'], ['"low', 'a 12"']])

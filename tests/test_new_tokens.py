@@ -26,11 +26,11 @@ from lowres.run.folder import ModelRecord, read_stored
 from lowres.tasks.registry import open_built_in
 from tests.support import families, native_models, oracle, tiny, tiny_whisper
 from tests.support.against_plain_loop import NF4
+from tests.support.hub import COMMIT
 from tests.support.many_plans import launch_together
 from tests.support.on_gpu import gpu_profile, launch_on
 from tests.support.project import FIXED, REPOSITORY, Project, final_weights, log_lines, merged
 from tests.support.selection import selected_parameters, slow_unless
-from tests.test_offline import COMMIT, hub  # noqa: F401
 
 TOKENS = ["[laugh]", "<|im_start|>", "<ŋ>"]
 RESPONSES = ["low [laugh]", "[laugh] high<ŋ>", "<|im_start|>two low tones", "high"]
@@ -384,7 +384,7 @@ def test_an_untrained_end_of_turn_row_gets_a_warning_while_it_is_frozen(project,
 
 
 @pytest.mark.slow
-def test_a_hub_models_row_is_checked_by_a_launch_since_a_dry_run_downloads_no_weights(project, hub, tmp_path):  # noqa: F811
+def test_a_hub_models_row_is_checked_by_a_launch_since_a_dry_run_downloads_no_weights(project, hub, tmp_path):
     environment, asked = hub
     changed_llm(project, tmp_path / COMMIT / "base", rows={2: 0})
     command = ["launch", "--profile", "cpu", stage_of(project, "hub", [], model={"llm": "lab/base"}, max_steps=1)]

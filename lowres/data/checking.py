@@ -1,10 +1,13 @@
 """Check a stage's data. `lowres data check` shows the result, and every launch starts with this check."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
 
 from lowres.config.stage import DataSpec
 from lowres.data import problems
@@ -12,17 +15,17 @@ from lowres.data.examples import RowTokenizer
 from lowres.data.fields import normalize_name
 from lowres.data.index import Index, IndexPart, store
 from lowres.data.indexing import Indexed, indexed
+from lowres.data.layouts.turns import around_clip, stray_mark
 from lowres.data.recording_tables import EarlierCheck, manifest_number
 from lowres.data.sources import manifests_in
 from lowres.data.split import split_manifests
 from lowres.data.unread import note_on_unread
-from lowres.errors import LowresError
+from lowres.errors import LowresError, counted
 from lowres.files.locations import shown
 from lowres.files.stamps import digest
 
 # The format name for a file that a user's task reads by itself.
 TASK_FORMAT = "task"
-_NO_AUDIO = "no row has any audio; if they should, name its key with `data.columns: {audio: NAME}`"
 
 
 @dataclass(frozen=True)
@@ -65,16 +68,19 @@ class CheckedData:
 
     @property
     def notes(self) -> list[str]:
-        file_notes = []
+        files = defaultdict(list)  # by note, since the shards of a data set all have the same ones
         for manifest in self.manifests:
             unread = self._unread(manifest)
-            texts = [*manifest.notes, *([note_on_unread(unread, manifest.format)] if unread else [])]
-            file_notes += [f"{shown(Path(manifest.file))}: {text}" for text in texts]
-        file_notes += [f"warning: {_NO_AUDIO}"] * self._lacks_audio
-        return file_notes + self.more_notes + problems.problem_notes([it.problems for it in self.manifests], self.spec)
+            for text in [*manifest.notes, *([note_on_unread(unread, manifest.format)] if unread else [])]:
+                files[text].append(shown(Path(manifest.file)))
+        file_notes = [
+            f"{first}{f' and {len(others):,} more' * bool(others)}: {text}" for text, (first, *others) in files.items()
+        ]
+        found = problems.problem_notes([it.problems for it in self.manifests], self.spec)
+        return [*file_notes, *(f"warning: {text}" for text in self._warnings()), *self.more_notes, *found]
 
     def file_warnings(self) -> Iterator[dict[str, Any]]:
-        """Yield the warnings that are about a whole file, with the fields of a row's `Problem`."""
+        """Yield the warnings that are about whole files, with the fields of a row's `Problem`."""
         for manifest in self.manifests:
             for key, row in self._unread(manifest).items():
                 yield {
@@ -84,7 +90,7 @@ class CheckedData:
                     "kind": "unread",
                     "key": key,
                 }
-            for text in [*manifest.notes, *[_NO_AUDIO] * self._lacks_audio]:
+            for text in [*manifest.notes, *(self._warnings() if manifest is self.manifests[0] else ())]:
                 yield {"file": manifest.file, "row": None, "reason": text, "kind": "note"}
 
     def _unread(self, manifest: Indexed) -> dict[str, int]:
@@ -92,10 +98,19 @@ class CheckedData:
             key: row for key, row in manifest.unread.items() if key != normalize_name(self.spec.eval_split_by or " ")
         }
 
-    @property
-    def _lacks_audio(self) -> bool:
-        read_here = all(manifest.format != TASK_FORMAT for manifest in self.manifests)
-        return bool(read_here and len(self.index) and not self.index.column("samples").any())
+    def _warnings(self) -> Iterator[str]:
+        if any(manifest.format == TASK_FORMAT for manifest in self.manifests):
+            return
+        rows = len(self.index) // self.index.copies
+        without_audio = np.flatnonzero(self.index.column("samples")[:rows] == 0)
+        if rows and len(without_audio) == rows:
+            yield "no row has any audio; if they should, name its key with `data.columns: {audio: NAME}`"
+        elif len(without_audio):
+            first = ", ".join(f"{shown(Path(it['file']))}:{it['row']}" for it in self.index.take(without_audio[:3]))
+            yield f"there is only text, and no audio, in {counted(len(without_audio), 'row')}, such as {first}"
+        for prompt in dict.fromkeys(it.prompt for split in self.spec.splits for it in self.spec.sources(split)):
+            if mark := stray_mark(*around_clip(prompt or "")):
+                yield f"`{mark}` in `data.prompt` is kept as text; to place the clip, write <audio>"
 
     def refusal(self) -> LowresError | None:
         """Return the error that prevents using this data, or None if it is usable."""

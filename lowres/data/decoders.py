@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,6 +29,7 @@ _MAX_AMPLITUDE = 2**32
 _BLOCK_FRAMES = 2**15
 # The channels of a file are compared in this many blocks, unless it is decoded whole anyway.
 _BLOCKS_COMPARED = 4
+_SILENCE = 0.003
 # Channels cancel if their mix has less than this share of the power that unrelated channels would give.
 _MIN_SHARE_IN_MIX = 0.2
 
@@ -123,8 +124,9 @@ class _SndfileDecoder(Decoder):
 
     def _to_compare(self) -> Iterator[np.ndarray]:
         step = max(_BLOCK_FRAMES, self._file.frames // _BLOCKS_COMPARED)
-        for start in range(0, self._file.frames, step) if self.channels > 1 else ():
-            yield self._read_at(start, _BLOCK_FRAMES) if self.seeks else self._next(_BLOCK_FRAMES)
+        spread = (self._read_at(start, _BLOCK_FRAMES) for start in range(0, self._file.frames, step))
+        audible = (block for block in self._blocks if np.abs(block).max() > _SILENCE)
+        return islice(spread if self.seeks else audible, _BLOCKS_COMPARED if self.channels > 1 else 0)
 
     def _from_start(self) -> Iterator[np.ndarray]:
         while len(block := self._next(_BLOCK_FRAMES)):

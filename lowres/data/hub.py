@@ -1,16 +1,22 @@
 """Download a data set's files from the Hugging Face Hub, into the Hub's own cache."""
 
 import glob
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import parquet
 
 from lowres.data.audio_folders import AUDIO_SUFFIXES, files_below, has_audio_suffix
 from lowres.errors import LowresError
 from lowres.files.hub_cache import fetched_offline
 
 _FORM = "write it as `hf://datasets/OWNER/NAME/PATTERN`, with a pattern such as `data/train-*.parquet`"
-_WITH_AUDIO_INSIDE = (".parquet", ".arrow", ".tar", ".tgz")
 _BESIDE_A_MANIFEST = (
+    "text",
+    "segments",
+    "utt2spk",
     "*.wrd",
     "*.ltr",
     "*recordings*.json*",
@@ -48,17 +54,24 @@ def download_data(name: str) -> list[Path]:
             fix = "run `lowres fetch` on this stage where the Hub can be reached, with the same cache"
             raise LowresError(f"cannot download it: {error}".partition("\n")[0], where=name, fix=fix) from error
 
-    snapshot = download(uri.revision, [pattern, f"{pattern}/*"])
+    snapshot = download(uri.revision, named := [pattern, f"{pattern}/*"])
     if not (paths := [snapshot / it for it in sorted(glob.glob(pattern, root_dir=snapshot, recursive=True))]):  # noqa: PTH207
         raise LowresError(f"the data set has no file that matches `{pattern}`", where=name, fix=_FORM)
     files = [file for path in paths for file in (files_below(path) if path.is_dir() else [path])]
-    if not any(
-        has_audio_suffix(it.name) or (it.suffix in _WITH_AUDIO_INSIDE and it.stem != "metadata") for it in files
-    ):
+    if not any(map(_holds_audio, files)):
         # A manifest's audio is in its folder, or else anywhere in the data set.
         for folders in ({file.parent for file in files}, {snapshot}):
             prefixes = [f"{glob.escape(str(it.relative_to(snapshot)))}/".removeprefix("./") for it in folders]
-            download(snapshot.name, [prefix + ending for prefix in prefixes for ending in _BESIDE_A_MANIFEST])
+            download(
+                snapshot.name, [*named, *(prefix + ending for prefix in prefixes for ending in _BESIDE_A_MANIFEST)]
+            )
             if any(has_audio_suffix(file.name) for folder in folders for file in files_below(folder)):
                 break
     return paths
+
+
+def _holds_audio(path: Path) -> bool:
+    with suppress(pa.ArrowException, OSError):
+        if path.suffix == ".parquet":
+            return "binary" in parquet.read_schema(path).to_string()
+    return has_audio_suffix(path.name) or path.name.endswith((".arrow", ".tar", ".tar.gz", ".tgz"))

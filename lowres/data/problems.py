@@ -1,5 +1,6 @@
 """Collect and report rows that cannot be used as they are, following the stage's policy for each kind."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,7 +13,9 @@ from lowres.errors import LowresError, counted, first_few
 from lowres.files.locations import shown
 
 # The first two are also the `data` keys that set the policy. Rows of the other kinds are still used.
-Kind = Literal["bad_rows", "too_long", "misstated", "spelt_out", "stray_mark", "left_out", "cancels", "too_loud"]
+Kind = Literal[
+    "bad_rows", "too_long", "misstated", "spelt_out", "stray_mark", "left_out", "too_short", "cancels", "too_loud"
+]
 REFUSALS: dict[Kind, str] = {"bad_rows": "unusable", "too_long": "too long"}
 _WARNINGS: dict[Kind, str] = {
     "misstated": "the audio is not as long as stated in {rows}; its real length is used",
@@ -20,6 +23,8 @@ _WARNINGS: dict[Kind, str] = {
     "`model.new_tokens`, unless it ends a turn",
     "stray_mark": "what looks like an audio mark is kept as text in {rows}; to place a clip, write <audio>",
     "left_out": "the LLM's chat template leaves out some of the text of {rows}; `lowres data show` prints what is left",
+    "too_short": "the segment is too short for a word in {rows}; if its times are in another unit, set "
+    "`data.columns.time_unit`",
     "cancels": "the channels cancel when they are mixed in {rows}; to use only the first, set `data.channel: 0`",
     "too_loud": "the audio is far beyond full scale in {rows}, and is used as it is; scale such files to between "
     "-1 and 1",
@@ -30,12 +35,12 @@ _MOVED = (
     "for audio that has moved, set `data.audio_root: FOLDER` if its paths are relative, or "
     "`data.audio_remap: {/old/folder: /new/folder}` if they are absolute"
 )
-# By words in a row's reason.
+# By a pattern in a row's reason.
 _REMEDIES = {
     "no such audio file": _MOVED,
     "data.empty_responses": "to train on empty responses, set `data.empty_responses: keep`",
     "data.allow_commands": "if you trust the manifest's commands, set `data.allow_commands: true`",
-    "the segment starts at": "for times not in seconds, set `data.columns.time_unit` to milliseconds or samples",
+    r"starts at (\d{3}|\S+e)": "for times not in seconds, set `data.columns.time_unit` to milliseconds or samples",
 }
 
 
@@ -80,7 +85,9 @@ def refusal(
     text = "\n".join(f"{_summary(found, kind)}:{_listed(found, kind, _SHOWN)}" for kind in kinds)
     fixes = [_fix_for_long_rows(found, limits) if kind == "too_long" else "fix these rows" for kind in kinds]
     fixes = [fix + f", or set `data.{kind}: skip`" * can_skip for fix, kind in zip(fixes, kinds, strict=True)]
-    return LowresError(text, fix="; ".join([*fixes, *(fix for words, fix in _REMEDIES.items() if words in text)]))
+    return LowresError(
+        text, fix="; ".join([*fixes, *(fix for words, fix in _REMEDIES.items() if re.search(words, text))])
+    )
 
 
 def _fix_for_long_rows(found: Sequence[Problems], limits: Mapping[str, float]) -> str:

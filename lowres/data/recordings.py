@@ -20,6 +20,7 @@ from lowres.files.stamps import short_id, stamp_id, stamps
 _TOLERANCE_SAMPLES = SAMPLE_RATE // 10
 # Lossy codecs overshoot full scale a little. A file that is scaled like integers is far above this.
 _MAX_PEAK = 10
+_MIN_SEGMENT_SAMPLES = SAMPLE_RATE // 20
 # A placeholder: a features file does not record its clip's length, and the model does not need it.
 _FEATURES_HEADER = AudioHeader(frames=SAMPLE_RATE // 10, rate=SAMPLE_RATE, channels=1)
 # A stamp that never matches. A failed command is always run again, since the cause may have been fixed.
@@ -105,6 +106,8 @@ def clip_of(segment: Segment, recording: Recording | str, channel: int | None) -
         except AudioError as error:
             raise BadRowError(f"{error.problem}: {error.path}") from error
     warnings: list[tuple[str, Kind]] = [(misstated, "misstated")] if misstated else []
+    if segment.offset is not None and clip.samples < _MIN_SEGMENT_SAMPLES:
+        warnings.append((f"the segment lasts {1000 * clip.samples / SAMPLE_RATE:.3g} ms", "too_short"))
     if header.cancels and clip.channel is None:
         warnings.append((f"the channels of {shown(Path(clip.path))} cancel when they are mixed", "cancels"))
     if header.peak > _MAX_PEAK:

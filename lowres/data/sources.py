@@ -1,21 +1,19 @@
 """Turn what `data.train` and `data.eval` name into manifests: a file, a folder, a pattern, or a data set on the Hub."""
 
 import json
-import re
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from lowres.config.stage import Source
+from lowres.data.audio_folders import has_audio_suffix
 from lowres.data.containers import fairseq, folders, kaldi, lhotse_pairs, tars
 from lowres.data.hub import hub_paths
+from lowres.data.split_names import require_one_split, require_one_split_of_shards
 from lowres.errors import LowresError
-from lowres.files.locations import is_on_hub, matching, shown
+from lowres.files.locations import is_on_hub, matching
 from lowres.files.text import numbered_lines
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_SHARDS = ("*.parquet", "*.tar", "*.arrow")
-_SPLIT_NAME = re.compile(r"(train|dev|val|test|eval)(ing|id|idation|uation)?(?![a-z])", re.IGNORECASE)
 
 
 def paths_of(source: Source) -> list[Path]:
@@ -53,33 +51,17 @@ def _in_folder(folder: Path) -> list[Path]:
         return [
             folder / Path(it["filename"]).name for it in json.loads((folder / "state.json").read_bytes())["_data_files"]
         ]
-    if shards := next(filter(None, (sorted(folder.glob(pattern)) for pattern in _SHARDS)), None):
-        _require_one_split(folder, _splits_of(shards))
-        return shards
-    subfolders = [path for path in sorted(folder.glob("*/")) if not path.name.startswith(".")]
+    names = [path for path in sorted(folder.glob("*")) if not path.name.startswith(".")]
+    for suffixes in (".parquet", ".arrow", tars.SUFFIXES):
+        if shards := [path for path in names if path.name.endswith(suffixes)]:
+            if suffixes == tars.SUFFIXES and any(path.is_dir() or has_audio_suffix(path.name) for path in names):
+                break  # the archives that the audio came in
+            require_one_split_of_shards(folder, shards)
+            return shards
     if (folder / "dataset_dict.json").is_file():
-        _require_one_split(folder, [path.name for path in subfolders])
-        return [file for path in subfolders for file in _in_folder(path)]
-    kinds = {found[1].lower() for path in subfolders if (found := _SPLIT_NAME.match(path.name))}
-    if len(kinds) > 1 and not any(path.suffix in (".tsv", ".csv", ".jsonl", ".json") for path in folder.iterdir()):
-        _require_one_split(folder, [path.name for path in subfolders if _SPLIT_NAME.match(path.name)])
+        require_one_split(folder, [path.name for path in names if path.is_dir()])
+        return [file for path in names if path.is_dir() for file in _in_folder(path)]
     return [folder]
-
-
-def _splits_of(shards: list[Path]) -> set[str]:
-    """Return a pattern for each split. Hugging Face puts a split's name before a dash."""
-    suffix = shards[0].suffix
-    before_dash = {f"{it.name.partition('-')[0]}-*{suffix}" for it in shards if "-" in it.name and suffix != ".tar"}
-    known = {f"{found[0]}*{suffix}" for it in shards if (found := _SPLIT_NAME.match(it.name))}
-    return before_dash if len(before_dash) >= len(known) else known
-
-
-def _require_one_split(folder: Path, choices: Iterable[str]) -> None:
-    ordered = sorted(choices, key=lambda name: (not name.lower().startswith("train"), name))
-    if len(ordered) > 1:
-        fix = f"add one of these to the path: {', '.join(f'`/{name}`' for name in ordered[:10])}"
-        names = sorted(re.split(r"-?\*", name)[0] for name in ordered)
-        raise LowresError(f"this folder holds several splits: {', '.join(names[:10])}", where=shown(folder), fix=fix)
 
 
 def _listed_shards(path: Path) -> list[Path]:

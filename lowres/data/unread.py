@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from lowres.data.fields import Fields
 
@@ -45,12 +46,15 @@ def unread_keys(fields: Fields, tree: KeyTree) -> list[str]:
     for name, value in fields.items():
         if (inner := tree.get(name)) is None:
             found.append(name)
+            if type(value) is dict:
+                found += [f"{name}.{key}" for key in value if is_significant(key)]
         elif inner and type(value) is not str:
             for item in value if isinstance(value, list) else [value]:
                 found += [f"{name}.{key}" for key in unread_keys(item, inner)] if isinstance(item, dict) else ()
     return found
 
 
+@lru_cache(1024)
 def is_significant(key: str) -> bool:
     return bool(_SIGNIFICANT.search(key))
 

@@ -40,7 +40,8 @@ _MANIFEST_SUFFIXES = (
 def is_manifest(path: Path) -> bool:
     if path.is_dir():
         shards = (it for end in ("parquet", "arrow") for it in path.glob(f"*.{end}") if it.stem != "metadata")
-        return (path / "wav.scp").is_file() or any(shards)
+        has_only_tars = {it.suffix for it in path.glob("*")} == {".tar"}
+        return (path / "wav.scp").is_file() or any(shards) or has_only_tars
     return path.suffix.lower() in _MANIFEST_SUFFIXES
 
 

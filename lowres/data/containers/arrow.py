@@ -12,7 +12,7 @@ from pyarrow import compute, parquet
 from lowres.data.containers.base import Choose, Manifest, with_layout
 from lowres.data.embedded_audio import cache_audio
 from lowres.data.fields import Fields, normalize_keys, normalize_name
-from lowres.data.layouts.choice import Sample
+from lowres.data.layouts.sample import Sample
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 from lowres.files.text import begins_with
@@ -33,7 +33,7 @@ def open_arrow(path: Path, choose: Choose, *, others: bool) -> Manifest:
     single = {normalize_name(field.name) for field in schema if others and _is_single(field.type)} - set(layout.tree)
     columns = [name for name in schema.names if normalize_name(name) in (*layout.tree, *single)]
     manifest = with_layout(path, _records(path, columns, {*layout.texts, *single}), layout, names)
-    manifest.unread.extend(layout.unread(dict.fromkeys(names)))
+    manifest.unread.extend(key for row in (dict.fromkeys(names), *rows) for key in layout.unread(row))
     return manifest
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lowres.data.fields import KEEP_EMPTY_HINT, Fields
 from lowres.data.layouts.base import Layout
-from lowres.data.layouts.choice import Sample
+from lowres.data.layouts.sample import Sample
 from lowres.data.layouts.turns import around_clip
 from lowres.data.problems import Problem
 from lowres.data.row_columns import as_columns

@@ -9,10 +9,11 @@ from lowres.config.stage import Source
 from lowres.data.containers import json_records, lhotse_pairs
 from lowres.data.containers.base import RECORDS_SAMPLED, Choose, Manifest, Records, sampled, with_layout
 from lowres.data.fields import Fields, normalize_name
-from lowres.data.layouts.choice import Sample, stated_columns
 from lowres.data.layouts.messages import LISTS
+from lowres.data.layouts.sample import Sample, stated_columns
 from lowres.data.layouts.tools import AUDIO_NAMES, RESPONSE_NAMES
 from lowres.data.rows import BadRowError
+from lowres.data.split_names import is_split_name
 from lowres.errors import LowresError
 from lowres.files.locations import shown
 
@@ -51,6 +52,12 @@ def _shape(source: Source, stated: set[str]) -> str | None:
             return None
         is_row = value is not None and _is_row(value, stated)
         if in_array and is_row:
+            # Looking further means reading the whole array, so it is only done where other splits are likely.
+            others = (name for name, first, listed in members if listed and first and _is_row(first, stated))
+            if is_split_name(key) and (other := next(others, None)):
+                raise LowresError(
+                    f"it has rows under both `{key}` and `{other}`", fix="save each split in a file of its own"
+                )
             return key
         if keyed == at and (keyed := keyed + (is_row and not in_array)) == 2:
             return ""

@@ -12,6 +12,7 @@ from lowres.files.text import numbered_lines
 SUFFIXES = (".srt", ".vtt")
 _TIME = r"(?:(\d{1,3}):)?(\d{1,2}):(\d{1,2})(?:[.,](\d{1,6}))?"
 _TIMING = re.compile(rf"{_TIME}\s*-->\s*{_TIME}(?:\s|$)")
+_MAX_HOLD_SECONDS = 0.02
 _NOT_A_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)\b")
 _SPEAKER = re.compile(r"<v(?:\.\S*)?\s+([^<>]*)>")
 # Only known styling is removed, so that a tag such as <laugh> stays.
@@ -27,7 +28,24 @@ class Cue(NamedTuple):
     speaker: str | None = None
 
 
-def cues(path: Path, encoding: str | None) -> Iterator[Cue]:
+def read_cues(path: Path, encoding: str | None) -> tuple[list[Cue], bool]:
+    """Return a file's cues, and whether they were rolling captions, whose repeated lines have been left out.
+
+    In those, as in YouTube's automatic ones, a cue of a few milliseconds holds a line, and the next cue repeats it.
+    """
+    kept: list[Cue] = []
+    held, rolls = "", False
+    for cue in _cues(path, encoding):
+        is_instant = cue.times and 0 <= cue.times[1] - cue.times[0] < _MAX_HOLD_SECONDS
+        if is_instant and kept and kept[-1].text.endswith(cue.text):
+            held, rolls = cue.text, True
+        elif (text := cue.text.removeprefix(held).strip()) or not held:
+            kept.append(cue._replace(text=text))
+            held = ""
+    return kept, rolls
+
+
+def _cues(path: Path, encoding: str | None) -> Iterator[Cue]:
     for first, lines in _blocks(path, encoding):
         at = next((at for at, line in enumerate(lines) if "-->" in line), None)
         if at is None and _NOT_A_CUE.match(lines[0]):

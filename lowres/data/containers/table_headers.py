@@ -12,8 +12,8 @@ from statistics import mean
 from lowres.config.stage import Source
 from lowres.data.audio_folders import has_audio_suffix
 from lowres.data.fields import normalize_name
-from lowres.data.layouts.choice import stated_columns
 from lowres.data.layouts.messages import LISTS
+from lowres.data.layouts.sample import stated_columns
 from lowres.data.layouts.tools import AUDIO_NAMES, RESPONSE_NAMES
 from lowres.files.text import MAX_ROW_CHARACTERS, numbered_lines
 
@@ -42,7 +42,6 @@ _WITHOUT_HEADER: tuple[tuple[TableHeader, Callable[[list[str]], bool]], ...] = (
         TableHeader(0, "\t", _FLEURS, False, format="fleurs"),
         lambda row: has_audio_suffix(row[1]),
     ),
-    (TableHeader(0, "|", ["audio", "text", "unused"], False, format="ljspeech"), lambda row: not row[2]),
     (TableHeader(0, "|", ["audio", "raw_text", "text"], False, format="ljspeech"), _names_one_text_twice),
     (TableHeader(0, "|", ["audio", "text"], False, format="ljspeech"), lambda row: not re.search("[\t;,]", row[0])),
     (TableHeader(0, "\t", ["audio", "text"]), lambda row: has_audio_suffix(row[0]) and not row[1].isdecimal()),
@@ -67,7 +66,7 @@ def find_header(source: Source) -> TableHeader:
     header = max(candidates, key=lambda it: (roles(it), sum(map(bool, it.names))))
     # A row's text may be a column's name, as in a corpus of single words.
     if roles(header) < (1 if header.line == 1 else 2) and (known := _known_columns([line for _, line in lines])):
-        # These corpora quote no cells, but a copy that a spreadsheet or pandas has saved does, and doubles their quotes.
+        # These corpora quote no cells. A copy that a spreadsheet has saved does, and doubles their quotes.
         lines_with_doubled = ('""' in line for _, line in numbered_lines(Path(source.path), source.encoding))
         return replace(known, quoted=known.quoted or any(lines_with_doubled))
     if header.delimiter == "\t" and {"n_frames", "tgt_text"} <= set(header.names):  # fairseq

@@ -10,7 +10,7 @@ from pathlib import Path
 from lowres.data.containers.base import RECORDS_SAMPLED, Choose, Manifest, with_layout
 from lowres.data.containers.table_headers import TableHeader
 from lowres.data.fields import Fields, normalize_keys, normalize_name
-from lowres.data.layouts.choice import Sample
+from lowres.data.layouts.sample import Sample
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError, counted
 from lowres.files.locations import shown
@@ -42,7 +42,7 @@ def open_table(path: Path, encoding: str | None, header: TableHeader, choose: Ch
             header = replace(header, quoted=False)
             notes.append(f"its quotation marks are read as text, since those of line {error.line} enclose no cell")
     first = islice(_records(path, encoding, header, ()), RECORDS_SAMPLED)
-    layout = choose(Sample(header.names, [fields for _, fields in first if isinstance(fields, dict)]))
+    layout = choose(Sample(header.names, [fields for _, fields in first if isinstance(fields, dict)], is_table=True))
     manifest = with_layout(path, _records(path, encoding, header, layout.times), layout, header.names, *notes)
     return replace(manifest, format=header.format or manifest.format)
 
@@ -58,6 +58,8 @@ def _records(
             hint = f"quote text that holds {header.delimiter!r}" if header.quoted else f"remove a {header.delimiter!r}"
             yield number, BadRowError(f"it has {len(cells)} cells, and the header {width}; {hint}")
         elif any(cells) and not _repeats_header(header, raw_cells):
+            if header.format == "ljspeech" and width == 3 and not any(cells[2:]):  # its text needed no normalizing
+                cells[2:] = cells[1:2]
             cells += [None] * width
             for at in numeric:
                 cells[at] = _with_decimal_point(cells[at], header.delimiter)
@@ -88,14 +90,15 @@ def _cells(path: Path, encoding: str | None, header: TableHeader) -> Iterator[tu
 def _with_decimal_point(cell: str | None, delimiter: str) -> str | None:
     """Spreadsheets use semicolons where the comma is the decimal mark. Elsewhere, 1,500 is left to be refused."""
     if cell and _DECIMAL_COMMA.fullmatch(cell) and (delimiter == ";" or not _MAY_BE_THOUSANDS.fullmatch(cell)):
-        return cell.replace(",", ".")
+        return cell.replace(",", ".") + "0" * ("e" not in cell.lower())  # so that it cannot look like thousands
     return cell
 
 
 def _contains_next_row(cell: str, delimiter: str) -> bool:
     """Return whether a multi-line cell seems to contain the next row, as it does after an unclosed quote."""
-    later = cell.partition("\n")[2]
-    return delimiter in later and (delimiter == "\t" or bool(_AUDIO_FILE.search(later)))
+    if "\n" not in cell or delimiter not in cell:
+        return False
+    return (delimiter in _SELDOM_QUOTED and delimiter in cell.partition("\n")[2]) or bool(_AUDIO_FILE.search(cell))
 
 
 def _repeats_header(header: TableHeader, cells: list[str]) -> bool:

@@ -14,6 +14,7 @@ from lowres.data.containers import json_records
 from lowres.data.containers.base import Choose, Manifest, sampled, with_layout
 from lowres.data.embedded_audio import cache_audio
 from lowres.data.fields import Fields, normalize_name
+from lowres.data.layouts.tools import AUDIO_NAMES
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
 from lowres.files.locations import shown
@@ -79,7 +80,8 @@ def _fields(archive: tarfile.TarFile, members: list[tuple[str, tarfile.TarInfo]]
             fields[name] = _text(archive, member, encoding).strip() if _TEXT_MEMBER.fullmatch(name) else ...
     if "audio" not in fields:
         raise BadRowError("it has no audio member")
-    return inner | fields
+    # The JSON may name the file that the audio member was packed from.
+    return {key: it for key, it in inner.items() if not (key in AUDIO_NAMES and has_audio_suffix(str(it)))} | fields
 
 
 def _content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:

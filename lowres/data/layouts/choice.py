@@ -1,22 +1,20 @@
 """Choose a file's layout, from its first records and from `data.format` and `data.columns`."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from statistics import median
 
-from lowres.config.schema import as_list
-from lowres.config.stage import Columns, Source, TimeUnit
+from lowres.config.stage import Source
 from lowres.data.audio_folders import has_audio_suffix
-from lowres.data.fields import Fields, key_paths, nested_value, normalize_name, unpacked
+from lowres.data.fields import unpacked
 from lowres.data.layouts.base import Layout
-from lowres.data.layouts.columns import ColumnLayout
+from lowres.data.layouts.columns import PLURALS, ColumnLayout
 from lowres.data.layouts.lhotse import CutLayout
 from lowres.data.layouts.messages import LISTS, MessageLayout
-from lowres.data.layouts.segments import TimeKey, Times
-from lowres.data.layouts.tools import PROMPTS, RESPONSE_NAMES, TABLE, TOOLS, Tool
+from lowres.data.layouts.sample import Sample, stated_columns
+from lowres.data.layouts.segments import Times
+from lowres.data.layouts.time_columns import time_columns
+from lowres.data.layouts.tools import AUDIO_NAMES, PROMPTS, RESPONSE_NAMES, TABLE, TOOLS, Tool
 from lowres.data.layouts.transcripts import TranscriptLayout
 from lowres.data.layouts.turns import has_path
 from lowres.data.rows import Reading
@@ -24,38 +22,7 @@ from lowres.errors import LowresError, suggest
 
 _TIMES = {f"{edge}{unit}" for edge in ("start", "begin", "end", "stop") for unit in ("", "_time", "_s", "_sec", "_ms")}
 _SIGNIFICANT_KEYS = {*PROMPTS, *_TIMES, "input"}
-_UNIT_IN_NAME: dict[str, TimeUnit] = {"ms": "milliseconds", "sample": "samples", "samples": "samples"}
 _NUMBERED_CAPTION = re.compile(r"caption_?\d+")
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The keys of a file's records, and its first few records."""
-
-    names: Sequence[str]
-    records: Sequence[Fields]
-
-    @classmethod
-    def of(cls, records: Sequence[Fields]) -> "Sample":
-        return cls(list(dict.fromkeys(name for fields in records for name in fields)), records)
-
-    @cached_property
-    def paths(self) -> list[str]:
-        """The keys, nested ones included."""
-        return list(dict.fromkeys([*self.names, *key_paths(list(self.records))]))
-
-    def values(self, path: str) -> list[object]:
-        return [value for fields in self.records if (value := nested_value(fields, path)) is not None]
-
-
-def stated_columns(columns: Columns | None) -> dict[str, list[str]]:
-    """Return the keys that `data.columns` names for each role, as they are spelt in a record."""
-    given = columns.model_dump(exclude={"time_unit"}, exclude_none=True) if columns else {}
-    return {role: [_as_path(name) for name in as_list(names)] for role, names in given.items()}
-
-
-def _as_path(name: str) -> str:
-    return re.sub(r"\[(\d+)\]", r".\1", normalize_name(name))
 
 
 def choose_layout(sample: Sample, source: Source, reading: Reading) -> Layout:
@@ -79,18 +46,23 @@ class _Choice:
         return TranscriptLayout(inner.name, inner, *(self._named(role, role) for role in ("language", "task")))
 
     def _inner(self) -> Layout:
-        names, source = self.sample.names, self.source
-        explicit = (
-            (source.columns and source.columns.response)
-            or source.format not in (None, "parquet", "csv", "tsv", "ms-swift")
-            or {"audio", "response"} <= set(names)
-        )
-        if source.format == "lhotse" or (not explicit and ("supervisions" in names or "tracks" in names)):
-            return CutLayout(self.stated.get("prompt"), source.prompt or "", self.reading)
-        if source.format == "messages" or (not explicit and self._has_turns()):
+        names, source, prompt = set(self.sample.names), self.source, self.source.prompt or ""
+        may_detect = source.format in (None, "parquet", "csv", "tsv", "ms-swift") and not {"audio", "response"} <= names
+        names_response = bool(source.columns and source.columns.response)
+        is_cuts = not names.isdisjoint(("supervisions", "tracks")) and not (names_response and self._has_audio_column())
+        if source.format == "lhotse" or (may_detect and is_cuts):
+            # `data.columns` may be meant for the stage's other files.
+            own = {role: [it for it in keys if self.sample.values(it)] for role, keys in self.stated.items()}
+            return CutLayout(own.get("prompt"), next(iter(own.get("response", ())), None), prompt, self.reading)
+        if source.format == "messages" or (may_detect and not names_response and self._has_turns()):
             audio, system = (self.stated.get(role, [None])[0] for role in ("audio", "system"))
-            return MessageLayout(audio, system or "system", self._times(TABLE), source.prompt or "", self.reading)
+            return MessageLayout(
+                audio, system or "system", time_columns(self.sample, source, TABLE), prompt, self.reading
+            )
         return self._columns()
+
+    def _has_audio_column(self) -> bool:
+        return "audio" in self.stated or not AUDIO_NAMES.isdisjoint(self.sample.names)
 
     def _has_turns(self) -> bool:
         names = LISTS if RESPONSE_NAMES.isdisjoint(self.sample.names) else LISTS[:-1]
@@ -102,14 +74,7 @@ class _Choice:
         tool = self._tool()
         responses, prompts = self._chosen(tool, "response"), self._chosen(tool, "prompt")
         prompts += [tool.more_prompt] if tool.more_prompt and "prompt" not in self.stated else []
-        times, remarks = self._times(tool), []
-        several = len(responses) > 1 or any(isinstance(it, list) for it in self.sample.values(responses[0]))
-        if several and not self.reading.unanswered:
-            remarks.append(f"each text in {', '.join(f'`{name}`' for name in responses)} is an example of its own")
-        if times.offset.unit != "seconds" and not (self.source.columns and self.source.columns.time_unit):
-            remarks.append(
-                f"`{times.offset.name}` is read in {times.offset.unit}; `data.columns.time_unit` can change that"
-            )
+        times = time_columns(self.sample, self.source, tool)
         return ColumnLayout(
             name=tool.name,
             audio=(self._found(tool, "audio") or tool.audio)[0],
@@ -121,17 +86,39 @@ class _Choice:
             default_prompt=self.source.prompt or "",
             reading=self.reading,
             unexpected=frozenset(() if tool.name == "native" else _SIGNIFICANT_KEYS - set(self.sample.names)),
-            remarks=tuple(remarks),
+            remarks=tuple(self._remarks(tool, responses, times)),
         )
 
-    def _tool(self) -> Tool:
+    def _remarks(self, tool: Tool, responses: list[str], times: Times) -> Iterator[str]:
+        values = [] if self.reading.unanswered else self.sample.values(responses[0])
+        spelt_lists = any(isinstance(it, str) and isinstance(unpacked(it), list) for it in values)
+        if (
+            len(responses) > 1
+            or any(isinstance(it, list) for it in values)
+            or (spelt_lists and responses[0] in PLURALS)
+        ):
+            yield f"each text in {', '.join(f'`{name}`' for name in responses)} is an example of its own"
+        elif spelt_lists and self.sample.is_table:
+            yield f"the lists in `{responses[0]}` are text; for an example for each item, name that column `responses`"
+        if times.offset.unit != "seconds" and not times.unit:
+            yield f"`{times.offset.name}` is read in {times.offset.unit}; `data.columns.time_unit` can change that"
         names = set(self.sample.names)
-        tools = [tool for tool in TOOLS if names.issuperset(tool.needs) and names.isdisjoint(tool.lacks)]
-        if any(tool.name == self.source.format for tool in TOOLS):
-            tools = [tool for tool in (*tools, *TOOLS) if tool.name == self.source.format]
-        elif self.stated.keys() & {"audio", "response"}:  # the user's own names do not identify the tool
-            known = [it for it in tools if it.name != "native" and set(self._found(it, "audio")) & set(it.audio)]
-            tools = [*known, *(it for it in tools if it.name == "table" or (it.chats and "audio" not in self.stated))]
+        if tool is TABLE and {"audio", "instruction", "output"} <= names and names & {"input", "system", "history"}:
+            yield "`data.format: alpaca` would also read its `input`, `system` and `history`"
+
+    def _possible_tools(self) -> list[Tool]:
+        names = set(self.sample.names)
+        fitting = [tool for tool in TOOLS if names.issuperset(tool.needs) and names.isdisjoint(tool.lacks)]
+        if stated := [tool for tool in (*fitting, *TOOLS) if tool.name == self.source.format]:
+            return stated
+        if self.stated.keys().isdisjoint(("audio", "response")):
+            return fitting
+        # The user's own names do not identify a tool, so only one whose name for the audio is used can be meant.
+        known = [it for it in fitting if it.name != "native" and set(self._found(it, "audio")) & set(it.audio)]
+        return [*known, *(it for it in fitting if it.name == "table" or (it.chats and "audio" not in self.stated))]
+
+    def _tool(self) -> Tool:
+        tools = self._possible_tools()
         with_audio = [tool for tool in tools if self._found(tool, "audio") or self._has_paths_in_text(tool)]
         if found := next((tool for tool in with_audio if self._found(tool, "response")), None):
             return found
@@ -146,10 +133,14 @@ class _Choice:
         )
         fix = f"name the {'column' if len(roles) == 1 else 'columns'} with "
         fix += f"`data.columns: {{{', '.join(f'{role}: NAME' for role in roles)}}}`"
-        if any(has_audio_suffix(name) for name in self.sample.names):
-            fix = "add a header line that names each column, with `audio` and `response` among the names"
-        elif len(self.sample.records) == 1 and (inside := self._rows_inside()):
-            problem, fix = inside
+        names_are_values = any(map(has_audio_suffix, self.sample.names))
+        if self.sample.is_table and (names_are_values or len(roles) == 2):
+            header = "add a header line that names each column, with `audio` and `response` among the names"
+            fix = header if names_are_values else f"if those are the cells of a row, {header}; if not, {fix}"
+        elif names_are_values:
+            fix = "write a JSON object for each row, with `audio` and `response`"
+        elif len(self.sample.records) == 1 and RESPONSE_NAMES.isdisjoint(self.sample.names):
+            problem, fix = self._rows_inside() or (problem, fix)
         return LowresError(problem, fix=fix)
 
     def _rows_inside(self) -> tuple[str, str] | None:
@@ -194,29 +185,3 @@ class _Choice:
             if name not in self.sample.paths and not self.sample.values(name):
                 problem = f"`data.columns.{role}` is `{name}`, and there is no such column"
                 raise LowresError(problem, fix=suggest(name, self.sample.paths[:100]))
-
-    def _times(self, tool: Tool) -> Times:
-        own = tool.span if tool.span and {"offset", "duration", "end"}.isdisjoint(self.stated) else ("offset", "")
-        defaults = zip(("offset", "end", "duration"), (*own, "duration"), strict=True)
-        start, end, duration = (self.stated.get(role, [name])[0] for role, name in defaults)
-        given = self.source.columns and self.source.columns.time_unit
-        of_span = self._unit_of_span(start, end, duration, tool) if end else "seconds"
-
-        def key(name: str, default: TimeUnit) -> TimeKey:
-            return TimeKey(name, given or _UNIT_IN_NAME.get(re.split("[._]", name)[-1], default))
-
-        return Times(key(start, of_span), key(duration, "seconds"), key(end, of_span) if end else None)
-
-    def _unit_of_span(self, start: str, end: str, duration: str, tool: Tool) -> TimeUnit:
-        """Tell the unit of a segment's start and end by its duration, which is in seconds."""
-        spans, ratios = [], []
-        for fields in self.sample.records:
-            first, last, length = (str(nested_value(fields, it)).replace(",", ".") for it in (start, end, duration))
-            with suppress(ValueError, ZeroDivisionError):
-                spans.append(span := float(last) - float(first))
-                ratios.append(span / float(length))
-        if ratios and 950 < median(ratios) < 1050:
-            return "milliseconds"
-        # SpeechBrain counts samples, but for a few recipes. Its `duration` may be that of the whole recording.
-        in_samples = tool.name == "speechbrain" and (median(ratios) > 2 if ratios else median(spans or [0]) > 500)
-        return "samples" if in_samples or (ratios and 4_000 < median(ratios) < 200_000) else "seconds"

@@ -6,13 +6,14 @@ from functools import cached_property
 
 from lowres.data.fields import Fields, nested_value, required_text, response_of, text_of, unpacked, value_of
 from lowres.data.layouts.base import Layout
-from lowres.data.layouts.segments import Times, keys_of_audio, segments_of
-from lowres.data.layouts.turns import Turn, around_clip, content_of, conversation, require_desirable
+from lowres.data.layouts.segments import Times
+from lowres.data.layouts.turns import REFUSED_KEYS, Turn, around_clip, content_of, conversation, require_supported
 from lowres.data.rows import BadRowError, Exchange, Reading, Row, Segment
 from lowres.errors import did_you_mean
 
 _VOTES = ("up_votes", "down_votes")
-_PLURALS = ("captions", "responses")
+PLURALS = ("captions", "responses")
+_SPLIT_TEXTS = ("words", "wrd")  # a list in these is the words of one text
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class ColumnLayout(Layout):
 
     @property
     def keys(self) -> Collection[str]:
-        own = ["input"] * (self.name == "ltu") + ["history", "kto_tag"] * self.chats
-        return {*keys_of_audio(self.audio), *self._columns, *own}
+        own = ["input"] * (self.name == "ltu") + ["history", *REFUSED_KEYS] * self.chats
+        return {*self.span.keys_of_audio(self.audio), *self._columns, *own}
 
     @property
     def texts(self) -> Collection[str]:
@@ -50,10 +51,21 @@ class ColumnLayout(Layout):
         return self.remarks
 
     def row(self, fields: Fields) -> Row:
-        if self._nested:
-            found = {path: value for path in self._nested if (value := nested_value(fields, path)) is not None}
-            fields = fields | found
-        if not (clips := segments_of(fields.get(self.audio), self.audio)) and not self.chats:
+        if not self._nested:
+            return self._flat_row(fields)
+        found = {path: value for path in self._nested if (value := nested_value(fields, path)) is not None}
+        lists = {path: value for path, value in found.items() if isinstance(value, list)}
+        if lists.keys() <= {self.audio, *self.responses}:
+            return self._flat_row(fields | found)
+        # Each item of a list has its own times or prompt, and so is a row.
+        if len({len(value) for value in lists.values()}) > 1:
+            raise BadRowError(f"{' and '.join(f'`{path}`' for path in lists)} are lists of different lengths")
+        items = (dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True))
+        rows = [self._flat_row(fields | found | item) for item in items]
+        return _in_parts([part for row in rows for part in row.parts or (row,)], "item")
+
+    def _flat_row(self, fields: Fields) -> Row:
+        if not (clips := self.span.clips(fields.get(self.audio), self.audio)) and not self.chats:
             required_text(fields, self.audio)
         clips = self.span.apply(clips, fields)
         try:
@@ -64,8 +76,7 @@ class ColumnLayout(Layout):
         prompt = self._prompt(fields)
         if len(responses) == 1:
             return self._row(fields, clips, prompt, responses[0])
-        rows = [self._row(fields, clips, prompt, response) for response in responses]
-        return Row((), (), parts=tuple(row._replace(name=f"only its response {at}") for at, row in enumerate(rows, 1)))
+        return _in_parts([self._row(fields, clips, prompt, response) for response in responses], "response")
 
     @cached_property
     def _columns(self) -> list[str]:
@@ -84,11 +95,12 @@ class ColumnLayout(Layout):
         first, keeps_empty = self.responses[0], self.reading.keeps_empty
         if self.reading.unanswered:
             return [""]
-        if len(self.responses) == 1 and type(fields.get(first)) is not list and first not in _PLURALS:
+        is_several = (type(fields.get(first)) is list and first not in _SPLIT_TEXTS) or first in PLURALS
+        if len(self.responses) == 1 and not is_several:
             return [response_of(fields, first, keeps_empty=keeps_empty)]
         texts = []
         for name in self.responses:
-            value = unpacked(fields.get(name)) if name in _PLURALS else fields.get(name)
+            value = unpacked(fields.get(name)) if name in PLURALS else fields.get(name)
             texts += [text_of({name: item}, name) for item in (value if isinstance(value, list) else [value])]
         given = [text for text in texts if text and text.strip()]
         return given or [
@@ -114,7 +126,7 @@ class ColumnLayout(Layout):
     def _history(self, fields: Fields) -> Iterable[Turn]:
         if not self.chats:
             return
-        require_desirable(fields)
+        require_supported(fields)
         history = unpacked(value_of(fields, "history")) or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise BadRowError("`history` must be a list of pairs, each a question and its answer")
@@ -132,3 +144,9 @@ class ColumnLayout(Layout):
             raise BadRowError(f"it has `{min(late)}`, but the first rows do not; put such rows in a separate file")
         if self.name == "commonvoice" and not all((text_of(fields, name) or "0").isdigit() for name in _VOTES):
             raise BadRowError("its votes are not numbers, so its cells have shifted; look for a missing tab")
+
+
+def _in_parts(rows: list[Row], noun: str) -> Row:
+    if not rows:
+        raise BadRowError(f"it has no {noun}")
+    return Row((), (), parts=tuple(row._replace(name=f"only its {noun} {at}") for at, row in enumerate(rows, 1)))

@@ -16,14 +16,14 @@ from lowres.data.fields import (
     value_of,
 )
 from lowres.data.layouts.base import Layout
-from lowres.data.layouts.turns import around_clip
+from lowres.data.layouts.turns import around_clip, stray_mark
 from lowres.data.rows import AudioSource, BadRowError, Exchange, Reading, Row, Segment
 
 # How far a supervision may extend beyond its cut, because of rounding.
 _TOLERANCE_SECONDS = 0.05
 _KEYS = (
     "type", "tracks", "start", "duration", "channel",
-    *(f"supervisions.{key}" for key in ("start", "duration", "channel", "text")),
+    *(f"supervisions.{key}" for key in ("start", "duration", "channel")),
     *(f"recording.{key}" for key in ("sources.type", "sources.channels", "sources.source", "transforms")),
 )  # fmt: skip
 _PROMPTS = tuple(
@@ -44,6 +44,7 @@ class _Supervision(NamedTuple):
 @dataclass(frozen=True)
 class CutLayout(Layout):
     stated_prompts: list[str] | None  # the keys that `data.columns` names
+    stated_response: str | None
     prompt: str
     reading: Reading
     name = "lhotse"
@@ -51,14 +52,21 @@ class CutLayout(Layout):
     @property
     def keys(self) -> Collection[str]:
         language = ["supervisions.language"] * self.reading.transcripts
-        return {*_KEYS, *language, *self.prompts, _SYSTEM}
+        return {*_KEYS, self.stated_response or "supervisions.text", *language, *self.prompts, _SYSTEM}
 
     @property
     def prompts(self) -> Collection[str]:
         return self.stated_prompts or _PROMPTS
 
     def unread(self, fields: Fields) -> list[str]:
-        return [*super().unread(fields), *([] if self.stated_prompts else list(self._prompts(fields))[1:])]
+        rivals = [] if self.stated_prompts else list(self._prompts(fields))[1:]
+        values = {key: nested_value(fields, key) for key in self.prompts if key.startswith("supervisions.")}
+        later = [
+            key
+            for key, each in values.items()
+            if isinstance(each, list) and any(it not in (None, each[0]) for it in each)
+        ]
+        return [*super().unread(fields), *rivals, *later]
 
     def row(self, fields: Fields) -> Row:
         kind = text_of(fields, "type") or ("MixedCut" if "tracks" in fields else "Cut")
@@ -71,7 +79,7 @@ class CutLayout(Layout):
         origin, channel = _source(recording, _channels(fields) or ["0"])
         segment = Segment(origin, time_of(fields, "start") or 0.0, duration, channel, _speed(recording))
         try:
-            spoken = _supervisions(fields, duration, self.reading)
+            spoken = self._stated_text(fields, duration) or _supervisions(fields, duration, self.reading)
         except BadRowError as error:
             raise error.about(segment) from None
         if not (self.reading.times and spoken):
@@ -85,6 +93,15 @@ class CutLayout(Layout):
         named = {name: first[name] for name in ("speaker", "gender", "language", "recording_id") if name in first}
         return {name: value for part in (*custom, named, fields) for name, value in part.items()}
 
+    def _stated_text(self, fields: Fields, duration: float | None) -> list[_Supervision]:
+        """Return the response that `data.columns` names, as a supervision of the whole cut."""
+        if not (name := self.stated_response) or name == "supervisions.text":
+            return []
+        value = nested_value(fields, name)
+        items = value if isinstance(value, list) else [value]
+        texts = (response_of({name: item}, name, keeps_empty=self.reading.keeps_empty) for item in items)
+        return [_Supervision(0.0, duration or 0.0, " ".join(texts), None)]
+
     def _prompts(self, fields: Fields) -> Fields:
         """Return the cut's prompts by their keys. Among supervisions, the first one's counts."""
         values = {key: nested_value(fields, key.replace("supervisions.", "supervisions.0.")) for key in self.prompts}
@@ -95,7 +112,7 @@ class CutLayout(Layout):
         *prompts, system = (text_of(found, key) for key in found)
         if prompts:
             asked = around_clip("\n".join(filter(None, prompts if self.stated_prompts else prompts[:1])))
-            row = row._replace(exchanges=(row.exchanges[0]._replace(asked=asked),))
+            row = row._replace(exchanges=(row.exchanges[0]._replace(asked=asked),), stray_mark=stray_mark(*asked))
         return row._replace(system=system or None)
 
     def _part(self, cut: Segment, spoken: _Supervision) -> Row:

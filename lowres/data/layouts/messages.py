@@ -1,5 +1,6 @@
 """The layout of conversations, as in LLaMA-Factory, ms-swift, NeMo and transformers' chat templates."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -9,19 +10,28 @@ from lowres.data.layouts.segments import (
     OBJECT_KEYS,
     PATH_KEYS,
     Times,
-    keys_of_audio,
     segment_of,
     segments_of,
     with_times,
 )
-from lowres.data.layouts.turns import Content, Mark, Turn, content_of, conversation, require_desirable, with_clips
-from lowres.data.rows import BadRowError, Reading, Row, Segment
+from lowres.data.layouts.turns import (
+    REFUSED_KEYS,
+    Content,
+    Mark,
+    Turn,
+    content_of,
+    conversation,
+    require_supported,
+    with_clips,
+)
+from lowres.data.rows import BadRowError, Reading, Row
 
 LISTS = ("messages", "conversations", "conversation")
 _AUDIO_KEYS = ("audios", "audio", "audio_path", "audio_paths", "audio_file", "audio_filepath", "wav", "speech", "sound")
-_OTHER_MEDIA = ("images", "image", "videos", "video", "tools")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _PAIR_KEYS = (("human", "user"), ("assistant", "gpt", "bot"))
+_AUDIO_TYPES = ("audio", "audio_url", "speech", "sound")
+_MARK_OUTSIDE_A_PROMPT = re.compile(r"<audio>|<speech>|<\|startofspeech\|>")
 _TYPE_KEYS = ("type", "message_type")
 # Each of these is false or 0 on an answer that is only context.
 _LOSS_KEYS = ("loss", "loss_scale", "weight", "train")
@@ -46,9 +56,9 @@ class MessageLayout(Layout):
 
     @property
     def keys(self) -> Collection[str]:
-        audio = (key for name in ([self.audio] if self.audio else _AUDIO_KEYS) for key in keys_of_audio(name))
+        audio = (key for name in ([self.audio] if self.audio else _AUDIO_KEYS) for key in self.span.keys_of_audio(name))
         turns = (f"{name}.{key}" for name in LISTS for key in (*_TURN_KEYS, *OBJECT_KEYS, *_AUDIO_KEYS))
-        return {*turns, *audio, *_OTHER_MEDIA, *self.span.keys, self.system, "kto_tag"}
+        return {*turns, *audio, *REFUSED_KEYS, *self.span.keys, self.system}
 
     @property
     def times(self) -> Collection[str]:
@@ -59,18 +69,19 @@ class MessageLayout(Layout):
         lists, audio = ([key for key in keys if fields.get(key)] for keys in (LISTS, _AUDIO_KEYS))
         turns = fields[lists[0]] if lists and isinstance(fields[lists[0]], list) else ()
         inner = (f"{lists[0]}.{key}" for turn in turns if isinstance(turn, dict) for key in _unread_in_turn(turn))
-        return [*super().unread(fields), *lists[1:], *(() if self.audio else audio[1:]), *inner]
+        has_system_turn = any(isinstance(turn, dict) and _role(turn) == "system" for turn in turns)
+        system = [self.system] if has_system_turn and fields.get(self.system) else []
+        return [*super().unread(fields), *lists[1:], *(() if self.audio else audio[1:]), *system, *inner]
 
     def row(self, fields: Fields) -> Row:
-        for kind in _OTHER_MEDIA:
-            if fields.get(kind) not in (None, "", [], "[]"):
-                raise BadRowError(f"conversations with `{kind}` are not supported")
-        require_desirable(fields)
+        require_supported(fields)
         key = self.audio or next((key for key in _AUDIO_KEYS if fields.get(key)), "audios")
-        clips = self.span.apply(segments_of(nested_value(fields, key), key), fields)
+        clips = self.span.clips(nested_value(fields, key), key)
         messages = objects_of(fields, next((name for name in LISTS if fields.get(name)), LISTS[0]))
         system = text_of({self.system: nested_value(fields, self.system)}, self.system)
-        return conversation(_turns(messages), clips, system or None, self.prompt, self.reading)
+        row = conversation(_turns(messages), clips, system or None, self.prompt, self.reading)
+        times = {name: value for name in self.span.keys if (value := nested_value(fields, name)) is not None}
+        return row._replace(segments=tuple(self.span.apply(list(row.segments), times)))
 
 
 def _turns(messages: list[Fields]) -> list[Turn]:
@@ -79,7 +90,8 @@ def _turns(messages: list[Fields]) -> list[Turn]:
         for turn in _turns_of(message):
             # A message that has a type is one part of a turn. NeMo puts a space between two texts.
             if _type(message) and turns and turns[-1].role == turn.role:
-                before = turns.pop()
+                if (before := turns.pop()).trained != turn.trained:
+                    raise BadRowError("only a part of an answer is marked as not to be trained on")
                 both_text = all(isinstance(it, str) and it for it in (before.content[-1], turn.content[0]))
                 turn = turn._replace(content=[*before.content, " " * both_text, *turn.content])
             turns.append(turn)
@@ -99,27 +111,31 @@ def _turns_of(message: Fields) -> Iterator[Turn]:
 
 
 def _turn(role: str, message: Fields, name: str, trained: bool) -> Turn:
-    split = content_of if role == "user" else lambda text: [text]
+    def split(text: str | None) -> Content:
+        if role != "user" and _MARK_OUTSIDE_A_PROMPT.search(text or ""):
+            raise BadRowError(f"audio in the {role}'s turn is not supported")
+        return content_of(text or "", in_conversation=True) if role == "user" else [text or ""]
+
     content: Content = []
-    if (kind := _type(message)) == "audio":
+    if (kind := _type(message)) in _AUDIO_TYPES:
         content = [with_times(segment_of(value_of(message, name), name), message)]
     elif kind in ("image", "video"):
         raise BadRowError(f"content of type `{kind}` is not supported")
     elif not isinstance(message.get(name), list):
-        content = split(text_of(message, name) or "")
+        content = split(text_of(message, name))
     else:
         for part in objects_of(message, name):
-            content += split(text_of(part, "text") or "") if required_text(part, "type") == "text" else [_clip(part)]
+            content += [*_clips_in(part), *split(text_of(part, "text"))]
     if role == "user" and (key := next((key for key in _AUDIO_KEYS if message.get(key)), None)):
         clips = segments_of(message[key], key)
         (content,) = with_clips([content], [with_times(clips[0], message)] if len(clips) == 1 else clips)
     return Turn(role, content or [""], trained)
 
 
-def _clip(part: Fields) -> Mark | Segment:
-    if (kind := part["type"]) not in ("audio", "audio_url"):
+def _clips_in(part: Fields) -> Content:
+    if (kind := required_text(part, "type")) not in ("text", *_AUDIO_TYPES):
         raise BadRowError(f"content of type `{kind}` is not supported")
-    return segment_of(part, "audio") if any(part.get(key) for key in PATH_KEYS) else Mark()
+    return [segment_of(part, "audio")] if any(part.get(key) for key in PATH_KEYS) else [Mark()] * (kind != "text")
 
 
 def _role(message: Fields) -> str:
@@ -138,9 +154,11 @@ def _unread_in_turn(message: Fields) -> Iterator[str]:
         if key in _LOSS_KEYS:
             is_read = (switch := _SWITCHES.get(str(value).lower())) is not None
             is_read &= not (is_user and switch and value is not None)
+        elif key in _TYPE_KEYS:
+            is_read = _type(message) in ("", "text", *_AUDIO_TYPES)
         elif key in _AUDIO_KEYS or key in PATH_KEYS:
             is_read = key == audio or not value
         else:
-            is_read = key not in OBJECT_KEYS or value is None or bool(audio) or _type(message) == "audio"
+            is_read = key not in OBJECT_KEYS or value is None or bool(audio) or _type(message) in _AUDIO_TYPES
         if not is_read:
             yield key

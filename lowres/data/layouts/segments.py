@@ -13,9 +13,20 @@ PATH_KEYS = ("path", "file", "url", "audio", "audio_url", "audio_filepath", "aud
 _SLICE = re.compile(r"(.+\.(\w+)):(\d+):(\d+)")
 
 
+_UNIT_IN_NAME: dict[str, TimeUnit] = {"ms": "milliseconds", "sample": "samples", "samples": "samples"}
+# The times that an object may have beside its path.
+_STARTS = ("offset", "start", "start_time", "begin_time", "start_ms", "start_sample")
+_ENDS = ("end", "stop", "end_time", "end_ms", "end_sample")
+OBJECT_KEYS = frozenset({*PATH_KEYS, *_STARTS, *_ENDS, "duration"})
+
+
 class TimeKey(NamedTuple):
     name: str
     unit: TimeUnit = "seconds"
+
+    @classmethod
+    def of_name(cls, name: str, stated: TimeUnit | None, default: TimeUnit = "seconds") -> "TimeKey":
+        return cls(name, stated or _UNIT_IN_NAME.get(re.split("[._]", name)[-1], default))
 
     def of(self, fields: Fields) -> float | None:
         return time_of(fields, *self) if self.name in fields else None
@@ -24,13 +35,22 @@ class TimeKey(NamedTuple):
 class Times(NamedTuple):
     """The keys that place a segment in its recording."""
 
-    offset: TimeKey = TimeKey("offset")
-    duration: TimeKey = TimeKey("duration")
+    offset: TimeKey
+    duration: TimeKey
     end: TimeKey | None = None
+    unit: TimeUnit | None = None  # as `data.columns` states it
+    is_named: bool = False  # by `data.columns`, so that an object's own times are not read
 
     @property
     def keys(self) -> list[str]:
-        return [key.name for key in self if key]
+        return [key.name for key in (self.offset, self.duration, self.end) if key]
+
+    def keys_of_audio(self, name: str) -> list[str]:
+        """Return the keys that are read of a value that names audio."""
+        return [name, *(f"{name}.{key}" for key in (PATH_KEYS if self.is_named else OBJECT_KEYS))]
+
+    def clips(self, value: Any, name: str) -> list[Segment]:
+        return segments_of(value, name, self.unit, timed=not self.is_named)
 
     def apply(self, clips: list[Segment], fields: Fields) -> list[Segment]:
         """Apply a record's times to its clip, unless that has its own."""
@@ -40,6 +60,8 @@ class Times(NamedTuple):
             return [self.segment(clips[0].origin, fields)]
         if self.offset.of(fields) is not None and (len(clips) != 1 or self.offset.of(fields) != clips[0].offset):
             raise BadRowError(f"`{self.offset.name}` needs one clip that has no times of its own")
+        if len(clips) == 1 and clips[0].duration is None:
+            return [clips[0]._replace(duration=self.duration.of(fields))]
         return clips
 
     def segment(self, origin: AudioSource, fields: Fields) -> Segment:
@@ -55,46 +77,27 @@ class Times(NamedTuple):
         return Segment(origin)
 
 
-def _span(start: str, end: str, unit: TimeUnit = "seconds") -> Times:
-    return Times(TimeKey(start, unit), end=TimeKey(end, unit))
+def segments_of(value: Any, name: str, unit: TimeUnit | None = None, *, timed: bool = True) -> list[Segment]:
+    """Return the segments that the value of the key `name` gives. An empty value gives none.
 
-
-# The times that an object may have beside its path. The set of which it has most is used.
-_SPEECHBRAIN_TIMES = _span("start", "stop", "samples")
-_INNER_TIMES = (
-    _span("offset", "end"),
-    _span("start", "end"),
-    _span("start", "stop"),
-    _span("start_time", "end_time"),
-    _span("begin_time", "end_time"),
-    _span("start_ms", "end_ms", "milliseconds"),
-    _span("start_sample", "end_sample", "samples"),
-)
-OBJECT_KEYS = frozenset({*PATH_KEYS, *(key for times in _INNER_TIMES for key in times.keys)})
-
-
-def keys_of_audio(name: str) -> list[str]:
-    """Return the keys that are read of a value that names audio."""
-    return [name, *(f"{name}.{key}" for key in OBJECT_KEYS)]
-
-
-def segments_of(value: Any, name: str) -> list[Segment]:
-    """Return the segments that the value of the key `name` gives. An empty value gives none."""
+    With `timed`, an object's own times are read, in `unit` if that is given.
+    """
     if type(value) is str and value[-1:].isalpha() and value.isascii():  # the usual case, a plain path
         return [Segment(AudioSource(value))]
     if value is ...:
         raise BadRowError(f"`{name}` is given twice")
     if (value := unpacked(value)) in (None, "") or value != value:
         return []
-    return [segment_of(item, name) for item in (value if isinstance(value, list) else [value])]
+    return [segment_of(item, name, unit, timed=timed) for item in (value if isinstance(value, list) else [value])]
 
 
-def segment_of(value: Any, name: str) -> Segment:
+def segment_of(value: Any, name: str, unit: TimeUnit | None = None, *, timed: bool = True) -> Segment:
     if isinstance(value, dict):
         inner = next((value[key] for key in PATH_KEYS if value.get(key)), None)
         if inner is None:
             raise BadRowError(f"`{name}` has no `path`; samples inside the row are not supported")
-        return with_times(segment_of(inner, name), value)
+        segment = segment_of(inner, name, unit, timed=timed)
+        return with_times(segment, value, unit) if timed else segment
     path = required_text({name: value}, name)
     if not (path[-1].isdigit() and (sliced := _SLICE.fullmatch(path))):
         return Segment(AudioSource(path))
@@ -103,12 +106,29 @@ def segment_of(value: Any, name: str) -> Segment:
     return Segment(AudioSource(sliced[1]), Samples(sliced[3]), Samples(sliced[4]))
 
 
-def with_times(segment: Segment, fields: Fields) -> Segment:
+def with_times(segment: Segment, fields: Fields, unit: TimeUnit | None = None) -> Segment:
     """Apply the times that an object has beside its path, unless the path has its own."""
     if segment.offset is not None:
         return segment
-    if "file" in fields and "end" not in fields and fields.get("start") is not None:
-        found = _SPEECHBRAIN_TIMES.segment(segment.origin, fields)
-        return found._replace(duration=found.duration or None)  # there, a stop at the start means the file's end
-    times = max(_INNER_TIMES, key=lambda it: sum(fields.get(key) is not None for key in it.keys))
-    return times.segment(segment.origin, fields)
+    start, end = _one_of(_STARTS, fields) or _STARTS[0], _one_of(_ENDS, fields)
+    counts_samples = not unit and start == "start" and _is_speechbrains(fields, end)
+    span_unit = "samples" if counts_samples else unit
+    keys = TimeKey.of_name(start, span_unit), TimeKey.of_name("duration", unit)
+    found = Times(*keys, TimeKey.of_name(end, span_unit) if end else None).segment(segment.origin, fields)
+    # In SpeechBrain, a stop at the start means the file's end.
+    return found._replace(duration=found.duration or None) if counts_samples else found
+
+
+def _one_of(names: tuple[str, ...], fields: Fields) -> str | None:
+    given = [name for name in names if fields.get(name) is not None]
+    if len(given) > 1:
+        raise BadRowError(f"its audio has both `{given[0]}` and `{given[1]}`; name the times in `data.columns`")
+    return next(iter(given), None)
+
+
+def _is_speechbrains(fields: Fields, end: str | None) -> bool:
+    """Whether an object has SpeechBrain's keys, and times that are too large to be seconds."""
+    if "file" not in fields or end not in (None, "stop") or "duration" in fields:
+        return False
+    start, stop = (time_of(fields, name) or 0 for name in ("start", "stop"))
+    return stop == start or (stop - start if end else start) > 500

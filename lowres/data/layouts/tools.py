@@ -34,7 +34,7 @@ TOOLS = (
     Tool("table", _AUDIO, _RESPONSES, PROMPTS),
     Tool("commonvoice", ("path",), ("sentence",), PROMPTS),
     Tool("paths", ("path",), _RESPONSES, PROMPTS),
-    Tool("alpaca", ("audios", "audio"), ("output",), ("instruction",),
+    Tool("alpaca", ("audios", "audio"), _RESPONSES, ("instruction",),
          needs=("instruction",), more_prompt="input", chats=True),
     Tool("ms-swift", ("audios", "audio"), _RESPONSES, ("query", *PROMPTS, "input", "problem"), chats=True),
     Tool("speechbrain", ("wav",), ("wrd", "words"), PROMPTS),

@@ -26,7 +26,10 @@ _MARKS = (
 )
 _MARK = re.compile("|".join([*_MARKS_WITH_PATH, _NUMBERED_MARK, *_MARKS]))
 _LIKE_A_MARK = re.compile(r"<[|/]*\w{0,20}(?:audio|speech|sound|wav)\w{0,20}\|?>", re.IGNORECASE)
-_MARK_OUTSIDE_A_PROMPT = re.compile(r"<audio>|<speech>|<\|startofspeech\|>")
+# Outside conversations these are also labels, so they are marks only at the start or on a line of their own.
+_ALSO_LABELS = ("<speech>", "<sound>")
+_OTHER_MEDIA = ("images", "image", "videos", "video", "tools")
+REFUSED_KEYS = (*_OTHER_MEDIA, "kto_tag")  # see `require_supported`
 
 
 class Mark(NamedTuple):
@@ -45,11 +48,13 @@ class Turn(NamedTuple):
     trained: bool = True
 
 
-def content_of(text: str) -> Content:
+def content_of(text: str, *, in_conversation: bool = False) -> Content:
     """Split a user's text at its audio marks."""
     content: Content = []
     end = 0
     for found in _MARK.finditer(text):
+        if found[0] in _ALSO_LABELS and not (in_conversation or not found.start() or found[0] in text.splitlines()):
+            continue
         *paths, number = found.groups()
         path = next(filter(None, paths), None)
         mark = Segment(AudioSource(path.strip())) if path else Mark(found[0], int(number) if number else None)
@@ -68,6 +73,11 @@ def around_clip(prompt: str) -> tuple[str, str]:
         case [str(before), Mark(), str(after)]:
             return before, after
     return "", prompt
+
+
+def stray_mark(*texts: str) -> str | None:
+    """Return the first thing in these parts of a prompt that looks like an audio mark."""
+    return next((found[0] for text in texts if (found := _LIKE_A_MARK.search(text))), None)
 
 
 def with_clips(contents: Sequence[Content], clips: Sequence[Segment]) -> list[Content]:
@@ -111,17 +121,19 @@ def conversation(turns: list[Turn], clips: Sequence[Segment], system: str | None
         reading.keeps_empty or all(it.response.strip() for it, used in zip(exchanges, trained, strict=False) if used)
     ):
         raise BadRowError(f"an assistant's turn is empty{KEEP_EMPTY_HINT}")
-    strays = (found[0] for it in exchanges for text in it.asked if (found := _LIKE_A_MARK.search(text)))
     return Row(
         tuple(item for content in questions[:count] for item in content if isinstance(item, Segment)),
         tuple(it._replace(asked=around_clip(prompt)) if it.asked == ("", "") else it for it in exchanges),
         system,
         untrained=tuple(at for at in range(count) if not trained[at]),
-        stray_mark=next(strays, None),
+        stray_mark=stray_mark(*(text for it in exchanges for text in it.asked)),
     )
 
 
-def require_desirable(fields: Fields) -> None:
+def require_supported(fields: Fields) -> None:
+    for kind in _OTHER_MEDIA:
+        if fields.get(kind) not in (None, "", [], "[]"):
+            raise BadRowError(f"conversations with `{kind}` are not supported")
     if str(fields.get("kto_tag")).lower() in ("false", "0"):
         raise BadRowError("`kto_tag` marks its answer as one to avoid")
 
@@ -148,6 +160,6 @@ def _texts(content: Content) -> tuple[str, ...]:
 
 def _text_only(turn: Turn) -> str:
     texts = _texts(turn.content)
-    if len(texts) > 1 or _MARK_OUTSIDE_A_PROMPT.search(texts[0]):
+    if len(texts) > 1:
         raise BadRowError(f"audio in the {turn.role}'s turn is not supported")
     return texts[0]
