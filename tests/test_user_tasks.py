@@ -135,6 +135,8 @@ def test_a_task_is_checked_trained_and_evaluated_from_the_command_line(project):
     stage = own_stage(project, 'reduction="sum"', 'reduction="mean"', eval={"steps": 1, "best": "accuracy"})
     assert "one by one" in project.lowres("task", "check", stage, code=2).stdout
     assert "11 usable rows" in project.lowres("data", "check", stage).stdout
+    shown = project.lowres("data", "show", stage, "--rows", 1, "--json").stdout
+    assert (json.loads(shown)["row"], bool(json.loads(shown)["fields"])) == (1, True)
     assert "one by one" in project.lowres("launch", "--profile", "cpu", stage).stderr
     assert set(final_weights(project.folder / "run/best")) == {"0.weight", "0.bias", "2.weight", "2.bias"}
     assert "--trust-remote-code" in project.lowres("eval", "run", code=2).stderr
