@@ -206,3 +206,12 @@ def test_a_long_recording_is_decoded_once_for_all_its_segments(read, tmp_path, m
 
     encode(path, codec, 22_050, 0.5 * chirp(22_050, 6))
     assert np.std(read_clip(clip)) == pytest.approx(0.5 * np.std(wave[clip.start :]), rel=0.1)
+
+
+def test_a_late_segment_of_a_file_that_seeks_opens_it_once_and_makes_no_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    soundfile.write(path := tmp_path / "a.flac", wave := chirp(16_000, 32), 16_000)
+    opened, open_file = [], audio.opened
+    monkeypatch.setattr(audio, "opened", lambda it: opened.append(it) or open_file(it))
+    np.testing.assert_allclose(read_clip(Clip(str(path), 999, 31 * 16_000)), wave[31 * 16_000 :][:999], atol=1e-4)
+    assert (opened, (tmp_path / "cache").exists()) == ([path], False)

@@ -22,20 +22,6 @@ from lowres.files import locations
 from lowres.files.locations import absolute, is_on_hub, matching, shown
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_DATA_SUFFIXES = (
-    ".json",
-    ".jsonl",
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".list",
-    ".scp",
-    ".gz",
-    ".parquet",
-    ".arrow",
-    ".tar",
-    ".npy",
-)
 # Setting a key unsets its inherited partner, which would otherwise override what the user has just set.
 _STAGE_UNSETS = {"epochs": ["max_steps"], "max_steps": ["epochs"]}
 # An inherited description is of the parent's hardware.
@@ -216,7 +202,7 @@ def _existing_file(path: Path, what: str, key: str | None = None) -> Path:
 
 
 def _is_like_data(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in (*_DATA_SUFFIXES, "")
+    return path.is_dir() or path.suffix.lower() in (*locations.MANIFEST_SUFFIXES, ".npy", "")
 
 
 def _advice_for_path(path: Path, is_like: Callable[[Path], bool]) -> str:

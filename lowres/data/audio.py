@@ -82,10 +82,13 @@ def make_copy(clip: Clip) -> bool:
 
 def _read_part(clip: Clip) -> np.ndarray:
     path = Path(clip.path)
-    if lacks_copy(clip):
-        make_copy(clip)
-    wave = read_copy(_copy_of(clip), clip.start, clip.samples) if clip.start >= MAX_SAMPLES_SKIPPED else None
-    wave = _decode_part(clip) if wave is None else wave
+    is_late = clip.start >= MAX_SAMPLES_SKIPPED
+    wave = read_copy(_copy_of(clip), clip.start, clip.samples) if is_late else None
+    if wave is None:
+        with opened(path) as file:
+            if is_late and not file.seeks and make_copy(clip):
+                wave = read_copy(_copy_of(clip), clip.start, clip.samples)
+            wave = _decode_part(file, clip) if wave is None else wave
     if not are_usable(wave):
         raise AudioError(path, "it has samples that are not finite, or over 4e9 where 1 is full scale")
     if len(wave) < clip.samples - 1:  # one may be lost to rounding
@@ -93,14 +96,13 @@ def _read_part(clip: Clip) -> np.ndarray:
     return np.pad(wave, (0, clip.samples - len(wave)))
 
 
-def _decode_part(clip: Clip) -> np.ndarray:
-    with opened(Path(clip.path)) as file:
-        rate = _rate(file.rate, clip.speed)
-        # Start reading at a point where the file's samples and the 16 kHz samples are aligned.
-        period = SAMPLE_RATE // gcd(rate, SAMPLE_RATE)
-        first = max(0, clip.start - _MARGIN) // period * period
-        stop = clip.start + clip.samples + _MARGIN
-        wave = _mono(file.read(first * rate // SAMPLE_RATE, (stop - first) * rate // SAMPLE_RATE), clip.channel)
+def _decode_part(file: Decoder, clip: Clip) -> np.ndarray:
+    rate = _rate(file.rate, clip.speed)
+    # Start reading at a point where the file's samples and the 16 kHz samples are aligned.
+    period = SAMPLE_RATE // gcd(rate, SAMPLE_RATE)
+    first = max(0, clip.start - _MARGIN) // period * period
+    stop = clip.start + clip.samples + _MARGIN
+    wave = _mono(file.read(first * rate // SAMPLE_RATE, (stop - first) * rate // SAMPLE_RATE), clip.channel)
     if not len(wave):
         raise AudioError(Path(clip.path), "its samples are missing")
     if rate != SAMPLE_RATE:

@@ -18,7 +18,7 @@ from lowres.data.rows import BadRowError, Reading, Row
 from lowres.data.unread import UnreadKeys
 from lowres.errors import LowresError
 from lowres.files.locations import shown
-from lowres.files.text import EncodingError, begins_with, blocks
+from lowres.files.text import EncodingError, begins_with, first_text
 
 _NAME_THE_ENCODING = (
     "set `data.encoding` to the one that it was saved in, such as cp1252 for Windows in Western languages or gbk for "
@@ -73,7 +73,7 @@ def _open(source: Source, reading: Reading) -> Manifest:
         return arrow.open_arrow(path, choose, others=reading.columns)
     if path.name.lower().endswith(tars.SUFFIXES):
         return tars.open_tar(path, encoding, choose)
-    start = next((text for block in blocks(path, 2**16, encoding) if (text := block.lstrip())), "")
+    start = first_text(path, encoding)
     if not start:
         raise LowresError("the file is empty", fix="add rows")
     if source.format not in ("csv", "tsv") and json_documents.is_json(start):

@@ -6,6 +6,10 @@ from pathlib import Path
 
 from lowres.errors import LowresError
 
+MANIFEST_SUFFIXES = (
+    ".json", ".jsonl", ".csv", ".tsv", ".txt", ".list", ".scp", ".gz", ".parquet", ".arrow", ".tar", ".tgz",
+)  # fmt: skip
+
 
 def shipped(name: str) -> Path:
     """Return the `profiles` or `recipes` folder: inside the package in a wheel, and beside it in a checkout."""

@@ -46,6 +46,11 @@ def blocks(path: Path, characters: int, encoding: str | None = None) -> Iterator
             line += block.count("\n")
 
 
+def first_text(path: Path, encoding: str | None) -> str:
+    """Return the start of a file's text, without the blank space before it."""
+    return next((text for block in blocks(path, 2**16, encoding) if (text := block.lstrip())), "")
+
+
 def begins_with(path: Path, magic: bytes | tuple[bytes, ...]) -> bool:
     with suppress(OSError), path.open("rb") as file:  # an error is reported later, when it is read as text
         return file.read(8).startswith(magic)

@@ -18,23 +18,8 @@ from lowres.data.rows import AudioSource, BadRowError, Reading, Segment
 from lowres.data.sources import manifests_in
 from lowres.data.unread import UnreadKeys, is_significant, note_on_unread
 from lowres.errors import LowresError, counted, first_few
-from lowres.files.locations import absolute, shown
+from lowres.files.locations import MANIFEST_SUFFIXES, absolute, shown
 from lowres.inference.questions import Question, asking
-
-_MANIFEST_SUFFIXES = (
-    ".csv",
-    ".tsv",
-    ".json",
-    ".jsonl",
-    ".parquet",
-    ".gz",
-    ".scp",
-    ".txt",
-    ".list",
-    ".arrow",
-    ".tar",
-    ".tgz",
-)
 
 
 def is_manifest(path: Path) -> bool:
@@ -42,7 +27,7 @@ def is_manifest(path: Path) -> bool:
         shards = (it for end in ("parquet", "arrow") for it in path.glob(f"*.{end}") if it.stem != "metadata")
         has_only_tars = {it.suffix for it in path.glob("*")} == {".tar"}
         return (path / "wav.scp").is_file() or any(shards) or has_only_tars
-    return path.suffix.lower() in _MANIFEST_SUFFIXES
+    return path.suffix.lower() in MANIFEST_SUFFIXES
 
 
 @dataclass(frozen=True)

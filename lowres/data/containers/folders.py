@@ -16,12 +16,12 @@ from lowres.data.problems import Problem
 from lowres.data.rows import AudioSource, BadRowError, Row, Segment
 from lowres.data.split_names import require_one_split_of_subfolders
 from lowres.errors import LowresError, counted, first_few
+from lowres.files.locations import MANIFEST_SUFFIXES
 from lowres.files.text import MAX_ROW_CHARACTERS, blocks, too_large
 
 # If a recording has several of these, the first is read. LibriTTS has `.normalized.txt` and `.original.txt`.
 _TEXT_SUFFIXES = (*subtitles.SUFFIXES, ".normalized.txt", ".txt", ".lab")
 _LIST_NAME = re.compile(r".*\.trans\.txt|transcripts\.txt")
-_MANIFEST_NAME = re.compile(r".*\.(csv|tsv|jsonl?|list|parquet|tar)(\.gz)?")
 _ENDS_IN_A_LANGUAGE = re.compile(r"\.[a-z]{2}([-_]\w+)?$")
 # As Audacity and HTK save them.
 _TIMED_LABELS = re.compile(r"(?:(?:\d+[.,]\d+\t\d+[.,]\d+(?:\t.*)?|\d+ \d{5,} .*)(?:\n|$))+")
@@ -48,7 +48,7 @@ def open_folder(path: Path, encoding: str | None, transcripts: Transcripts) -> M
     if not (pairs.texts or pairs.listed or path.is_dir()):
         raise LowresError("no audio is beside it", fix="put the recording in its folder, under the same name")
     if not (pairs.texts or pairs.listed):
-        if manifests := [str(it) for it in pairs.others if _MANIFEST_NAME.fullmatch(it.name)]:
+        if manifests := [str(it) for it in pairs.others if it.suffix in MANIFEST_SUFFIXES and it.suffix != ".txt"]:
             manifests.sort(key=lambda name: "train" not in name)
             fix = f"add a manifest's name to the path: {', '.join(manifests[:5])}"
         else:

@@ -11,7 +11,7 @@ from lowres.data.fields import Fields, normalize_keys
 from lowres.data.rows import BadRowError
 from lowres.errors import LowresError
 from lowres.files.locations import shown
-from lowres.files.text import MAX_ROW_CHARACTERS, blocks, numbered_lines, too_large
+from lowres.files.text import MAX_ROW_CHARACTERS, blocks, first_text, numbered_lines, too_large
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"its JSON nests more than {MAX_DEPTH} levels deep"
@@ -24,7 +24,7 @@ _SCANNER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
 def records(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """Yield JSON lines by their line numbers, or an array's items or indented objects, numbered from 1."""
-    start = next((text for block in blocks(path, 2**16, encoding) if (text := block.lstrip())), "")
+    start = first_text(path, encoding)
     if start.startswith("[") or start.partition("\n")[0].strip() == "{":
         return _items(_Window(path, encoding))
     return ((number, text) for number, line in numbered_lines(path, encoding) if (text := line.strip()))
