@@ -1,11 +1,13 @@
 """What `ModelBuilder` needs from a family of audio-LLMs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from torch import nn
 from transformers import AutoTokenizer
 
+from lowres.config.settings import Settings
 from lowres.config.stage import ModelPart
 from lowres.models.chat import ChatSpec
 from lowres.models.chat_template import LlmTokenizer
@@ -29,6 +31,10 @@ class Family(ABC):
 
     @abstractmethod
     def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec: ...
+
+    def notes(self, settings: Settings) -> Iterator[str]:
+        """Yield what a plan should say about this model."""
+        yield from ()
 
     def stored_name(self, stock: str) -> str:
         """Convert the name of a tensor of the model that peft would adapt to its name in a run."""

@@ -137,6 +137,7 @@ class AudioLlmTask:
                 yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
             elif part == "encoder" and stage.encoder_lora:
                 yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
+        yield from self.builder.family.notes(settings)
         yield from warnings_on_end_of_turn(self.builder, stage, settings, parent)
 
     def cache(self, settings: Settings) -> EncoderCache | None:
