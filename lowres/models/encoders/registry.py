@@ -3,11 +3,12 @@
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError
 from lowres.models.encoders.base import EncoderFamily
+from lowres.models.encoders.w2v_bert import W2vBert
 from lowres.models.encoders.wav2vec2 import Wav2Vec2
 from lowres.models.encoders.whisper import Whisper
 from lowres.models.pretrained import source_of
 
-FAMILIES: tuple[type[Whisper | Wav2Vec2], ...] = (Whisper, Wav2Vec2)
+FAMILIES: tuple[type[Whisper | Wav2Vec2 | W2vBert], ...] = (Whisper, Wav2Vec2, W2vBert)
 
 
 def find_encoder(spec: ModelSpec) -> EncoderFamily:
