@@ -29,6 +29,8 @@ GATHER_WHOLE = "gather_whole"
 # These tell the planner that ZeRO-3 shards a module only after it has loaded, and that a layer can be quantized.
 LOADED_WHOLE = "loaded_whole"
 QUANTIZABLE = "quantizable"
+# This marks a layer that is stored in NF4 with scales that are not quantized, and so take four times the memory.
+FP32_SCALES = "fp32_scales"
 # This marks a layer that runs differently from others with the same weight shapes. Its value says how.
 VARIANT = "variant"
 

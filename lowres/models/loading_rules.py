@@ -4,10 +4,14 @@ transformers has no public way to ask, so tests/test_streaming.py compares these
 """
 
 import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -25,6 +29,24 @@ def quantized_layers(model: Any) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if (type(module) is nn.Linear or isinstance(module, Conv1D)) and should_convert_module(name, kept)
     }
+
+
+def is_skipped(name: str, skipped: Iterable[str]) -> bool:
+    """Whether `llm_int8_skip_modules` spares this module in any version. Before 5, a name could match in the middle."""
+    for pattern in skipped:
+        with suppress(re.error):
+            if f".{pattern}." in f".{name}." or not should_convert_module(name, [pattern]):
+                return True
+    return False
+
+
+def loaded_names(model: Any, stored: Iterable[str], renames: Mapping[str, str] | None) -> dict[str, str]:
+    """Return the name that each stored tensor would get in the model. `renames` is from_pretrained's `key_mapping`."""
+    rules, own = get_model_conversion_mapping(model, dict(renames) if renames else None), model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    names = {name: rename_source_key(name, renamings, converters, model.base_model_prefix, own)[0] for name in stored}
+    return {name: name if name in own and renamed not in own else renamed for name, renamed in names.items()}
 
 
 def loaded_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:

@@ -3,9 +3,10 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,14 +21,15 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig
+from torch import Tensor, nn
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from lowres.config.stage import ModelSpec
 from lowres.errors import LowresError, first_few
 from lowres.files.hub_cache import Location, model_files, model_location
 from lowres.libraries import silence_bitsandbytes
+from lowres.models.stored_nf4 import BadNf4Error, Nf4Config, dequantized, from_stored, quantization_name, weight_of
 from lowres.run.base_models import weight_files
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*")
@@ -71,20 +73,29 @@ class Pretrained:
         config: PreTrainedConfig,
         dtype: torch.dtype | Literal["auto"],
         unused: tuple[str, ...] = (),
+        *,
+        keep_codes: bool = False,
         **options: Any,
     ) -> Any:
-        """Load the model with its weights. Only those named in `unused` may be missing from its files."""
+        """Load the model with its weights. Only those named in `unused` may be missing from its files.
+
+        Files in NF4 give an ordinary model, dequantized. With `keep_codes`, its inner layers stay as they are stored.
+        """
+        self.require_loadable()
         with self._load_errors("weights"):
-            model, report = model_class.from_pretrained(
-                self.location.path,
-                revision=self.location.revision,
-                config=config,
-                dtype=dtype,
-                output_loading_info=True,
-                use_kernels=False,  # on CUDA it would download and run kernels from the Hub
-                trust_remote_code=self.trusted,
-                **options,
-            )
+            if self.nf4:
+                model, report = self._from_nf4(model_class, config, dtype, keep_codes=keep_codes, **options)
+            else:
+                model, report = model_class.from_pretrained(
+                    self.location.path,
+                    revision=self.location.revision,
+                    config=config,
+                    dtype=dtype,
+                    output_loading_info=True,
+                    use_kernels=False,  # on CUDA it would download and run kernels from the Hub
+                    trust_remote_code=self.trusted,
+                    **options,
+                )
         # A sharded load does not tie weights, and reports a tied weight as missing.
         missing = sorted(set(report["missing_keys"]) - set(model.all_tied_weights_keys) - set(unused))
         if missing or report["error_msgs"]:
@@ -96,8 +107,33 @@ class Pretrained:
             )
         return model
 
+    def _from_nf4(
+        self,
+        model_class: Any,
+        config: PreTrainedConfig,
+        dtype: torch.dtype | Literal["auto"],
+        *,
+        keep_codes: bool,
+        key_mapping: dict[str, str] | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        dtype, stored = self.declared_dtype() if dtype == "auto" else dtype, self.stored_tensors(lambda _: True)
+        model, report = from_stored(
+            model_class, config, dtype, stored, key_mapping, keep_codes=keep_codes, trusted=self.trusted
+        )
+        if model.can_generate():
+            path, revision = self.location
+            with suppress(OSError):  # a model need not have one
+                model.generation_config = GenerationConfig.from_pretrained(path, revision=revision or "main")
+        return model, report
+
     def tensors(self, wanted: Callable[[str], object]) -> dict[str, Tensor]:
-        """Read the tensors whose names in the model's files are `wanted`. Only the files that hold them are read."""
+        """Read the weights whose names in the model's files are `wanted`. Those in NF4 are dequantized."""
+        stored = self.stored_tensors(lambda name: wanted(weight_of(name)))
+        with self._load_errors("weights"):
+            return dequantized(stored)
+
+    def stored_tensors(self, wanted: Callable[[str], object]) -> dict[str, Tensor]:
+        """Map the `wanted` tensors as they are stored. Only the files that hold them are read."""
         found: dict[str, Tensor] = {}
         with self._load_errors("weights"):
             for path in _weight_files(self.location, wanted):
@@ -116,8 +152,8 @@ class Pretrained:
 
     def weight_names(self) -> list[str]:
         names: list[str] = []
-        self.tensors(names.append)
-        return list(dict.fromkeys(names))
+        self.stored_tensors(names.append)
+        return list(dict.fromkeys(map(weight_of, names)))
 
     def download(self) -> list[str]:
         """Download the small files, and the weights in one format. Return the paths of the config and weights."""
@@ -127,10 +163,39 @@ class Pretrained:
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
             return [str(folder / "config.json"), *_weight_files(Location(name, folder.name), lambda _: True)]
 
+    @property
+    def nf4(self) -> Nf4Config | None:
+        """How the files are quantized, if they are in bitsandbytes's NF4."""
+        if quantization_name(settings := self._quantization) != "nf4":
+            return None
+        skipped = tuple(settings.get("llm_int8_skip_modules") or ())
+        return Nf4Config(skipped, double=bool(settings.get("bnb_4bit_use_double_quant")))
+
+    @cached_property
+    def _quantization(self) -> dict[str, Any]:
+        with self._load_errors("config.json"):
+            config = json.loads(Path(_file(self.location, "config.json")).read_bytes())
+        return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+
+    def require_loadable(self) -> None:
+        """Refuse files that are quantized in any other way than NF4."""
+        if self._quantization and not self.nf4:
+            raise LowresError(
+                f"{self.name} is quantized already, with `{quantization_name(self._quantization)}`; "
+                "of quantized checkpoints, only those in bitsandbytes's NF4 can be trained",
+                key=self.key,
+                fix="use an NF4 version of it, or the unquantized model with `quantization` in the profile",
+            )
+
     def require_unquantized(self, config: PreTrainedConfig) -> None:
-        if getattr(config, "quantization_config", None):
-            fix = "use the unquantized model that it was made from, and set `quantization` in the profile"
-            raise LowresError(f"{self.name} is quantized already", key=self.key, fix=fix)
+        self.require_loadable()
+
+    def stored_bytes(self, model: nn.Module, in_nf4: Iterable[nn.Module]) -> int:
+        """Estimate the bytes that a model takes in the files. `in_nf4` are its quantized layers, if it has any."""
+        width = self.declared_dtype().itemsize
+        quantized = sum(layer.get_parameter("weight").numel() for layer in in_nf4)
+        saved = quantized * (width - self.nf4.bytes_per_weight) if self.nf4 else 0
+        return round(width * sum(parameter.numel() for parameter in model.parameters()) - saved)
 
     def require_weights(self) -> None:
         folder = Path(self.name)
@@ -146,6 +211,8 @@ class Pretrained:
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             if "trust_remote_code" in str(error):
                 fix = "if you trust the code that comes with it, set `model.trust_remote_code: true`"
+            elif isinstance(error, BadNf4Error):
+                fix = "use the files as save_pretrained() wrote them; an unquantized model has no `quantization_config`"
             elif Path(self.name).is_absolute():
                 fix = "the folder must hold a model that transformers supports, as save_pretrained() writes it"
             else:

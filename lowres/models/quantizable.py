@@ -10,9 +10,10 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from lowres.config.settings import Quantization
-from lowres.engines.base import QUANTIZABLE
+from lowres.engines.base import FP32_SCALES, QUANTIZABLE
 from lowres.models.loading_rules import quantized_layers
 from lowres.models.pretrained import Pretrained
+from lowres.models.stored_nf4 import store_codes_as
 
 
 class QuantizablePart(ABC):
@@ -21,7 +22,8 @@ class QuantizablePart(ABC):
     def __init__(
         self, source: Pretrained, config: PreTrainedConfig, model_class: Any, renames: dict[str, str] | None
     ) -> None:
-        self.source, self.config, self._model_class = source, config, model_class
+        source.require_loadable()
+        self.source, self.config, self._model_class, self._renames = source, config, model_class, renames
         self._key_options: dict[str, Any] = {"key_mapping": renames} if renames else {}
 
     @abstractmethod
@@ -30,8 +32,20 @@ class QuantizablePart(ABC):
     def meta_model(self, dtype: torch.dtype) -> Any:
         """Build the module without its weights, and mark the layers that quantization would replace."""
         module = self._construct(dtype)
-        mark_quantizable(module)
+        mark_quantizable(module, self.source, self._renames)
         return module
+
+    def stored_bytes(self) -> int:
+        """Estimate the bytes that this part takes in its files, from its config."""
+        with torch.device("meta"):
+            module = self.meta_model(torch.float32)
+        return self.source.stored_bytes(module, (it for it in module.modules() if getattr(it, QUANTIZABLE, False)))
+
+    def spared_weights(self) -> int:
+        """Count the weights that lowres would quantize, but that files in NF4 hold unquantized."""
+        with torch.device("meta"):
+            layers = quantized_layers(self.meta_model(torch.float32)).values()
+        return sum(it.get_parameter("weight").numel() for it in layers if not getattr(it, QUANTIZABLE, False))
 
     def load_mapped(self) -> Any:
         """Load the module on the CPU in its files' dtypes. Its weights are then mapped from them, and not read."""
@@ -47,6 +61,8 @@ class QuantizablePart(ABC):
 
     def load(self, dtype: torch.dtype, quantization: Quantization, device: torch.device | None) -> Any:
         """Load the module with its weights. If `device` is None, the engine places them."""
+        if self.source.nf4:
+            return self._load_stored_nf4(dtype, quantization, device)
         options: dict[str, Any] = self._key_options | ({} if device is None else {"device_map": {"": device}})
         if quantization == "int8":
             options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
@@ -67,6 +83,15 @@ class QuantizablePart(ABC):
         keep_nf4_layout(module)
         return module
 
+    def _load_stored_nf4(self, dtype: torch.dtype, quantization: Quantization, device: torch.device | None) -> Any:
+        assert quantization != "int8", "the planner never quantizes stored codes again"
+        keep_codes = quantization == "nf4"
+        module = self.source.model(self._model_class, self.config, dtype, keep_codes=keep_codes, **self._key_options)
+        keep_nf4_layout(module)
+        if device is None:
+            store_codes_as(module, dtype)
+        return module if device is None else module.to(device)
+
 
 def keep_nf4_layout(model: Any) -> None:
     """On a CPU with AVX-512 BF16, evaluation would repack NF4 weights permanently, and always compute in bf16."""
@@ -82,6 +107,14 @@ def inner_linear_layers(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in modules if isinstance(module, nn.Linear | Conv1D) and module is not head}
 
 
-def mark_quantizable(model: Any, quantizable: bool = True) -> None:
-    for layer in quantized_layers(model).values():
-        setattr(layer, QUANTIZABLE, quantizable)
+def mark_quantizable(model: Any, source: Pretrained, renames: dict[str, str] | None = None) -> None:
+    """Mark the layers that quantization would replace or, if the files are in NF4, those that it has replaced."""
+    nf4 = source.nf4
+    for layer in (nf4.layers(model, renames) if nf4 else quantized_layers(model)).values():
+        setattr(layer, QUANTIZABLE, True)
+        setattr(layer, FP32_SCALES, bool(nf4 and not nf4.double))
+
+
+def mark_unquantized(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop(QUANTIZABLE, None)

@@ -27,7 +27,7 @@ _NATIVE = {
 
 class StockModel:
     def __init__(self, name: str) -> None:
-        source = Pretrained(name, "MODEL")
+        self._source = source = Pretrained(name, "MODEL")
         self.config: Any = source.config()
         self.stored_dtype = source.declared_dtype()
         kind = self.config.model_type
@@ -48,7 +48,7 @@ class StockModel:
         """Build the model without weights, in `settings.dtype`, as peft and transformers would set it up to train."""
         with torch.device("meta"):
             model = self._auto_class.from_config(self.config, dtype=TORCH_DTYPES[settings.dtype])
-            mark_quantizable(model)
+            mark_quantizable(model, self._source)
             adapters = add_lora(model, with_targets(lora, usual_targets(self.config.model_type))) if lora else []
             # get_peft_model() leaves them in fp32, and DeepSpeed casts them with the rest.
             adapter_dtype = TORCH_DTYPES[settings.dtype if engine_spec(settings).casts_model else "fp32"]

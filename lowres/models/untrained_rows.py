@@ -36,7 +36,7 @@ class EndOfTurn(NamedTuple):
     def download(self) -> None:
         """Download the file that has the matrix."""
         with suppress(LowresError):  # loading the model reports it
-            self.source.tensors(self._is_matrix)
+            self.source.stored_tensors(self._is_matrix)
 
     def _is_matrix(self, name: str) -> bool:
         return name.split(".")[-2:] == self.matrix.split(".")[-2:]  # the files' prefixes vary

@@ -112,7 +112,8 @@ def _smallest_larger_profile(traces: TraceCache, profile: Profile, workload: Wor
             continue  # `lowres profile check` reports invalid profiles
     for name, other in sorted(others.items(), key=lambda item: _total_bytes(item[1])):
         is_larger = other.memory_bytes >= profile.memory_bytes and _total_bytes(other) > _total_bytes(profile)
-        on_this_host = other.model_copy(update={"tuning": profile.tuning, "host_memory": profile.host_memory})
+        kept = ("tuning", "host_memory", *["quantization"] * bool(traces.task.options.stored_in_nf4))
+        on_this_host = other.model_copy(update={key: getattr(profile, key) for key in kept})
         if other.device == "cuda" and is_larger and _fits(traces, on_this_host, workload):
             tuning_flag = f" --set profile.tuning={profile.tuning}" if other.tuning != profile.tuning else ""
             yield f"--profile {name}" + tuning_flag

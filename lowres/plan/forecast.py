@@ -120,8 +120,13 @@ class Forecast:
         }
 
     def _converted_bytes(self, settings: Settings) -> int:
-        as_stored = settings.quantization == "none" and TORCH_DTYPES[settings.dtype] == self.files.streamed_dtype
-        if as_stored or not settings.layer_streaming:
+        same_dtype = TORCH_DTYPES[settings.dtype] == self.files.streamed_dtype
+        in_nf4 = bool(self.traces.task.options.stored_in_nf4)
+        if in_nf4 and settings.quantization == "nf4":  # the codes are mapped from the model's own files
+            return (
+                0 if same_dtype else round(settings.layer_streaming * self.files.spared_weights * settings.dtype_bytes)
+            )
+        if (settings.quantization == "none" and same_dtype and not in_nf4) or not settings.layer_streaming:
             return 0
         return round(engine_spec(settings).memory(self.traces.model_size(settings)).shared_host)
 

@@ -22,7 +22,13 @@ from lowres.plan.fitting import fit, fit_to_host
 from lowres.plan.forecast import Amount, Forecast, amount_in, assumed_amount
 from lowres.plan.plan import ParameterCounts, Plan, PlannedData
 from lowres.plan.plan_warnings import UNSPLIT, plan_warnings, warnings_on_split
-from lowres.plan.profile_changes import keeping_quantization, rehearsal_notes, rehearsal_profile, without_quantization
+from lowres.plan.profile_changes import (
+    in_stored_nf4,
+    keeping_quantization,
+    rehearsal_notes,
+    rehearsal_profile,
+    without_quantization,
+)
 from lowres.plan.trace.model_size import quantized_weights
 from lowres.plan.trace_cache import TraceCache
 from lowres.plan.workload import Workload, as_sizes
@@ -87,8 +93,7 @@ class Planner:
     ) -> tuple[Plan, StageOutput]:
         """Plan on one profile. With no data, `hours` is the amount of audio to plan time and disk for."""
         stage, parent, train_data = self._stage, self._parent, self._train_data
-        profile = source.profile if self._can_quantize else without_quantization(source.profile)
-        profile, notes = keeping_quantization(profile, self._earlier)
+        profile, notes = self._with_possible_quantization(source.profile)
         rehearse = rehearse and profile.device != "cpu"
         free = None if rehearse else source.free_host_bytes  # the GPUs of a rehearsal are on another host
         fitted = fit_to_host(self._traces, profile, self._workload, free, with_advice=with_advice)
@@ -154,6 +159,12 @@ class Planner:
             record=record,
         )
         return plan, StageOutput(record, self._shapes)
+
+    def _with_possible_quantization(self, profile: Profile) -> tuple[Profile, list[str]]:
+        options = self._task.options
+        if options.stored_in_nf4 and "quantization" not in options.unsupported:
+            return in_stored_nf4(profile, options.stored_in_nf4, can_quantize=self._can_quantize)
+        return keeping_quantization(profile if self._can_quantize else without_quantization(profile), self._earlier)
 
     def _notes_on_augmentation(self, forecast: Forecast, traced: Settings | None, profile: Profile) -> Iterator[str]:
         keys = " and ".join(f"`{key}`" for key in self._stage.data.augment.uncacheable)

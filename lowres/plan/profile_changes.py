@@ -17,6 +17,21 @@ def without_quantization(profile: Profile) -> Profile:
     return profile.changed(quantization="none")
 
 
+def in_stored_nf4(profile: Profile, key: str, *, can_quantize: bool) -> tuple[Profile, list[str]]:
+    """Fix the quantization to NF4, in which the model under this stage key is stored. Add a note."""
+    stored = f"`{key}` is stored in NF4"
+    if profile.tuning == "full":
+        fix = "pass `--set profile.tuning=lora`, or name the unquantized model that it was made from"
+        raise LowresError(f"{stored}, whose weights cannot be trained with `tuning: full`", key=key, fix=fix)
+    if not can_quantize:
+        problem = f"`init_from` holds fully tuned weights, which cannot be loaded into quantized layers, and {stored}"
+        raise LowresError(problem, key=key, fix="name the unquantized model that it was made from")
+    overruled = "" if "nf4" in profile.quantization else f", and not the profile's {' or '.join(profile.quantization)}"
+    return profile.changed(quantization="nf4"), [
+        f"{stored}, so the plan uses nf4{overruled}; its codes stay as they are"
+    ]
+
+
 def keeping_quantization(profile: Profile, earlier: ModelRecord | None) -> tuple[Profile, list[str]]:
     """Fix the quantization to that of the run that is resumed, whose weights have adapted to it. Add a note."""
     offered = {settings.quantization for settings in profile.choices()}

@@ -145,6 +145,7 @@ class Predictor(Collator[B], Protocol[B]):
 class PretrainedFiles(NamedTuple):
     total_bytes: int = 0
     streamed_dtype: torch.dtype | None = None  # of the weights that streaming maps; in any other, they are converted
+    spared_weights: int = 0  # with `stored_in_nf4`: those of the streamable layers that are not quantized
 
 
 class TaskOptions(NamedTuple):
@@ -169,6 +170,8 @@ class TaskOptions(NamedTuple):
     notes: Callable[[Settings, StageOutput | None], Iterable[str]] = lambda *_: ()
     # The files of the models that the task starts from, as far as their configs tell.
     pretrained_files: Callable[[], PretrainedFiles] = PretrainedFiles
+    # The stage key of a model whose files are in NF4 already, which is then the only quantization.
+    stored_in_nf4: str | None = None
     # Random tensors that stay frozen. They are saved with the trained ones, which are useless without them.
     untrained_tensors: Callable[[], dict[str, Tensor]] = dict
 

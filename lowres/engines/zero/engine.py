@@ -56,6 +56,8 @@ class ZeroEngine(Engine):
                 if parameter.requires_grad and parameter.dtype != dtype:
                     exact[parameter] = parameter.data
                 parameter.data = parameter.data.to(self.device, dtype)
+            if scales := getattr(parameter, "quant_state", None):
+                scales.to(self.device)
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(self.device))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from lowres.models.loading_rules import is_skipped
 from lowres.models.pretrained import Pretrained
 
 # Whisper's sinusoidal position table, and a vector that only SpecAugment would use.
@@ -46,7 +47,10 @@ class EncoderFamily(ABC):
 
 
 class PretrainedEncoder(EncoderFamily):
+    PATH = "model"  # where `stored_model` is in the model that its files hold
+
     def __init__(self, source: Pretrained, config: PreTrainedConfig) -> None:
+        source.require_loadable()
         self.source = source
         self.config: Any = config
         # Dropout, LayerDrop and SpecAugment are turned off: they would vary with the rank and the micro-batch.
@@ -56,3 +60,12 @@ class PretrainedEncoder(EncoderFamily):
     def stored_model(self) -> nn.Module:
         """Build, without weights, all that the encoder's files hold."""
         return self.build(torch.float32, weights=False)
+
+    def stored_bytes(self) -> int:
+        """Estimate the bytes that `stored_model` takes in its files, from its config."""
+        with torch.device("meta"):
+            model = self.stored_model()
+        skipped = self.source.nf4.skipped if self.source.nf4 else ()
+        linear = {name: it for name, it in model.named_modules(prefix=self.PATH) if isinstance(it, nn.Linear)}
+        in_nf4 = (it for name, it in linear.items() if not is_skipped(name.replace(".stock.", "."), skipped))
+        return self.source.stored_bytes(model, in_nf4)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import WhisperModel
 from transformers.models.whisper.modeling_whisper import WhisperDecoder, WhisperEncoder
 
 from lowres.config.settings import Settings
@@ -25,7 +24,7 @@ from lowres.models.encoders.whisper import Whisper
 from lowres.models.lora import add_lora, leave_casting_to_autocast, set_trainable, with_targets
 from lowres.models.new_tokens import NewTokens
 from lowres.models.pretrained import Pretrained, source_of
-from lowres.models.quantizable import QuantizablePart, mark_quantizable
+from lowres.models.quantizable import QuantizablePart, mark_unquantized
 from lowres.models.streamed_loading import load_for_streaming
 from lowres.models.token_rows import add_token_rows
 from lowres.models.untrained_rows import EndOfTurn
@@ -60,7 +59,6 @@ class WhisperBuilder:
         self.spec, self.source = spec, source_of(spec, "pretrained")
         self.encoder = WindowEncoder(self.source, self.source.config(), spec)
         self.config = config = self.encoder.config  # with dropout off
-        self.source.require_unquantized(config)
         if not config.tie_word_embeddings:
             problem = f"the output layer of {self.source.name} is not tied to its embeddings, as Whisper's is"
             raise LowresError(problem, key=self.source.key, fix="use a model with `tie_word_embeddings: true`")
@@ -124,7 +122,8 @@ class WhisperBuilder:
         # Without adapters it stays exact, so that it gives the frames that the cache holds.
         settings = settings if lora else settings.reset("quantization")
         encoder = self._load(_Part(self.source, self.config, "encoder", WhisperEncoder), settings, device, whole)
-        mark_quantizable(encoder, lora is not None)
+        if lora is None:
+            mark_unquantized(encoder)
         torch.manual_seed(seed + 3)
         set_trainable(encoder, add_lora(encoder, lora, "encoder"), learns=learns, whole=whole, skip=NEVER_TRAINED)
         if learns:
@@ -148,10 +147,12 @@ class WhisperBuilder:
         with loading_whole(), nullcontext() if device.type != "meta" else device:
             return self.encoder.build(dtype, weights=device.type != "meta").requires_grad_(False).eval()
 
-    def stored_bytes(self) -> int:
-        with torch.device("meta"):
-            count = sum(parameter.numel() for parameter in WhisperModel(self.config).parameters())
-        return self.source.declared_dtype().itemsize * count
+    def spared_weights(self) -> int:
+        """Count the weights of the layers that are not held as codes, if the files are in NF4."""
+        decoder = _Part(self.source, self.config, "decoder", WhisperDecoder).spared_weights()
+        if self.trained_encoder and self.trained_encoder.lora:
+            return decoder + _Part(self.source, self.config, "encoder", WhisperEncoder).spared_weights()
+        return decoder
 
     def mels(self, wave: np.ndarray) -> Tensor:
         """Return the features of a recording of any length. A short one is padded to the window."""

@@ -25,6 +25,7 @@ from lowres.device.precision import TORCH_DTYPES
 from lowres.errors import LowresError
 from lowres.models.batches import AudioTextBatch
 from lowres.models.chat import AUDIO
+from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
 from lowres.run.folder import ModelRecord, TrainedEncoder
@@ -67,6 +68,7 @@ class AudioLlmTask:
             limits=self._limits,
             notes=self._notes,
             pretrained_files=self._pretrained_files,
+            stored_in_nf4=self.builder.llm.source.key if self.builder.llm.source.nf4 else None,
             untrained_tensors=self._untrained_tensors,
         )
         self._caches: dict[Dtype, EncoderCache] = {}
@@ -101,7 +103,9 @@ class AudioLlmTask:
         return dict(by_stored_name(model))
 
     def _pretrained_files(self) -> PretrainedFiles:
-        return PretrainedFiles(self.builder.stored_bytes(), self.builder.llm.source.declared_dtype())
+        llm, encoder = self.builder.llm, self.builder.encoder
+        total = llm.stored_bytes() + (encoder.stored_bytes() if isinstance(encoder, PretrainedEncoder) else 0)
+        return PretrainedFiles(total, llm.source.declared_dtype(), llm.spared_weights() if llm.source.nf4 else 0)
 
     def _untrained_tensors(self) -> dict[str, Tensor]:
         trains_whole = "encoder" in self._stage.train and self._stage.encoder_lora is None
@@ -137,6 +141,8 @@ class AudioLlmTask:
                 yield f"warning: the {part} is random and stays frozen; add it to `train`, or set `init_from`"
             elif part == "encoder" and stage.encoder_lora:
                 yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
+        if isinstance(encoder := self.builder.encoder, PretrainedEncoder) and encoder.source.nf4:
+            yield "an audio encoder or projector is never held in NF4, so any such layers are dequantized as they load"
         yield from self.builder.family.notes(settings)
         yield from warnings_on_end_of_turn(self.builder, stage, settings, parent)
 

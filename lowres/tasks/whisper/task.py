@@ -64,7 +64,8 @@ class WhisperTask:
             cache=self.cache,
             limits=self._limits,
             notes=self._notes,
-            pretrained_files=lambda: PretrainedFiles(builder.stored_bytes(), builder.source.declared_dtype()),
+            pretrained_files=self._pretrained_files,
+            stored_in_nf4=builder.source.key if builder.source.nf4 else None,
         )
         self._caches: dict[Dtype, EncoderCache] = {}
 
@@ -90,6 +91,11 @@ class WhisperTask:
     def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return dict(by_stored_name(model))
 
+    def _pretrained_files(self) -> PretrainedFiles:
+        builder = self.builder
+        spared = builder.spared_weights() if builder.source.nf4 else 0
+        return PretrainedFiles(builder.encoder.stored_bytes(), builder.source.declared_dtype(), spared)
+
     def _unsupported(self) -> dict[str, str]:
         # A row's memory is nearly all in the encoder's frames, and not in the decoder's tokens.
         reasons = {"packing": ""} | ({} if "encoder" in self._stage.train else {"selective_checkpointing": ""})
@@ -102,6 +108,11 @@ class WhisperTask:
 
     def _notes(self, settings: Settings, parent: StageOutput | None) -> Iterator[str]:
         model = self._stage.model
+        trained = self.builder.trained_encoder
+        if self.builder.source.nf4 and settings.quantization == "none":
+            yield "`model.pretrained` is stored in NF4, and is dequantized as it loads"
+        elif self.builder.source.nf4 and not (trained and trained.lora):
+            yield "an encoder without adapters is not held in NF4, so it is dequantized as it loads"
         for lacking, borrowed in model.language_tokens.items():
             yield f"`{lacking}` is trained under the token of `{borrowed}`, so other tools must be told that language"
         if given_up := [f"`{text}`" for text in self.builder.files.given_up]:
