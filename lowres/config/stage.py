@@ -30,7 +30,7 @@ Normalizer = Literal["default", "whisper-english", "none"]
 
 
 class ProjectorSpec(Schema):
-    type: Literal["linear", "mlp", "qformer"] = "mlp"
+    type: Literal["linear", "mlp", "qformer", "ultravox"] = "mlp"
     stack: PositiveInt = 5
 
 
@@ -62,6 +62,12 @@ class ModelSpec(Schema):
         return {key: name for key in ("pretrained", "encoder", "llm") if (name := getattr(self, key))}
 
     @property
+    def window(self) -> str:
+        """How the encoder pads a clip, and which frames are kept. With `ultravox`, a full window is llama.cpp's."""
+        is_served = self.projector.type == "ultravox" and self.encoder_window == "full"
+        return self.architecture or (LLAMA_CPP_WINDOW if is_served else self.encoder_window)
+
+    @property
     def summary(self) -> str:
         if self.architecture:
             return f"{self.architecture.upper()} on {' + '.join(self.sources.values())}"
@@ -82,6 +88,7 @@ class ModelSpec(Schema):
 
 WHISPER_KEYS = ("language", "language_tokens", "task", "timestamps", "previous_text_share")
 WHISPER_MAX_TOKENS = 448
+LLAMA_CPP_WINDOW = "llama.cpp"
 # The keys that each form of `model` needs, and those that it may have.
 _OF_ANY_FORM = ("trust_remote_code", "new_tokens")
 _FORMS = {

@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, pad
+from torch.nn.functional import gelu, pad, silu
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 
 class Projector(nn.Module):
@@ -43,6 +44,23 @@ class MlpProjector(Projector):
         return self.output(gelu(self.hidden(self.in_windows(frames).flatten(2))))
 
 
+class UltravoxProjector(Projector):
+    """The projector of Ultravox 0.5, which vLLM and llama.cpp implement. Its tensors have Ultravox's names."""
+
+    def __init__(self, encoder_width: int, llm_width: int, stack: int) -> None:
+        super().__init__(encoder_width, llm_width, stack)
+        self.ln_pre = LlamaRMSNorm(encoder_width * stack, eps=1e-6)
+        self.linear_1 = nn.Linear(encoder_width * stack, 2 * llm_width, bias=False)
+        self.ln_mid = LlamaRMSNorm(llm_width, eps=1e-6)
+        self.linear_2 = nn.Linear(llm_width, llm_width, bias=False)
+        for norm in (self.ln_pre, self.ln_mid):
+            nn.init.constant_(norm.weight, 0.4)  # Ultravox's `norm_init`
+
+    def forward(self, frames: Tensor) -> Tensor:
+        values, gate = self.linear_1(self.ln_pre(self.in_windows(frames).flatten(2))).chunk(2, dim=-1)
+        return self.linear_2(self.ln_mid(values * silu(gate)))
+
+
 QUERIES = 3
 LAYERS = 2
 HEAD_WIDTH = 64
@@ -77,4 +95,5 @@ PROJECTORS: dict[str, type[Projector]] = {
     "linear": LinearProjector,
     "mlp": MlpProjector,
     "qformer": QFormerProjector,
+    "ultravox": UltravoxProjector,
 }

@@ -32,6 +32,12 @@ def stock_frames(name, wave, window, model=None):
     if config.model_type != "whisper":
         values = hf.AutoFeatureExtractor.from_pretrained(name)(wave, sampling_rate=16_000, return_tensors="pt")
         return model(values.input_values).last_hidden_state[0]
+    if window == "llama.cpp":
+        # Two whole windows, and a higher floor under the power.
+        length, extractor = config.max_source_positions * 320, hf.WhisperFeatureExtractor()
+        mels = extractor(wave, sampling_rate=16_000, max_length=2 * length, return_tensors="pt").input_features
+        floored = ((10 ** (4 * mels - 4)).clamp(min=5.96e-8).log10() + 4) / 4
+        return torch.cat([model.encoder(half).last_hidden_state[0] for half in floored.chunk(2, dim=-1)])
     count = math.ceil(len(wave) / 320)
     if window == "trim":
         # A stock Whisper whose window happens to be this clip's length.
@@ -49,6 +55,11 @@ class Projector(torch.nn.Module):
     def __init__(self, spec, width, llm_width):
         super().__init__()
         self.spec = spec
+        if spec.type == "ultravox":
+            self.ln_pre, self.ln_mid = (torch.nn.RMSNorm(size, 1e-6) for size in (width * spec.stack, llm_width))
+            self.linear_1 = torch.nn.Linear(width * spec.stack, 2 * llm_width, bias=False)
+            self.linear_2 = torch.nn.Linear(llm_width, llm_width, bias=False)
+            return
         if spec.type == "qformer":
             self.queries = torch.nn.Parameter(torch.empty(3, width))
             self.positions = torch.nn.Parameter(torch.empty(3 * spec.stack, width))
@@ -64,6 +75,10 @@ class Projector(torch.nn.Module):
         tokens = []
         for group in frames.split(size):
             group = torch.cat([group, torch.zeros(size - len(group), group.shape[1])])
+            if self.spec.type == "ultravox":
+                hidden, half = self.linear_1(self.ln_pre(group.reshape(1, -1))), self.linear_2.in_features
+                tokens.append(self.linear_2(self.ln_mid(hidden[:, :half] * functional.silu(hidden[:, half:]))))
+                continue
             if self.spec.type == "qformer":
                 hidden = self.queries
                 for layer in self.layers:
@@ -100,7 +115,7 @@ def pieces_of(tokenizer, messages, clips):
 
 
 def read_examples(stage, manifest):
-    return _read_examples(stage.model.encoder, stage.model.encoder_window, stage.model.llm, manifest)
+    return _read_examples(stage.model.encoder, stage.model.window, stage.model.llm, manifest)
 
 
 @cache
@@ -178,7 +193,8 @@ class WithEncoder:
 
     def pieces(self, row):
         messages, (path,) = as_conversation(row)
-        frames = stock_frames(self.stage.model.encoder, soundfile.read(path, dtype="float32")[0], "full", self.hearing)
+        model = self.stage.model
+        frames = stock_frames(model.encoder, soundfile.read(path, dtype="float32")[0], model.window, self.hearing)
         return pieces_of(self.tokenizer, messages, [frames])
 
     def summed_loss(self, row):

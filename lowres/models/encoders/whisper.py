@@ -1,4 +1,4 @@
-"""Whisper's encoder, on its 30 s window or on each clip's own length."""
+"""Whisper's encoder: on its 30 s window, on each clip's own length, or on the windows that llama.cpp gives it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch.nn.functional import gelu
 from transformers import PreTrainedConfig, WhisperConfig, WhisperFeatureExtractor, WhisperModel
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from lowres.config.stage import ModelSpec
+from lowres.config.stage import LLAMA_CPP_WINDOW, ModelSpec
 from lowres.data.audio import SAMPLE_RATE
 from lowres.device.cuda import send
 from lowres.models.encoders.base import PretrainedEncoder
@@ -18,6 +18,10 @@ from lowres.models.pretrained import Pretrained
 
 MELS_PER_FRAME = 2
 SAMPLES_PER_FRAME = 320
+# llama.cpp encodes a clip's window and then a silent one, and keeps all of their frames.
+LLAMA_CPP_WINDOWS = 2
+# Its mel power is at least 2^-24, where Whisper's is at least 1e-10. This is that floor, scaled as the features are.
+LLAMA_CPP_FLOOR = (math.log10(2**-24) + 4) / 4
 
 
 def _frames(samples: int) -> int:
@@ -35,7 +39,9 @@ class WhisperFrames(nn.Module):
         features = features.to(self.stock.dtype)
         frames = [self._frames(count) for count in samples]
         if not self.trim:
-            return self.stock(features).last_hidden_state[:, : max(frames)]
+            windows = features.unflatten(2, (-1, self.stock.max_source_positions * MELS_PER_FRAME)).transpose(1, 2)
+            encoded = self.stock(windows.flatten(0, 1)).last_hidden_state
+            return encoded.unflatten(0, (len(features), -1)).flatten(1, 2)[:, : max(frames)]
         return self._trimmed(features, frames)
 
     def _trimmed(self, features: Tensor, frames: list[int]) -> Tensor:
@@ -62,19 +68,19 @@ class Whisper(PretrainedEncoder):
         super().__init__(source, config)
         self.width = config.d_model
         self.max_samples = config.max_source_positions * SAMPLES_PER_FRAME
-        self._trim = spec.encoder_window == "trim"
+        self._trim, self._as_llama_cpp = spec.window == "trim", spec.window == LLAMA_CPP_WINDOW
         # Whisper's front end differs between models only in its number of mel bins.
         self._extractor = WhisperFeatureExtractor(feature_size=config.num_mel_bins)
 
     def frames(self, samples: int) -> int:
-        return _frames(samples)
+        return _frames(self._window(samples) if self._as_llama_cpp else samples)
 
     def features(self, waves: Sequence[np.ndarray]) -> Tensor:
         batch = self.dummy_features(len(waves), max(map(len, waves)))
         for row, wave in zip(batch, waves, strict=True):
             mels = self.mels(wave, self._window(len(wave)))
             row[:, : mels.shape[1]] = mels
-        return batch
+        return batch.clamp_(min=LLAMA_CPP_FLOOR) if self._as_llama_cpp else batch
 
     def mels(self, wave: np.ndarray, padded_to: int) -> Tensor:
         return self._extractor(
@@ -96,4 +102,6 @@ class Whisper(PretrainedEncoder):
         return WhisperModel(self.config)
 
     def _window(self, samples: int) -> int:
+        if self._as_llama_cpp:
+            return LLAMA_CPP_WINDOWS * self.max_samples
         return _frames(samples) * SAMPLES_PER_FRAME if self._trim else self.max_samples
