@@ -67,9 +67,10 @@ def test_nothing_is_silent(project, changes, settings, expected):
     assert any(expected in note for note in project.plan(project.stage(**changes), **FIXED, **settings).notes)
 
 
-def test_a_plain_stage_gets_no_notes(project):
-    assert not project.plan_alike(project.stage()).notes
-    assert not project.plan_alike(project.stage(), **FIXED).notes
+def test_a_plain_stage_gets_only_the_note_on_serving(project):
+    for settings in ({}, FIXED):
+        (note,) = project.plan_alike(project.stage(), **settings).notes
+        assert note.startswith("no export as gguf or vllm: llama.cpp and vLLM have no `mlp` projector")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,10 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Add the adapters into the model's own weights.")] = False,
     kind: Annotated[
-        ExportFormat, typer.Option("--format", help="ctranslate2 is for faster-whisper, and ggml for whisper.cpp.")
+        ExportFormat,
+        typer.Option(
+            "--format", help="gguf is for llama.cpp, ctranslate2 for faster-whisper, and ggml for whisper.cpp."
+        ),
     ] = "transformers",
     trusted: Trusted = False,
 ) -> None:
@@ -45,6 +48,6 @@ def export(
         raise LowresError(
             f"cannot export: {error}", where=shown(folder), fix=fix, exit_code=ExitCode.RUN_FAILED
         ) from error
-    if (record := saved.record).quantization != "none" and record.model.pretrained:
+    if (record := saved.record).quantization != "none" and (record.model.pretrained or kind != "transformers"):
         note(f"it was trained in {record.quantization}, so answers may differ with the unquantized model")
     print(shown(folder))

@@ -1,6 +1,8 @@
-"""Export an audio-LLM: a composed model, a merged native model, or a peft adapter."""
+"""Export an audio-LLM: a composed model, a merged native model, a peft adapter, or the files for a server."""
 
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -8,8 +10,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from lowres.config.stage import LoraSpec
-from lowres.errors import LowresError
+from lowres.errors import ExitCode, LowresError
 from lowres.files.hub_cache import model_files
+from lowres.inference.export.model_card import GGUF_MMPROJ, GGUF_MODEL, composed_card, native_card
+from lowres.inference.export.native_servers import NATIVE_SERVING
+from lowres.inference.export.served_parts import ServedParts
 from lowres.inference.export.stock_weights import (
     adapted_layers,
     copy_model_files,
@@ -17,22 +22,64 @@ from lowres.inference.export.stock_weights import (
     merge_into,
     save_adapter,
 )
+from lowres.inference.export.ultravox import write_ultravox
 from lowres.models.adapters.files import LORA_A, LORA_B
+from lowres.models.families.composed import Composed
 from lowres.models.families.native import Native
 from lowres.models.model_builder import ModelBuilder
+from lowres.models.servers import SERVERS
+from lowres.run.exports import ExportFormat
 from lowres.run.folder import FORMAT_VERSION, WEIGHTS_FILE, ModelRecord
 from lowres.run.saved_model import EXPORT_FILE
 
 
 def export_audio_llm(
-    builder: ModelBuilder, record: ModelRecord, tensors: dict[str, Tensor], folder: Path, *, merge: bool
-) -> None:
-    if not isinstance(builder.family, Native):
-        _export_composed(builder, record, tensors, folder, merge=merge)
-    elif merge:
-        _export_merged(builder, builder.family, record, tensors, folder)
+    kind: ExportFormat,
+    builder: ModelBuilder,
+    record: ModelRecord,
+    tensors: dict[str, Tensor],
+    folder: Path,
+    merge: bool,
+) -> str:
+    """Write the model's files, and return its model card."""
+    if not isinstance(family := builder.family, Native):
+        if kind in SERVERS:
+            _export_served(kind, builder, record, tensors, folder)
+        else:
+            _export_composed(builder, record, tensors, folder, merge=merge)
+        return composed_card(record, kind)
+    serving = NATIVE_SERVING[family.config.model_type]
+    if kind == "gguf":
+        fix = "export it with --merge, and give that to llama.cpp's convert_hf_to_gguf.py, as its README.md shows"
+        if serving.why_not_converted:
+            fix = f"use --format vllm; llama.cpp's own converter {serving.why_not_converted}"
+        raise LowresError("--format gguf is only for a composed model, and this is a native one", fix=fix)
+    if merge or kind == "vllm":
+        save = (kind == "vllm" and serving.save_for_vllm) or serving.save
+        save(_merged(builder, family, record, tensors, folder), folder)
     else:
-        _export_adapter(builder, builder.family, record, tensors, folder)
+        _export_adapter(builder, family, record, tensors, folder)
+    return native_card(record, kind, serving, merged=merge or kind == "vllm")
+
+
+def _export_served(
+    kind: ExportFormat, builder: ModelBuilder, record: ModelRecord, tensors: dict[str, Tensor], folder: Path
+) -> None:
+    if not isinstance(builder.family, Composed):
+        raise LowresError(f"{SERVERS[kind]} has no `{builder.spec.architecture}` model", fix="leave out --format")
+    if error := builder.family.why_not_served(kind):
+        raise LowresError(f"no export as {kind}: {error.problem}", fix=f"{error.fix}, and train again")
+    if kind == "vllm":
+        write_ultravox(folder, builder, ServedParts.of(builder, record, tensors, "auto"))
+        return
+    if not find_spec("gguf"):
+        fix = "install it with `pip install gguf`, which is the extra `gguf` of lowres"
+        raise LowresError("--format gguf needs that library", fix=fix, exit_code=ExitCode.WRONG_MACHINE)
+    from lowres.inference.export.gguf_files import write_mmproj, write_model
+
+    parts = ServedParts.of(builder, record, tensors, torch.float16)
+    write_model(folder / GGUF_MODEL, parts.llm, builder.chat, builder.tokenizer.stock.bos_token_id)
+    write_mmproj(folder / GGUF_MMPROJ, parts, builder.family.stack)
 
 
 def _export_composed(
@@ -48,6 +95,7 @@ def _export_composed(
         llm_tensors = {name: tensors.pop(name) for name in list(tensors) if name.startswith("llm.")}
         merge_into(llm, llm_tensors, record, lambda name: name.removeprefix("llm."), builder.new_tokens.ids)
         _save_tokenizer(builder, folder / "llm")
+        llm.generation_config.eos_token_id = builder.chat.stop_ids
         llm.save_pretrained(folder / "llm")
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
     # Use relative paths, so that the export does not reveal this machine's folders.
@@ -61,14 +109,16 @@ def _export_composed(
     (folder / EXPORT_FILE).write_text(text + "\n", encoding="utf-8")
 
 
-def _export_merged(
+def _merged(
     builder: ModelBuilder, family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path
-) -> None:
+) -> Any:
+    """Put the processor's files in `folder`, and return the stock model with the run's tensors."""
     copy_model_files(family.source.name, folder, with_weights=False)
     _save_tokenizer(builder, folder)
     model = family.source.model(family.stock_class(), family.config, "auto")
     merge_into(model, tensors, record, family.stock_name, builder.new_tokens.ids)
-    model.save_pretrained(folder)
+    model.generation_config.eos_token_id = builder.chat.stop_ids
+    return model
 
 
 def _export_adapter(

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from lowres.errors import LowresError
 from lowres.inference.export.audio_llm import export_audio_llm
-from lowres.inference.export.model_card import audio_llm_card
 from lowres.inference.export.whisper import WhisperExport
 from lowres.models.builders import builder_of
+from lowres.models.servers import SERVERS
 from lowres.models.whisper.builder import WhisperBuilder
 from lowres.run.exports import SETTINGS_FILE, ExportFormat, ExportSettings
 from lowres.run.saved_model import SavedModel
@@ -18,10 +18,12 @@ from lowres.train.weights import tensors_of
 def export_as(kind: ExportFormat, saved: SavedModel, folder: Path, note: Callable[[str], None], *, merge: bool) -> None:
     record, builder = saved.record, builder_of(saved.record)
     if isinstance(builder, WhisperBuilder):
+        if kind in SERVERS:
+            fix = "use --merge for vLLM, or --format ggml for whisper.cpp"
+            raise LowresError(f"--format {kind} is only for an audio-LLM, and this is Whisper", fix=fix)
         card = WhisperExport(builder, record, tensors_of(saved)).write(kind, folder, note, merge=merge)
-    elif kind == "transformers":
-        export_audio_llm(builder, record, tensors_of(saved), folder, merge=merge)
-        card = audio_llm_card(record, merged=merge)
+    elif kind == "transformers" or kind in SERVERS:
+        card = export_audio_llm(kind, builder, record, tensors_of(saved), folder, merge)
     else:
         raise LowresError(f"--format {kind} is only for Whisper, and this is an audio-LLM", fix="leave out --format")
     if kind == "transformers":

@@ -1,32 +1,78 @@
 """The README of an export. The user's values are JSON in a code block, so they are never read as Markdown."""
 
 import json
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lowres.data.audio import SAMPLE_RATE
 from lowres.files.hub_cache import Location
 from lowres.inference.export.ggml import GGML_FILE
+from lowres.inference.export.native_servers import Serving
 from lowres.models.whisper.vocabulary import MAX_PAUSE
 from lowres.run.base_models import pinned
 from lowres.run.folder import ModelRecord
 from lowres.version import __version__
 
 _SETTINGS = ("train", "tuning", "lora.rank", "lora.alpha", "batch_size", "epochs", "max_steps", "step", "learning_rate")
-_AUDIO_LLM_USAGE = {
-    "lowres": 'import lowres\n\nprint(lowres.load(FOLDER).generate("clip.wav", PROMPT))',
-    "peft": "model = peft.PeftModel.from_pretrained(BASE_MODEL, FOLDER)  # with the base model's processor",
-    "transformers": "model = BASE_MODEL_CLASS.from_pretrained(FOLDER)  # the processor is there too",
-}
+GGUF_MODEL, GGUF_MMPROJ = "model.gguf", "mmproj.gguf"
+# The base model's sampling and penalties were no part of training.
+_VLLM = "vllm serve FOLDER --generation-config vllm --override-generation-config '{\"temperature\": 0}'"
+_EXPORT_FOR_VLLM = "lowres export RUN FOLDER --format vllm"
+_READ_ONLY = "This folder follows vLLM's source, and has not been run with it."
 
 
-def audio_llm_card(record: ModelRecord, *, merged: bool) -> str:
-    library = "lowres" if not record.model.pretrained else "transformers" if merged else "peft"
-    facts, usage = {"prompt": record.prompt}, _AUDIO_LLM_USAGE[library]
-    if library == "peft" and record.model.new_tokens:
-        usage += "\nprocessor.tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)  # it has the new tokens"
-    return _card(record, "An audio-LLM", library, "audio-text-to-text", usage, facts)
+def composed_card(record: ModelRecord, kind: str) -> str:
+    if kind == "gguf":
+        files = f"--model {GGUF_MODEL} --mmproj {GGUF_MMPROJ} --jinja --temp 0"
+        # With an empty prompt, the program would start a chat. Its mark for the clip stands in.
+        prompt = "PROMPT" if record.prompt is None else shlex.quote(_escaped(record.prompt) or "<__media__>")
+        usage = f"llama-mtmd-cli {files} --audio clip.wav --prompt {prompt}\nllama-server {files}"
+        advice = (
+            "Without `--jinja`, the prompt is not that of training. Give it clips of 16 kHz, since llama.cpp resamples "
+            "in another way. Build 9222 adds a silent window of 30 s to a clip, as training did; for a later build "
+            "that does not, pad each clip with silence to 31 s."
+        )
+        return _audio_llm_card(record, "gguf", usage, [advice])
+    if kind == "vllm":
+        advice = f"The code to trust is ultravox_processor.py, which prepares the audio. {_READ_ONLY}"
+        return _audio_llm_card(record, "vllm", f"{_VLLM} --trust-remote-code", [advice])
+    usage = 'import lowres\n\nprint(lowres.load(FOLDER).generate("clip.wav", PROMPT))'
+    return _audio_llm_card(record, "lowres", usage, [])
+
+
+def native_card(record: ModelRecord, kind: str, serving: Serving, *, merged: bool) -> str:
+    if not merged:
+        usage = "model = peft.PeftModel.from_pretrained(BASE_MODEL, FOLDER)  # with the base model's processor"
+        if record.model.new_tokens:
+            usage += "\nprocessor.tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)  # with the new tokens"
+        advice = "vLLM refuses an adapter that holds a projector, and names the layers otherwise. Serve it merged:"
+        return _audio_llm_card(record, "peft", usage, [advice, _indented(f"{_EXPORT_FOR_VLLM}\n{_VLLM}")])
+    if kind == "vllm" and serving.save_for_vllm:
+        return _audio_llm_card(record, "vllm", _VLLM, [_READ_ONLY])
+    more = ["To serve it with vLLM:", _indented(_VLLM)]
+    if serving.save_for_vllm:
+        more = ["vLLM needs other names for these tensors:", _indented(f"{_EXPORT_FOR_VLLM}\n{_VLLM}")]
+    if serving.why_not_converted:
+        more += [f"llama.cpp's converter {serving.why_not_converted}."]
+    else:
+        commands = [
+            f"python convert_hf_to_gguf.py FOLDER --outfile {GGUF_MODEL}",
+            f"python convert_hf_to_gguf.py FOLDER --outfile {GGUF_MMPROJ} --mmproj",
+            f"llama-server --model {GGUF_MODEL} --mmproj {GGUF_MMPROJ} --temp 0",
+        ]
+        more += [
+            "With llama.cpp, which prepares the audio and the prompt in its own way:",
+            _indented("\n".join(commands)),
+        ]
+    more += ["The servers' commands follow their source, and have not been run."]
+    usage = "model = BASE_MODEL_CLASS.from_pretrained(FOLDER)  # the processor is there too"
+    return _audio_llm_card(record, "transformers", usage, more)
+
+
+def _audio_llm_card(record: ModelRecord, library: str, usage: str, more: Sequence[str]) -> str:
+    return _card(record, "An audio-LLM", library, "audio-text-to-text", usage, {"prompt": record.prompt}, more)
 
 
 def whisper_card(record: ModelRecord, library: str, generation_config: Any) -> str:
@@ -56,7 +102,13 @@ def whisper_card(record: ModelRecord, library: str, generation_config: Any) -> s
 
 
 def _card(
-    record: ModelRecord, title: str, library: str, pipeline: str, usage: str, own_facts: Mapping[str, Any]
+    record: ModelRecord,
+    title: str,
+    library: str,
+    pipeline: str,
+    usage: str,
+    own_facts: Mapping[str, Any],
+    more: Sequence[str] = (),
 ) -> str:
     names = list(pinned(record.model, record.contents).sources.values())
     on_hub = [name for name in names if not Path(name).is_absolute()]
@@ -72,12 +124,20 @@ def _card(
     lines = [
         *("---", f"library_name: {library}", f"pipeline_tag: {pipeline}"),
         *([f"base_model: {json.dumps([Location.parse(name).path for name in on_hub])}"] if on_hub else []),
-        *("---", "", f"# {title} fine-tuned with lowres {__version__}", "", *_indented(usage), ""),
-        *("Its last stage:", "", *_indented(settings), ""),
+        *("---", "", f"# {title} fine-tuned with lowres {__version__}", "", _indented(usage), ""),
+        *(f"{paragraph}\n" for paragraph in more),
+        *("Its last stage:", "", _indented(settings), ""),
         "The licences of the models that it was made from, and of its training data, still apply.",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _indented(text: str) -> list[str]:
-    return [f"    {line}".rstrip() for line in text.splitlines()]
+def _escaped(prompt: str) -> str:
+    """Write a prompt on one line, with the escapes that llama.cpp reads."""
+    return "".join(
+        it if it.isprintable() and it != "\\" else "".join(f"\\x{byte:02x}" for byte in it.encode()) for it in prompt
+    )
+
+
+def _indented(text: str) -> str:
+    return "\n".join(f"    {line}".rstrip() for line in text.splitlines())

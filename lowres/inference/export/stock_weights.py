@@ -79,10 +79,8 @@ def save_adapter(
 def merge_into(
     model: Any, tensors: dict[str, Tensor], record: ModelRecord, renamed: Callable[[str], str], token_ids: Sequence[int]
 ) -> None:
-    """Copy the trained tensors into `model`, and add each LoRA update to its layer's weight."""
-    for name, value in tensors.items():
-        if _is_whole(name):
-            model.get_parameter(renamed(name)).copy_(value)
+    """Merge the trained tensors into a `model` that has embeddings, and add the rows of its new tokens."""
+    merge_weights(model, tensors, record, renamed)
     if max(token_ids, default=0) >= (before := len(model.get_input_embeddings().weight)):
         model.resize_token_embeddings(max(token_ids) + 1, mean_resizing=False)
         if (bias := model.get_output_embeddings().bias) is not None:
@@ -90,11 +88,24 @@ def merge_into(
     for name, rows in _token_rows(tensors, token_ids).items():
         weight = model.get_submodule(renamed(name)).weight
         weight[list(token_ids)] = rows.to(weight.dtype)
+
+
+@torch.no_grad()
+def merge_weights(model: Any, tensors: dict[str, Tensor], record: ModelRecord, renamed: Callable[[str], str]) -> None:
+    """Copy the trained tensors into `model`, and add each LoRA update to its layer's weight."""
+    for name, value in tensors.items():
+        if _is_whole(name):
+            model.get_parameter(renamed(name)).copy_(value)
     for name in (name for name in tensors if name.endswith(LORA_A)):
         layer: Any = model.get_submodule(renamed(name).removesuffix(LORA_A))
         spec = _lora_of(name, record)
         change = tensors[name.replace(LORA_A, LORA_B)] @ tensors[name] * (spec.alpha / spec.rank)
         layer.weight.copy_(layer.weight.float() + (change.t() if isinstance(layer, Conv1D) else change))
+
+
+def in_rotary_pairs(weight: Tensor, head_width: int) -> Tensor:
+    """Interleave the two halves of each head's rows, for a rotary embedding that turns neighbouring channels."""
+    return weight.unflatten(0, (-1, 2, head_width // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _lora_of(name: str, record: ModelRecord) -> LoraSpec:
