@@ -9,14 +9,19 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
+import lowres
 from lowres.config.loading import load_profile, load_stage
 from lowres.config.settings import Settings
+from lowres.data.recordings import AudioFinder
+from lowres.data.rows import AudioSource
 from lowres.errors import LowresError
+from lowres.launch.importing import with_checkpoint_imported
 from lowres.launch.planning import plan_stages
 from lowres.models.encoders.cav_mae import fbank
 from lowres.tasks.audio_llm.task import AudioLlmTask
 from scripts.model_shapes import SHAPES, save_config
 from tests.support import ltu_reference, tiny
+from tests.support.families import three_rows
 from tests.support.project import REPOSITORY, final_weights
 
 LTU_AS = {"model": {"architecture": "ltu-as", "projector": {"stack": 5}}}
@@ -66,6 +71,54 @@ def test_users_features_give_the_loss_that_the_audio_does(project):
         words in "".join(plan.notes)
         for words in ("3 rows are unusable", "holds [3, 2, 32]", "of object", "b_c_d_3.npz")
     )
+
+
+@pytest.mark.parametrize(
+    ("audio", "name"),
+    [
+        ("/data/clips/x.wav", "_data_clips_x.npz"),
+        ("/data/clips/x.wav", "data_clips_x.npz"),
+        ("x.wav", "_x.npz"),
+        ("x.wav", "x.npz"),
+        ("./clips/x.1.wav", "._clips_x.1.npz"),
+        ("/a/b/c/d/x.wav", "b_c_d_x.npz"),
+    ],
+)
+def test_features_are_found_by_the_authors_name_and_by_the_one_without_an_empty_folder(tmp_path, audio, name):
+    np.savez(tmp_path / name, np.zeros((2, 2, 32)))
+    found = AudioFinder([], {}, False, str(tmp_path), [2, 2, 32]).probe(AudioSource(audio)).found
+    assert found.path == str(tmp_path / name)
+
+
+@torch.no_grad()
+def test_a_fully_tuned_checkpoint_answers_with_its_own_llm(project):
+    audio = {name: value for name, value in ltu_reference.checkpoint("ltu-as").items() if "lora" not in name}
+    llm = {
+        name: value + 0.05 * torch.randn_like(value)
+        for name, value in load_file(project.assets / "llama" / "model.safetensors").items()
+    }
+    held = audio | {f"base_model.model.{name}": value for name, value in llm.items()}
+    held[f"{ltu_reference.PREFIX}layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    torch.save(held, project.folder / "full.bin")
+    file = load_stage(project.stage(**LTU_AS, init_from="full.bin", data=CUT))
+    imported, notes = with_checkpoint_imported(file)
+    assert "21 of the fully tuned LLM; the other 1 " in notes[0]
+    assert f"lowres generate {imported.stage.init_from} " in notes[1]
+    reference, row = ltu_reference.Reference(file.stage, audio), three_rows(project.assets)[0]
+    pretrained = reference.answer(row, 60)
+    for name, value in reference.llm.named_parameters():
+        value.copy_(llm.get(name.replace(".base_layer", ""), value))
+    answer = lowres.load(imported.stage.init_from).generate
+    with pytest.warns(UserWarning, match="cut at the token limit"):
+        found = answer(row["audio"], row["prompt"], input="", max_new_tokens=60 - len(reference.embedded(row, "")[1]))
+    assert found == reference.answer(row, 60) != pretrained
+    with pytest.raises(LowresError, match=r"cannot transcribe the audio(.|\n)*give the `input`"):
+        answer(row["audio"], row["prompt"])  # this Whisper has no tokenizer
+
+    del held["base_model.model.lm_head.weight"]
+    torch.save(held, project.folder / "full.bin")
+    with pytest.raises(LowresError, match=r"lm_head\.weight is missing"):
+        with_checkpoint_imported(file)
 
 
 def test_ltus_input_and_cut_are_as_published(project):

@@ -37,6 +37,14 @@ def generate(
     max_seconds: Annotated[float | None, typer.Option(help="Cut a longer recording at its pauses.")] = None,
     language: Annotated[str | None, typer.Option(help="For Whisper. By default, the trained one.")] = None,
     task: Annotated[SpeechTask | None, typer.Option(help="For Whisper. By default, the trained one.")] = None,
+    spoken: Annotated[
+        str | None,
+        typer.Option("--input", help='For LTU-AS: the spoken words, or "" for none. By default, a transcript.'),
+    ] = None,
+    transcriber: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="For LTU-AS: the Whisper that transcribes. By default, model.encoder."),
+    ] = None,
     timestamps: Annotated[
         bool, typer.Option("--timestamps", help="Print each segment's file, start, end and text.")
     ] = False,
@@ -55,13 +63,17 @@ def generate(
         require_known_suffix(output)
         require_not_data(output, "--output", [stage], audio)
     subtitles = bool(output and output.suffix.lower() in SUBTITLE_SUFFIXES)
-    decoding = Decoding(language, task, max_new_tokens, num_beams, batch_size, max_seconds, timestamps, subtitles)
+    decoding = Decoding(
+        language, task, max_new_tokens, num_beams, batch_size, max_seconds, spoken, transcriber, timestamps, subtitles
+    )
     decoding.require_valid()
+    decoding.require_suitable(saved.record)
     prompt = saved.record.prompt if prompt is None and not is_whisper else prompt
     data_spec = cache(partial(data_spec_for_generation, saved, assignments or ()))
     # With `--set`, the keys are read at once: a mistake in them is not one input's.
     spec = data_spec() if assignments else stage and stage.data
-    reader = InputReader(prompt, is_whisper, data_spec, cache(note), spec.channel if spec else None)
+    is_ltu_as = saved.record.model.architecture == "ltu-as"
+    reader = InputReader(prompt, is_whisper, data_spec, cache(note), spec.channel if spec else None, is_ltu_as)
     inputs = [it for path in audio for it in reader.read(path)]
     if subtitles:  # cues must be in order of time
         inputs.sort(key=lambda it: (it.name, it.fields.get("start", 0)) if isinstance(it, Question) else (Path(), 0))
@@ -74,6 +86,8 @@ def generate(
         say(f"error: {error}")
     if not questions:
         raise LowresError("there is nothing to answer", fix="give audio files, folders of them, or manifests")
+    if whisper := next(filter(None, (decoding.transcriber_of(it, saved.record) for it in questions)), None):
+        note(f'the input for a clip is its transcript by {whisper}; --input "" leaves it out')
 
     from lowres.inference.loading import load_model
     from lowres.inference.model import settings_for

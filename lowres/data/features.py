@@ -13,10 +13,15 @@ from lowres.data.decoders import AudioError
 _KEY = "arr_0"
 
 
-def features_name(audio: str) -> str:
-    """Return the name of a clip's features file, which joins the last three folders and the stem of its path."""
-    path = PurePosixPath(audio.strip().replace("\\", "/"))
-    return "_".join([*[folder for folder in path.parts[:-1] if folder != "/"][-3:], path.stem]) + ".npz"
+def features_names(audio: str) -> list[str]:
+    """Return the names that a clip's features file may have. They join the last three folders and the stem of its path.
+
+    The first is LTU's own, to which the root, or the lack of any folder, is a folder with an empty name.
+    """
+    text = audio.strip().replace("\\", "/")
+    path = PurePosixPath(text)
+    choices = text.split("/")[-4:-1] or [""], [folder for folder in path.parts[:-1] if folder != "/"][-3:]
+    return list(dict.fromkeys("_".join([*folders, path.stem]) + ".npz" for folders in choices))
 
 
 def require_shape(path: Path, shape: list[int] | None) -> None:

@@ -9,7 +9,7 @@ from lowres.data.audio import SAMPLE_RATE, Clip, count_samples, read_clip, read_
 from lowres.data.audio_paths import candidates
 from lowres.data.decoders import AudioError, AudioHeader
 from lowres.data.embedded_audio import run_audio_command
-from lowres.data.features import features_name, read_features, require_shape
+from lowres.data.features import features_names, read_features, require_shape
 from lowres.data.problems import Kind
 from lowres.data.rows import AudioSource, BadRowError, Samples, Segment
 from lowres.files.checksums import file_checksum
@@ -54,8 +54,8 @@ class AudioFinder:
         watched, folder, path = [], None, Path()
         try:
             if self.features:
-                path = Path(self.features, features_name(origin.text))
-                watched = list(stamps([path]))
+                paths = [Path(self.features, name) for name in features_names(origin.text)]
+                path, watched = next(filter(os.path.isfile, paths), paths[0]), list(stamps(paths))
                 require_shape(path, self.features_shape)
             elif origin.is_command:
                 watched = list(stamps([path := self._run(origin.text)]))

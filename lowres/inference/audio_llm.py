@@ -1,7 +1,8 @@
 """A trained audio-LLM, which answers a prompt about a clip."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -9,13 +10,18 @@ import numpy as np
 
 from lowres.config.settings import Settings
 from lowres.data.audio import SAMPLE_RATE
-from lowres.data.rows import BadRowError, Row
+from lowres.data.rows import BadRowError
+from lowres.device import cuda
 from lowres.errors import LowresError
 from lowres.inference.batching import Piece
 from lowres.inference.model import TrainedModel, waves_of
 from lowres.inference.questions import Decoding, Question, Segment, Transcript, no_prompt_error
+from lowres.inference.streaming import fit_together
+from lowres.inference.transcripts import Transcriber
 from lowres.models.batches import Questions
+from lowres.models.builders import Builder
 from lowres.models.model_builder import ModelBuilder
+from lowres.models.whisper.builder import WhisperBuilder
 from lowres.run.folder import ModelRecord
 from lowres.run.saved_model import SavedModel
 from lowres.tasks.audio_llm.generation import answers
@@ -32,8 +38,36 @@ class TrainedAudioLlm(TrainedModel):
     def __init__(
         self, builder: ModelBuilder, record: ModelRecord, weights: SavedModel | None, settings: Settings
     ) -> None:
+        self._gpu = cuda.visible_gpus()[0] if settings.device == "cuda" else None  # with its free memory before loading
         super().__init__(builder, record, weights, settings)
         self._builder = builder
+        self._transcribers: dict[str, Transcriber] = {}
+
+    def answers(
+        self,
+        questions: Iterable[Question],
+        decoding: Decoding,
+        note: Callable[[str], None],
+        advance: Callable[[float], None] = lambda _: None,
+    ) -> Iterator[tuple[Question, Transcript | LowresError]]:
+        def with_transcriber(question: Question) -> Question:
+            """Load Whisper when it is first needed. If that fails, it is not this question's fault."""
+            if (name := decoding.transcriber_of(question, self._record)) and name not in self._transcribers:
+                self._transcribers.clear()  # there is room for one
+                self._transcribers[name] = Transcriber(name, partial(self._transcriber_settings, note))
+            return question
+
+        return super().answers(map(with_transcriber, questions), decoding, note, advance)
+
+    def _transcriber_settings(self, note: Callable[[str], None], whisper: WhisperBuilder) -> Settings:
+        settings = self._settings.reset("quantization", "layer_streaming")
+        models: list[tuple[Builder, Settings]] = [(self._builder, self._settings), (whisper, settings)]
+        if not self._gpu or fit_together(
+            models, max(self._record.max_tokens, whisper.config.max_target_positions), self._gpu
+        ):
+            return settings
+        note("Whisper does not fit on the GPU beside the model, so it transcribes on the CPU, which is slow")
+        return Settings(device="cpu")
 
     def _prompt_or_default(self, prompt: str | None) -> str:
         if (prompt := self._record.prompt if prompt is None else prompt) is None:
@@ -45,27 +79,30 @@ class TrainedAudioLlm(TrainedModel):
             raise LowresError("`language` and `task` are only for Whisper", fix="leave them out")
 
     def _prepare(self, question: Question, decoding: Decoding, note: Callable[[str], None]) -> list[Piece]:
-        try:
-            ids = self._asked(question.row)
-        except BadRowError as error:
-            raise LowresError(str(error)) from error
+        asked = partial(self._asked, question, decoding)
         waves, window = waves_of(question), self._builder.encoder.max_samples
         # LTU answers about the start of a long clip by design.
         is_ltu = self._builder.spec.architecture and not (decoding.max_seconds or decoding.subtitles)
         if len(waves) == 1 and not is_ltu:
-            pieces = self._cut(waves[0], decoding, window)
-            return [Piece(start, self._inputs([waves[0][start:end]], ids, decoding)) for start, end in pieces]
+            pieces = [(start, [waves[0][start:end]]) for start, end in self._cut(waves[0], decoding, window)]
+            return [Piece(start, self._inputs(piece, asked(piece), decoding)) for start, piece in pieces]
         if window and (longest := max(map(len, waves), default=0)) > window:
             lasts = f"the clip lasts {longest / SAMPLE_RATE:.2f} s"
             problem = f"{lasts}, and this encoder takes at most {window / SAMPLE_RATE:g} s"
             if not is_ltu:
                 raise LowresError(problem, fix="shorten it; only a row with one clip is cut at its pauses")
             note(str(LowresError(f"{problem}, so it is cut", where=question.where)))
-        return [Piece(0, self._inputs([wave[:window] for wave in waves], ids, decoding))]
+        return [Piece(0, self._inputs([wave[:window] for wave in waves], asked(waves), decoding))]
 
-    def _asked(self, row: Row) -> list[int]:
-        """Return the row's token ids up to its last response."""
-        pieces, asked = self._builder.chat.tokenize(row)
+    def _asked(self, question: Question, decoding: Decoding, waves: list[np.ndarray]) -> list[int]:
+        """Return the row's token ids up to its last response. A transcript is of the whole of `waves`."""
+        spoken = decoding.input if question.input is None else question.input
+        if (name := decoding.transcriber_of(question, self._record)) and len(waves) == 1:
+            spoken = self._transcribers[name].transcribe(waves[0])
+        try:
+            pieces, asked = self._builder.chat.tokenize(question.row._replace(input=spoken or question.row.input))
+        except BadRowError as error:
+            raise LowresError(str(error)) from error
         return [token for piece in (pieces[:-1] if asked is None else pieces) for token in piece][:asked]
 
     def _inputs(self, waves: list[np.ndarray], ids: list[int], decoding: Decoding) -> _Inputs:

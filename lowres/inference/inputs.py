@@ -37,6 +37,7 @@ class InputReader:
     data_spec: Callable[[], DataSpec]  # how to read a manifest
     note: Callable[[str], None]
     channel: int | None = None  # for audio files that no manifest names
+    for_ltu_as: bool = False
 
     def read(self, path: Path) -> Iterator[Question | LowresError]:
         """Yield a question for each recording or row, or the reason why it cannot be asked."""
@@ -105,9 +106,14 @@ class InputReader:
             else:
                 fields["prompt"] = "".join(row.exchanges[-1].asked)
             name = Path(Path(paths[0]).name if paths else file)
-            yield Question(tuple(clips), row, f"{file}:{number}", fields, json.loads(row.columns or "{}"), name)
+            columns = json.loads(row.columns or "{}")
+            # In some formats, `input` is a part of the prompt.
+            is_spoken = self.for_ltu_as and (manifest.format == "ltu" or "input" in unread.first_rows)
+            spoken = str(columns["input"]) if is_spoken and columns.get("input") is not None else None
+            yield Question(tuple(clips), row, f"{file}:{number}", fields, columns, name, row.input or spoken)
         if item is None:
             raise LowresError("it has no rows", where=file, fix="add rows")
         # The other columns are saved with the answers, so they need no note.
-        if significant := list(filter(is_significant, unread.first_rows)):
+        unused = (key for key in unread.first_rows if not (self.for_ltu_as and key == "input"))
+        if significant := list(filter(is_significant, unused)):
             self.note(f"{file}: {note_on_unread(significant, manifest.format)}")

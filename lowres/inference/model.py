@@ -81,7 +81,7 @@ class TrainedModel(ABC):
         """Return the answer for an audio file or for mono samples at 16 kHz. Given a list, return a list.
 
         `prompt` may be a list too, with one for each clip. The `options` are `num_beams`, `batch_size` and
-        `max_seconds`, and for Whisper `language` and `task`.
+        `max_seconds`; for Whisper `language` and `task`; and for LTU-AS `input` and `transcriber`.
         """
         found = self._ask(audio, prompt, Decoding.of(options | {"max_new_tokens": max_new_tokens}))
         return [it.text for it in found] if _is_list(audio) else found[0].text
@@ -118,6 +118,7 @@ class TrainedModel(ABC):
                 return self._decode(inputs, decoding)
 
         decoding.require_valid()
+        decoding.require_suitable(self._record)
         self._require_usable(decoding)
         prepare = partial(self._prepare, decoding=decoding, note=note)
         return in_batches(questions, prepare, decode, decoding.batch_size, advance)

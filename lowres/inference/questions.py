@@ -10,6 +10,7 @@ from lowres.data.audio import Clip
 from lowres.data.layouts.turns import around_clip
 from lowres.data.rows import Exchange, Row
 from lowres.errors import LowresError, suggest
+from lowres.run.folder import ModelRecord
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -21,6 +22,7 @@ class Question(NamedTuple):
     fields: Mapping[str, Any] = {}  # what identifies it in an output file
     columns: Mapping[str, Any] = {}  # of the manifest
     name: Path = Path()  # of its recording, below the folder that the user gave
+    input: str | None = None  # for LTU-AS: the spoken words, if its manifest or the user gives them
 
 
 class Decoding(NamedTuple):
@@ -30,6 +32,8 @@ class Decoding(NamedTuple):
     num_beams: int = 1
     batch_size: int = DEFAULT_BATCH_SIZE
     max_seconds: float | None = None  # a longer recording is cut at its pauses
+    input: str | None = None  # for LTU-AS: the spoken words of the questions that have none
+    transcriber: str | None = None  # for LTU-AS: the Whisper that finds them otherwise
     timestamps: bool = False  # Whisper predicts times, even if it was not trained to
     subtitles: bool = False  # the segments should be short
 
@@ -48,6 +52,21 @@ class Decoding(NamedTuple):
                 raise LowresError(f"`{name}` cannot be {value!r}", fix="give a whole number above 0")
         if self.max_seconds is not None and not 0.1 <= self.max_seconds < 1e9:
             raise LowresError(f"a piece cannot last {self.max_seconds:g} s", fix="give 0.1 or more")
+        for name in ("input", "transcriber"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise LowresError(f"`{name}` cannot be a `{type(value).__name__}`", fix="give one string")
+        if self.input is not None and self.transcriber is not None:
+            raise LowresError("with `input`, nothing is left for `transcriber` to do", fix="leave one of them out")
+
+    def require_suitable(self, record: ModelRecord) -> None:
+        if (self.input, self.transcriber) != (None, None) and record.model.architecture != "ltu-as":
+            raise LowresError("`input` and `transcriber` are only for LTU-AS", fix="leave them out")
+
+    def transcriber_of(self, question: Question, record: ModelRecord) -> str | None:
+        """Return the name of the Whisper whose transcript is this question's input, if it needs one."""
+        if (question.input, self.input) != (None, None):
+            return None
+        return self.transcriber or (record.model.encoder if record.needs_transcript else None)
 
 
 class Segment(NamedTuple):

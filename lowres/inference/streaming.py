@@ -1,6 +1,6 @@
 """Decide how many layers of a trained model must be streamed for it to answer on one device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -24,35 +24,54 @@ _SHARES = [count / 100 for count in range(101)]
 
 def streaming_to_fit(record: ModelRecord, settings: Settings, gpu: Gpu | None, note: Callable[[str], None]) -> Settings:
     """Return the settings with as few streamed layers as fit the GPU's free memory, and LOWRES_MEMORY_CAP."""
-    limits = [size for size in (gpu and (gpu.free_bytes or gpu.memory_bytes), memory_cap()) if size]
-    if not limits or conflict(settings.changed(layer_streaming=1.0), gpu):
+    limit = _limit(gpu)
+    if not limit or conflict(settings.changed(layer_streaming=1.0), gpu):
         return settings
-    builder, room = builder_of(record), Hardware(gpu, 1, min(limits)).tensor_bytes
-    with torch.random.fork_rng(devices=[]):
-        meta_model = MetaModel(builder.build(settings, (), 0, torch.device("meta")))
+    builder, room = builder_of(record), Hardware(gpu, 1, limit).tensor_bytes
+    meta_model = _meta_model(builder, settings)
 
     def weights(share: float) -> float:
-        return (
-            engine_spec(settings.changed(layer_streaming=share)).memory(meta_model.sizes[settings.quantization]).loading
-        )
+        return _weight_bytes(meta_model, settings.changed(layer_streaming=share))
 
-    room -= _pass_bytes(builder, meta_model, record, settings, gpu)
+    room -= _pass_bytes(builder, meta_model, record.max_tokens, settings, gpu)
     share = next((share for share in _SHARES if weights(share) <= room), min(_SHARES, key=weights))
     if share:
         note(
-            f"the model does not fit whole in {format_bytes(min(limits))}, so {share:.0%} of its layers are "
+            f"the model does not fit whole in {format_bytes(limit)}, so {share:.0%} of its layers are "
             "streamed from the host for each token, which is slow"
         )
     return settings.changed(layer_streaming=share)
 
 
-def _pass_bytes(
-    builder: Builder, meta_model: MetaModel, record: ModelRecord, settings: Settings, gpu: Gpu | None
-) -> int:
+def fit_together(models: Sequence[tuple[Builder, Settings]], tokens: int, gpu: Gpu) -> bool:
+    """Whether these models can all be on the GPU, and answer in turn."""
+    weights, passes = 0.0, []
+    for builder, settings in models:
+        meta_model = _meta_model(builder, settings)
+        weights += _weight_bytes(meta_model, settings)
+        passes.append(_pass_bytes(builder, meta_model, tokens, settings, gpu))
+    return weights + max(passes) <= Hardware(gpu, 1, _limit(gpu)).tensor_bytes
+
+
+def _limit(gpu: Gpu | None) -> int:
+    """Return the memory that may be used, or 0 if there is no limit."""
+    return min((size for size in (gpu and (gpu.free_bytes or gpu.memory_bytes), memory_cap()) if size), default=0)
+
+
+def _meta_model(builder: Builder, settings: Settings) -> MetaModel:
+    with torch.random.fork_rng(devices=[]):
+        return MetaModel(builder.build(settings, (), 0, torch.device("meta")))
+
+
+def _weight_bytes(meta_model: MetaModel, settings: Settings) -> float:
+    return engine_spec(settings).memory(meta_model.sizes[settings.quantization]).loading
+
+
+def _pass_bytes(builder: Builder, meta_model: MetaModel, tokens: int, settings: Settings, gpu: Gpu | None) -> int:
     samples = min(builder.encoder.max_samples or _SAMPLES, _SAMPLES)
 
     def forward(model: nn.Module, _: None) -> object:
-        return builder.largest_answer_pass(model, samples, min(record.max_tokens, _TOKENS), settings)
+        return builder.largest_answer_pass(model, samples, min(tokens, _TOKENS), settings)
 
     try:
         trace = meta_model.trace(lambda: None, forward, settings, gpu, autocast_to=settings.dtype, gradients=None)

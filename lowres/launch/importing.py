@@ -4,6 +4,7 @@ It may be a peft adapter, or an original LTU or LTU-AS checkpoint.
 """
 
 import hashlib
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _NOTE_FILE = "note.txt"
 _LOCK_TIMEOUT_SECONDS = 600
+_RECORD_VERSION = 5  # earlier imports of LTU-AS lack `needs_transcript`
 # The tensors, the fields of the record that describe them, and a note for the user.
 _Read = tuple[dict[str, "Tensor"], dict[str, Any], str]
 
@@ -50,7 +52,7 @@ def with_checkpoint_imported(file: StageFile, *, download: bool = False) -> tupl
     read: Callable[[Path, Stage], _Read]
     used: object  # what else the result depends on
     if stage.model.architecture and _may_be_ltus(path):
-        read, used = _read_ltu, stage.lora.model_dump(exclude={"rank", "targets"})
+        read, used = _read_ltu, [stage.lora.model_dump(exclude={"rank", "targets"}), _RECORD_VERSION]
     elif is_adapter(path) and not stage.task:
         read = partial(_read_adapter, download=download)
         used = stage.model.pretrained and model_identity(stage.model.pretrained)
@@ -67,14 +69,16 @@ def with_checkpoint_imported(file: StageFile, *, download: bool = False) -> tupl
         if not run.finished:
             _write(run, stage, *read(path, stage))
     note = (run.final / _NOTE_FILE).read_text(encoding="utf-8")
-    return replace(file, stage=stage.changed(init_from=str(run.path))), [note]
+    usable = [f"to answer with it as it is: lowres generate {shlex.quote(str(run.path))} CLIP --prompt TEXT"]
+    return replace(file, stage=stage.changed(init_from=str(run.path))), [note, *usable * path.is_file()]
 
 
 def _read_ltu(path: Path, stage: Stage) -> _Read:
     from lowres.models.ltu_checkpoints import read_checkpoint
 
     tensors, lora, note = read_checkpoint(path, stage)
-    fields = {"model": stage.model, "lora": lora, "encoder": TrainedEncoder()}
+    needs_transcript = stage.model.architecture == "ltu-as"
+    fields = {"model": stage.model, "lora": lora, "encoder": TrainedEncoder(), "needs_transcript": needs_transcript}
     return tensors, fields | {"learnt": {"imported": _checksum(tensors)}}, note
 
 

@@ -54,12 +54,13 @@ class ModelRecord(Schema):
     """Everything needed to rebuild the model that the trained tensors belong to."""
 
     # 2 adds `contents`, `run_id` and `stopped_by_patience`; 3 adds `labels`, and Whisper's keys of `model`;
-    # 4 adds `model.new_tokens`.
-    format_version: Literal[1, 2, 3, 4] = 4
+    # 4 adds `model.new_tokens`; 5 adds `needs_transcript`.
+    format_version: Literal[1, 2, 3, 4, 5] = 5
     model: ModelSpec
     lora: LoraSpec | None = None
     encoder: TrainedEncoder | None = None
     labels: LabelSummary | None = dumped_if_set(None)  # only Whisper has them
+    needs_transcript: bool = dumped_if_set(False)  # LTU-AS was trained with the spoken words as its input
     dtype: Dtype
     quantization: Quantization
     prompt: str | None

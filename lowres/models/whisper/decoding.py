@@ -11,6 +11,16 @@ from transformers import GenerationConfig
 
 from lowres.models.encoders.whisper import MELS_PER_FRAME
 
+# The defaults of OpenAI's own transcribe(). A window that seems to hold no speech is skipped, and one whose text is
+# repetitive or unlikely is sampled again. transformers measures repetition on tokens, where OpenAI's 2.4 is 1.35.
+_AS_OPENAI = {
+    "condition_on_prev_tokens": True,
+    "no_speech_threshold": 0.6,
+    "logprob_threshold": -1.0,
+    "compression_ratio_threshold": 1.35,
+    "temperature": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0),
+}
+
 
 class Recording(NamedTuple):
     mels: Tensor  # (bins, frames): one window, or more for a longer recording
@@ -23,6 +33,7 @@ class Request(NamedTuple):
     config: GenerationConfig
     max_new_tokens: int  # for each window
     prompt_ids: Tensor | None = None
+    as_openai: bool = False  # decode as OpenAI's library does, which may sample
 
 
 class TimedTokens(NamedTuple):
@@ -42,7 +53,7 @@ class Transcript(NamedTuple):
 
 @torch.no_grad()
 def transcribe(stock: Any, request: Request, *, lockstep: bool) -> list[Transcript]:
-    """Decode without sampling. With `lockstep`, all ranks run as many windows and tokens, as ZeRO-3 needs."""
+    """Decode each recording. With `lockstep`, all ranks run as many windows and tokens, as ZeRO-3 needs."""
     window = stock.config.max_source_positions * MELS_PER_FRAME
     stock.generation_config = request.config
     # One call takes one task. Longer recordings go alone, so that none is padded to another's length.
@@ -63,14 +74,16 @@ def transcribe(stock: Any, request: Request, *, lockstep: bool) -> list[Transcri
 def _generate(stock: Any, request: Request, recordings: Sequence[Recording], *, lockstep: bool) -> list[Transcript]:
     mels, config = torch.stack([recording.mels for recording in recordings]), request.config
     # Whisper finds its way through a longer recording by its time tokens.
-    timed = getattr(config, "return_timestamps", False)
+    timed = getattr(config, "return_timestamps", False) or request.as_openai
     timed |= mels.shape[-1] > stock.config.max_source_positions * MELS_PER_FRAME
     header = 1 + 2 * getattr(config, "is_multilingual", False) + (not timed)
     room = stock.config.max_target_positions - header - (0 if request.prompt_ids is None else len(request.prompt_ids))
+    room -= request.as_openai * stock.config.max_target_positions // 2  # for the text of the windows before
     output = stock.generate(
         mels.to(stock.dtype),
         copy.deepcopy(config),
         **_names(recordings),
+        **(_AS_OPENAI if request.as_openai else {}),
         prompt_ids=request.prompt_ids,
         max_new_tokens=min(request.max_new_tokens, room),
         return_timestamps=timed,
@@ -82,10 +95,15 @@ def _generate(stock: Any, request: Request, recordings: Sequence[Recording], *, 
     return [
         Transcript(
             [TimedTokens(float(it["start"]), float(it["end"]), it["tokens"].tolist()) for it in segments],
-            complete=all(config.eos_token_id in it["result"].tolist() for it in segments),
+            complete=all(config.eos_token_id in _sequence(it["result"]) for it in segments),
         )
         for segments in output["segments"]
     ]
+
+
+def _sequence(result: Any) -> list[int]:
+    """A window's result holds its scores too, if a threshold has needed them."""
+    return (result if isinstance(result, Tensor) else result["sequences"]).tolist()
 
 
 def _names(recordings: Sequence[Recording]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from lowres.run.folder import ModelRecord, TrainedEncoder
 from lowres.run.lineage import StageOutput
 from lowres.scoring.metrics import HIGHER_IS_BETTER
 from lowres.tasks.audio_llm.generation import AnswerGenerator
+from lowres.tasks.audio_llm.inputs import has_inputs
 from lowres.tasks.audio_llm.tokenization import TextRules
 from lowres.tasks.encoder_cache import EncoderCache
 from lowres.tasks.end_of_turn import warnings_on_end_of_turn
@@ -62,6 +63,7 @@ class AudioLlmTask:
             higher_is_better=HIGHER_IS_BETTER,
             unsupported=self._unsupported(),
             recorded={"lora": self.builder.lora, "encoder": self.builder.trained_encoder},
+            recorded_of_data=self._recorded_of_data,
             predictor=AnswerGenerator(self, self.builder, stage),
             cache=self.cache,
             shared_prefix=self._shared_prefix,
@@ -101,6 +103,11 @@ class AudioLlmTask:
 
     def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return dict(by_stored_name(model))
+
+    def _recorded_of_data(self, index: Index | None, parent: StageOutput | None) -> dict[str, bool]:
+        if index is None or self._stage.model.architecture != "ltu-as":
+            return {"needs_transcript": bool(parent and parent.record.needs_transcript)}
+        return {"needs_transcript": has_inputs(index, self.text_rules.spelling())}
 
     def _pretrained_files(self) -> PretrainedFiles:
         llm, encoder = self.builder.llm, self.builder.encoder
