@@ -2,8 +2,8 @@
 
     python scripts/compare_with_llama_cpp.py runs/stage2 test.jsonl
 
-Each line of the manifest has `audio` and `response`, and may have `prompt`. Every row is compared, twice: with the
-file as it is, which llama.cpp resamples itself, and with the samples at 16 kHz that lowres reads from it.
+Each line of the manifest has `audio` and `response`, and may have `prompt`. llama.cpp gets each file as it is, and
+resamples it itself. Where the answers differ, it also gets lowres's samples at 16 kHz, to show whether that is why.
 """
 
 import argparse
@@ -50,18 +50,19 @@ def main() -> None:
     ours = lowres.load(arguments.run).generate(clips, prompts, max_new_tokens=MAX_NEW_TOKENS)
     print(f"lowres: {count_equal(ours, [row['response'] for row in rows])} right", flush=True)
     with TemporaryDirectory() as name:
-        export, resampled = Path(name, "export"), [Path(name, f"{number}.wav") for number in range(len(clips))]
+        export, resampled, theirs = Path(name, "export"), Path(name, "resampled.wav"), []
         command = [sys.executable, "-m", "lowres", "export", arguments.run, export, "--format", "gguf"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        for clip, path in zip(clips, resampled, strict=True):
-            soundfile.write(path, read_clip(whole(clip)), SAMPLE_RATE, subtype="FLOAT")
-        for title, files in (("the files as they are", clips), ("resampled by lowres", resampled)):
-            theirs = [llama_cpp_answer(export, *asked, flags) for asked in zip(files, prompts, strict=True)]
-            right = count_equal(theirs, [row["response"] for row in rows])
-            print(f"llama.cpp, {title}: lowres's answer on {count_equal(theirs, ours)}, and {right} right", flush=True)
-            for clip, our, their in zip(clips, ours, theirs, strict=True):
-                if our != their:
-                    print(f"    {clip.name}: {our!r} from lowres, {their!r} from llama.cpp", flush=True)
+        for clip, prompt, our in zip(clips, prompts, ours, strict=True):
+            theirs.append(their := llama_cpp_answer(export, clip, prompt, flags))
+            line = f"{clip.name}: {our!r}"
+            if their != our:
+                soundfile.write(resampled, read_clip(whole(clip)), SAMPLE_RATE, subtype="FLOAT")
+                again = llama_cpp_answer(export, resampled, prompt, flags)
+                line += f", but {their!r} from llama.cpp, and {again!r} with lowres's samples"
+            print(line, flush=True)
+    right = count_equal(theirs, [row["response"] for row in rows])
+    print(f"llama.cpp: {right} right, and lowres's answer on {count_equal(theirs, ours)}")
 
 
 def count_equal(first: list[str], second: list[str]) -> str:

@@ -43,6 +43,9 @@ def export(
         with atomic_write(folder) as partial:
             partial.mkdir(parents=True)
             export_as(kind, saved, partial, note, merge=merge)
+    except LowresError as error:
+        error.where = error.where or shown(saved.path)
+        raise
     except (OSError, SafetensorError) as error:
         fix = "check that there is room there, and that the base models can be reached"
         raise LowresError(

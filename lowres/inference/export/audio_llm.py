@@ -27,6 +27,7 @@ from lowres.models.adapters.files import LORA_A, LORA_B
 from lowres.models.families.composed import Composed
 from lowres.models.families.native import Native
 from lowres.models.model_builder import ModelBuilder
+from lowres.models.pretrained import source_of
 from lowres.models.servers import SERVERS
 from lowres.run.exports import ExportFormat
 from lowres.run.folder import FORMAT_VERSION, WEIGHTS_FILE, ModelRecord
@@ -79,7 +80,7 @@ def _export_served(
 
     parts = ServedParts.of(builder, record, tensors, torch.float16)
     write_model(folder / GGUF_MODEL, parts.llm, builder.chat, builder.tokenizer.stock.bos_token_id)
-    write_mmproj(folder / GGUF_MMPROJ, parts, builder.family.stack)
+    write_mmproj(folder / GGUF_MMPROJ, parts, builder.family.stack, source_of(builder.spec, "encoder").declared_dtype())
 
 
 def _export_composed(

@@ -36,12 +36,14 @@ def write_model(path: Path, llm: Any, chat: ChatFormat, bos_id: int | None) -> N
     writer.add_rope_dimension_count(attention.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_sampling_temp(0.0)
     _add_tokenizer(writer, chat, bos_id, len(llm.get_input_embeddings().weight))
     _write(writer, _llm_tensors(llm))
 
 
-def write_mmproj(path: Path, parts: ServedParts, stack: int) -> None:
+def write_mmproj(path: Path, parts: ServedParts, stack: int, released_as: torch.dtype) -> None:
+    """Write the encoder and the projector. A Whisper that was released in fp32 stays so, which can be much faster."""
     config = parts.encoder.config
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH.MMPROJ])
     writer.add_type(gguf.GGUFType.MMPROJ)
@@ -55,7 +57,7 @@ def write_mmproj(path: Path, parts: ServedParts, stack: int) -> None:
     writer.add_audio_attention_layernorm_eps(parts.encoder.layer_norm.eps)
     writer.add_audio_stack_factor(stack)
     writer.add_audio_projection_dim(parts.llm.config.hidden_size)
-    _write(writer, _audio_tensors(parts))
+    _write(writer, _audio_tensors(parts, torch.float32 if released_as == torch.float32 else torch.float16))
 
 
 def _llm_tensors(llm: Any) -> Iterator[tuple[str, Tensor]]:
@@ -69,14 +71,16 @@ def _llm_tensors(llm: Any) -> Iterator[tuple[str, Tensor]]:
         yield "rope_freqs.weight", unscaled / llm.model.rotary_emb.inv_freq.float()
 
 
-def _audio_tensors(parts: ServedParts) -> Iterator[tuple[str, Tensor]]:
+def _audio_tensors(parts: ServedParts, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.MMPROJ, max(parts.encoder.config.encoder_layers, 3))  # 3 for `linear_2`
     for name, value in parts.encoder.named_parameters():
-        stored = value.float() if name.startswith("embed_positions") else _stored(value)
-        is_column = name.startswith("conv") and name.endswith("bias")  # llama.cpp adds it to each frame
-        yield _renamed(names, f"audio_tower.{name}"), stored[:, None] if is_column else stored
+        if name.startswith("conv"):  # llama.cpp takes kernels only in fp16, and biases as columns
+            stored = value[:, None] if name.endswith("bias") else value.half()
+        else:
+            stored = _stored(value, torch.float32 if name.startswith("embed_positions") else dtype)
+        yield _renamed(names, f"audio_tower.{name}"), stored
     for name, value in parts.projector.items():
-        yield _renamed(names, f"audio.multi_modal_projector.{name}"), _stored(value)
+        yield _renamed(names, f"audio.multi_modal_projector.{name}"), _stored(value, dtype)
 
 
 def _renamed(names: gguf.TensorNameMap, name: str) -> str:
@@ -84,8 +88,8 @@ def _renamed(names: gguf.TensorNameMap, name: str) -> str:
     return f"{names[layer]}.{kind}"
 
 
-def _stored(value: Tensor) -> Tensor:
-    return value.half() if value.dim() > 1 else value.float()
+def _stored(value: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
+    return value.to(dtype if value.dim() > 1 else torch.float32)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, chat: ChatFormat, bos_id: int | None, rows: int) -> None:
@@ -121,7 +125,6 @@ def _add_tokenizer(writer: gguf.GGUFWriter, chat: ChatFormat, bos_id: int | None
 
 @torch.no_grad()
 def _write(writer: gguf.GGUFWriter, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     for name, value in tensors:
         writer.add_tensor(name, value.detach().contiguous().numpy())
     with closing(writer):
