@@ -2,7 +2,7 @@
 model:
   encoder: openai/whisper-tiny
   encoder_window: trim           # the clips last about half a second, so Whisper's 30 s would be nearly all padding
-  projector: {type: mlp, stack: 5}
+  projector: {type: ultravox, stack: 5}
   llm: HuggingFaceTB/SmolLM2-135M-Instruct
   system_prompt: ""              # the template's default prompt would be a third of every row
 data:

@@ -2,7 +2,7 @@
 model:
   encoder: openai/whisper-tiny
   encoder_window: trim           # the clips last under a second
-  projector: {type: mlp, stack: 10}
+  projector: {type: ultravox, stack: 10}
   llm: HuggingFaceTB/SmolLM2-135M-Instruct
   system_prompt: ""              # the template's default prompt would be a third of every row
 data:
