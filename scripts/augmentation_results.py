@@ -51,7 +51,7 @@ def main() -> None:
     noises = [read_clip(whole(path)) for path in audio_files(given.test_noise)[0]]
     tests = [given.test, *(noisy_copy(given.test, noises, snr, given.output / f"test-{snr}") for snr in RATIOS)]
     both = {"data.augment.speed": [0.9, 1.0, 1.1], "data.augment.noise.path": given.train_noise}
-    shared = {"data.train": given.train, "seed": given.seed}
+    shared = {"data.train": given.train, "seed": given.seed, "model.projector.type": "mlp"}
     if given.encoder:
         shared |= {"train": ["encoder", "projector"], "learning_rates.encoder": 1e-4}
         both |= {"data.augment.noise.snr": [0, 20], "data.augment.noise.probability": 0.8}

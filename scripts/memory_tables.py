@@ -1,6 +1,6 @@
 """Print the tables of docs/memory.md, except the sweep's, and the dry-run table of docs/benchmarks.md.
 
-python -m scripts.memory_tables [published] [fits] [recipes] [whisper] [int8] [speed]
+python -m scripts.memory_tables [published] [fits] [recipes] [families] [whisper] [int8] [speed]
 """
 
 import csv
@@ -23,6 +23,7 @@ from lowres.models.pretrained import silence_transformers
 from lowres.plan.explain import duration, micro_batches
 from lowres.plan.plan import Plan
 from scripts.model_shapes import SHAPES, save_config, save_stage
+from scripts.released_shapes import RELEASED
 from tests.support.activations import activation_bytes
 
 LOWRES = [sys.executable, "-m", "lowres"]
@@ -101,6 +102,22 @@ def recipes(folder: Path) -> None:
         )
 
 
+def families(folder: Path) -> None:
+    profiles = "1x4g", "1x8g", "1x16g", "1x24g"
+    print(
+        f"| Model | Parameters loaded | {' | '.join(f'`{name}`' for name in profiles)} |\n"
+        + "|---" * (2 + len(profiles))
+        + "|"
+    )
+    silence_transformers()
+    sources = [load_profile(name, ["profile.host_memory=64GiB"]) for name in profiles]
+    for name, shape in RELEASED.items():
+        keys = [f"model.pretrained={save_config(folder / name, shape)}"]
+        stage = load_stage(locations.shipped("recipes") / "qwen2-audio" / "stage1.yaml", keys, need_data=False)
+        plans = plan_on_profiles(stage, sources, no_data=True)
+        print(f"| {name} | {plans[0].parameters.total / 1e9:.1f}B | {' | '.join(map(cell, plans))} |", flush=True)
+
+
 def whisper_stage(folder: Path, model: str, way: str) -> Path:
     """Write a stage that extends the recipe's: LoRA on the `decoder`, `lora` on both parts, or `full` tuning."""
     recipe = locations.shipped("recipes") / "whisper" / f"stage{1 if way == 'decoder' else 2}.yaml"
@@ -155,7 +172,7 @@ def speed(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (published, fits, recipes, whisper, int8, speed)}
+    tables = {table.__name__: table for table in (published, fits, recipes, families, whisper, int8, speed)}
     for chosen in sys.argv[1:] or tables:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["XDG_CACHE_HOME"] = scratch

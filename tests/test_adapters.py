@@ -22,6 +22,7 @@ from lowres.run.folder import RunFolder
 from lowres.run.lineage import encoder_in_use, lora_in_use
 from lowres.tasks.registry import open_built_in
 from tests.support import families, native_models, oracle, tiny, tiny_whisper
+from tests.support.families import MERGED_ONLY
 from tests.support.many_plans import launch_together
 from tests.support.project import FIXED, Project, final_weights, log_lines
 from tests.support.selection import slow_unless
@@ -103,12 +104,16 @@ def test_an_adapter_of_the_bare_llm_gives_pefts_loss(project, config):
     assert loss == pytest.approx(oracle.mean_loss(theirs, projector, examples).item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("family", slow_unless(["qwen2_audio"], families.NATIVE))
+@pytest.mark.parametrize(
+    "family", slow_unless(["qwen2_audio"], [it for it in families.NATIVE if it not in MERGED_ONLY])
+)
 def test_an_adapter_of_a_native_model_gives_pefts_loss_under_its_old_names_too(project, family):
     keys, folder = families.save_model(family, project.folder), project.folder / "adapter"
     base, row = keys["model"]["pretrained"], families.three_rows(project.assets)[0]
     config = {"target_modules": r".*(audio_tower|language_model).*\.[qv]_proj", "rank_pattern": {".*audio_tower.*": 2}}
-    projector = "audio_tower.proj" if family == "qwen2_5_omni" else "multi_modal_projector"
+    if family == "gemma4":  # its tower's projections are wrappers of linear layers
+        config["target_modules"] = r".*(audio_tower.*\.[qv]_proj\.linear|language_model.*\.[qv]_proj)"
+    projector = native_models.PROJECTORS.get(family, "multi_modal_projector").removeprefix("model.")
     theirs = save_adapter(native_models.load(family, base), folder, modules_to_save=[projector], **config)
     stage = stage_of(
         project, init_from="adapter", **keys | {"train": ["projector"]}, data={"train": "row.jsonl", "max_seconds": 1}
@@ -123,6 +128,15 @@ def test_an_adapter_of_a_native_model_gives_pefts_loss_under_its_old_names_too(p
     save_file(older, folder / "adapter_model.safetensors")
     assert older.keys() != tensors.keys()
     assert imported(stage)[1] == expected
+
+
+def test_an_adapter_is_not_added_to_the_one_that_a_model_comes_with(project):
+    keys = families.save_model("granite_speech_3", project.folder)
+    shutil.copytree(
+        keys["model"]["pretrained"], project.folder / "adapter", ignore=shutil.ignore_patterns("config*", "model*")
+    )
+    with pytest.raises(LowresError, match="has an adapter of its own"):
+        with_checkpoint_imported(load_stage(stage_of(project, init_from="adapter", **keys)))
 
 
 @pytest.mark.parametrize("family", slow_unless(["voxtral"], ["voxtral", "qwen3_asr"]))

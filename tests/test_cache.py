@@ -97,6 +97,7 @@ def test_whatever_changes_the_frames_changes_their_key(project):
         place(),
         place(dtype="fp16"),
         place(model={"encoder_window": "trim"}),
+        place(model={"projector": {"type": "ultravox"}}),
         *(place(entry._replace(**{name: 2})) for name in ("samples", "start", "channel", "speed")),
     ]
     for path in (clip, encoder / "model.safetensors"):

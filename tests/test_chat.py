@@ -223,3 +223,54 @@ def test_rendering_a_row_changes_neither_plain_rows_nor_the_datas_fingerprint(tm
     (trimmed, *identity), (as_written, *same) = found
     assert (trimmed, identity) == ([as_written[0]] * 2, same)
     assert as_written[0] != as_written[1]
+
+
+def answering(before_answer, asks, answer="m.content"):
+    """A template whose last answer and whose generation prompt each have text of their own after `assistant`."""
+    body = f"{{{{ {before_answer!r} if loop.last and m.role == 'assistant' }}}}{{{{ {answer} }}}}"
+    return chatml(body).replace("assistant\n{% endif %}", f"assistant\n{{{{ {asks!r} }}}}{{% endif %}}")
+
+
+# A template, and what is trained after its generation prompt and before the answer.
+THINKING = {
+    "qwen3": (THINKS, "<think>\n\n</think>\n\n"),
+    "gemma4": (answering("", "<|channel>thought\n<channel|>"), ""),
+    "gpt-oss": (answering("<|channel|>final<|message|>", ""), "<|channel|>final<|message|>"),
+    "r1-distill": (answering("", "<think>\n", "m.content.split('</think>')[-1]"), "\n</think>\n\n"),
+    "glm": (answering("</think>", "<think>", "m.content | trim"), "</think>"),
+}
+
+
+@pytest.mark.parametrize("name", THINKING)
+@pytest.mark.parametrize("prompt", ["Pitch?", " Pitch </think>? "])
+def test_the_trained_prompt_is_the_generation_prompt_of_a_thinking_template(chat_of, name, prompt):
+    template, lead = THINKING[name]
+    tokenizer = tiny.tokenizer(template)
+    chat, earlier = chat_of(tokenizer), Exchange(("low?",), "low")
+    (*context, targets), asked = chat.tokenize(Row((), (earlier, Exchange((prompt,), "high"))))
+    texts = {"user": "low?", "assistant": "low"}
+    messages = [{"role": role, "content": text} for role, text in [*texts.items(), ("user", prompt)]]
+    context = [token for piece in context for token in piece]
+    assert context == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert chat.spell(targets) == f"{lead}high<|im_end|>"
+    assert chat.spell((context + targets)[asked or len(context) :]) == "high<|im_end|>"  # lowres generates only this
+
+
+def test_reasoning_goes_on_from_the_block_that_the_generation_prompt_opens(chat_of):
+    chat = chat_of(tiny.tokenizer(THINKING["r1-distill"][0]))
+    (context, targets), asked = chat.tokenize(row := Row((), (Exchange(("a",), "<think>\nhum\n</think>\n\nlow"),)))
+    assert chat.spell(context).endswith("assistant\n<think>\n")
+    assert (chat.spell(targets), asked) == ("hum\n</think>\n\nlow<|im_end|>", None)
+    assert not chat.is_plain(row)
+    assert not chat.loses_words(row)
+
+
+def test_a_trained_think_block_is_no_part_of_the_datas_fingerprint(tmp_path, assets):
+    shutil.copy(assets / "0.wav", tmp_path)
+    found = []
+    for name, template in {"thinks": THINKS, "plain": tiny.CHATML}.items():
+        tiny.tokenizer(template).save_pretrained(tmp_path / name)
+        data = check_in(tmp_path, rules_of(tmp_path / name), "a.jsonl", lines([{"audio": "0.wav", "response": "low"}]))
+        found.append((examples(data)[0]["targets"], data.fingerprint))
+    assert found[0][0] > found[1][0]
+    assert found[0][1] == found[1][1]

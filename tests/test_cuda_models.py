@@ -53,10 +53,13 @@ def runs(tmp_path_factory, assets, gpu, request):
     return lambda name, dtype: tasks[name] if dtype is None else finished(plans[name, dtype])
 
 
-# LTU's encoder has a fixed size, and takes as long as all the other families together.
+# LTU's encoder has a fixed size, and takes as long as all the other families together. The others are second layouts.
+SLOW = [("ltu", "fp32"), ("ltu", "fp16"), *product(["qwen3_asr_original", "granite_speech"], TOLERANCES)]
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [slow(*case) if case in [("ltu", "fp32"), ("ltu", "fp16")] else case for case in product(FAMILIES, TOLERANCES)],
+    [slow(*case) if case in SLOW else case for case in product(FAMILIES, TOLERANCES)],
 )
 def test_a_family_trains_answers_and_exports_as_its_stock_model(runs, assets, name, dtype):
     plan, rows = runs(name, dtype), three_rows(assets)

@@ -298,20 +298,27 @@ def test_whisper_keeps_every_other_id_and_can_still_spell_any_text(project):
     assert not set(spelt) & set(ids)
 
 
-@pytest.mark.parametrize("family", slow_unless(["qwen3_asr"], families.NATIVE))
+@pytest.mark.parametrize("family", slow_unless(["qwen3_asr"], [it for it in families.NATIVE if "original" not in it]))
 def test_a_native_models_exports_load_in_stock_transformers_and_peft(project, family, tmp_path):
     keys, row = families.save_model(family, tmp_path), first_row(project)
-    base, spare = keys["model"]["pretrained"], ["[laugh]", "<sound>" if family == "voxtral" else "[INST]"]
-    lists = {"spare": spare, "beyond": [f"<{number}>" for number in range(20)] + spare}
+    base, spare = keys["model"]["pretrained"], ["<unused0>"] if "gemma" in family else ["[laugh]", "[INST]"]
+    # Gemma's embeddings cannot grow.
+    lists = {"spare": spare, "beyond": [f"<{number}>" for number in range(20) if "gemma" not in family] + spare}
     data = {"data": {"train": "eval.jsonl", "max_tokens": 80}, "learning_rate": 0.5}
     plans = [
         project.plan(stage_of(project, f"{family}-{name}", it, **keys, **data), optimizer="sgd", **FIXED)
         for name, it in lists.items()
     ]
     output = launch_together(plans)
-    with pytest.raises(LowresError, match="pass --merge"):
-        export(plans[1].run.path, tmp_path / "refused")
-    for plan, merge in zip(plans, (False, True), strict=True):
+    if family == "voxtral":
+        with pytest.raises(LowresError, match=r"tekken\.json, which cannot hold"):
+            export(plans[0].run.path, tmp_path / "refused", merge=True)
+        return
+    only_merged = family in ("glmasr", "granite_speech_3")
+    for plan in [] if "gemma" in family else plans[not only_merged :]:
+        with pytest.raises(LowresError, match="pass --merge"):
+            export(plan.run.path, tmp_path / "refused")
+    for plan, merge in [(plans[0], False), (plans[1], True)][only_merged:]:
         assert plan.run.finished, output
         export(plan.run.path, folder := tmp_path / str(merge), merge=merge)
         model = native_models.load(family, folder if merge else base)

@@ -26,7 +26,7 @@ from lowres.models.chat_rendering import JinjaTemplate, Renderer
 from lowres.models.families.composed import Composed
 from lowres.models.families.registry import NATIVE
 from lowres.models.model_builder import ModelBuilder
-from tests.support import native_models, oracle, served_models, tiny
+from tests.support import native_models, oracle, replicas, served_models, tiny
 from tests.support.families import ALL_PARTS, three_rows, trained_stock
 from tests.support.hub import COMMIT
 from tests.support.many_plans import launch_together
@@ -215,7 +215,7 @@ def test_a_composed_models_merged_llm_stops_at_the_end_of_a_turn(model_of, tmp_p
 
 
 def native_run(tmp_path, family):
-    base = native_models.save(family, tmp_path / "base")
+    base = replicas.save(family, tmp_path / "base")
     return base, save_run(tmp_path / "run", {"pretrained": str(base)}, train=["projector", "llm"])
 
 

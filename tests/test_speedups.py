@@ -30,6 +30,8 @@ PACKED = Settings(device="cpu", packing=True)
 WINDOW = {"sliding_window": 7}
 ODDITIES = {
     "gemma3_text": WINDOW | {"final_logit_softcapping": 0.5, "layer_types": ["sliding_attention", "full_attention"]},
+    # As in its large sizes: no per-layer embeddings, and wider heads that use their keys as values.
+    "gemma4_text": WINDOW | {"hidden_size_per_layer_input": 0, "global_head_dim": 16, "attention_k_eq_v": True},
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.7},
     "mistral": WINDOW,
     "opt": {"word_embed_proj_dim": 32},
@@ -73,7 +75,8 @@ def assert_stock_loss_and_gradients(project, stage_file, settings):
     torch.testing.assert_close(gradients, {name: value.grad for name, value in named.items()}, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("model_type", [name for name in SPEEDUP_FAMILIES if name != "gemma2"])
+# This oracle has no per-layer embeddings, so test_families.py packs Gemma 3n's rows.
+@pytest.mark.parametrize("model_type", [name for name in SPEEDUP_FAMILIES if name not in ("gemma2", "gemma3n_text")])
 def test_packed_rows_give_the_stock_loss_and_gradients(project, model_type):
     assert_stock_loss_and_gradients(
         project, stage_with_llm(project, model_type, **ODDITIES.get(model_type, {})), PACKED

@@ -10,6 +10,8 @@ import transformers as hf
 from bitsandbytes.nn import Linear4bit
 from safetensors.torch import save_file
 
+import lowres
+from lowres.cli.export import export
 from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec
 from lowres.engines.base import QUANTIZABLE
@@ -21,8 +23,10 @@ from lowres.models.lora import by_stored_name
 from lowres.models.pretrained import Pretrained
 from lowres.models.streamed_loading import load_for_streaming
 from lowres.plan.plan import CONVERTED_WEIGHTS
+from lowres.plan.trace.model_size import model_size_of
 from lowres.run.folder import TrainedEncoder
 from lowres.tasks.registry import reopen_task
+from lowres.train.weights import write_final
 from tests.support import native_models, oracle, tiny, tiny_whisper
 from tests.support.families import save_model, three_rows
 from tests.support.on_gpu import gpu_profile, launch_on
@@ -113,6 +117,11 @@ def test_an_llm_keeps_its_stored_codes_in_the_layers_that_were_planned(saved, tm
         for layer in ours:
             assert torch.equal(*(it[layer].weight.data.view(torch.uint8).flatten() for it in (ours, theirs)))
         torch.testing.assert_close(model(ids).logits, stock(ids).logits, rtol=0, atol=1e-5)
+    with torch.device("meta"):
+        planned = model_size_of(part.meta_model(torch.float32).requires_grad_(False), "nf4")
+    scales = [it.quant_state.absmax for it in ours.values()]
+    held = sum(it.nbytes for it in (*model.parameters(), *model.buffers(), *scales))
+    assert planned.frozen_bytes + planned.unshardable_bytes == pytest.approx(held, rel=0.001)
     if name != "quantized-head":
         tensors = part.source.stored_tensors(lambda it: not it.endswith(("quant_map", "__nf4")))
         assert part.stored_bytes() == pytest.approx(sum(it.nbytes for it in tensors.values()), rel=0.002)
@@ -187,6 +196,37 @@ def test_the_plan_says_that_it_uses_nf4_and_what_cannot_go_with_it(project, save
     assert other.disk_parts[CONVERTED_WEIGHTS] == 2 * (3 * 64 * 128 + 64 * 64)
     with pytest.raises(LowresError, match=r"stage\.yaml:\d+: `model\.llm` is stored in NF4(.|\n)*tuning=lora"):
         project.plan(stage, tuning="full")
+
+
+@pytest.mark.filterwarnings("ignore:the answer was cut")
+def test_a_merge_keeps_the_answers_and_an_adapter_needs_an_unquantized_projector(project, saved, capsys):
+    plan, row = project.plan(project.stage(llm=saved("dynamic")), **FIXED), three_rows(project.assets)[0]
+    learning = by_stored_name(reopen_task(plan.stage, plan.record).build(plan, CPU))
+    tensors = {name: it.detach() + 0.1 * torch.randn_like(it) for name, it in learning.items() if it.requires_grad}
+    write_final(plan.run, plan.record, tensors, {})
+    export(plan.run.path, project.folder / "merged", True)
+    of_run, of_export = (
+        lowres.load(it).generate(row["audio"], row["prompt"], max_new_tokens=8)
+        for it in (plan.run.path, project.folder / "merged")
+    )
+    assert of_run == of_export
+
+    keys, model_class = save_model("qwen2_audio", project.folder), hf.Qwen2AudioForConditionalGeneration
+    keys["model"]["pretrained"] = str(save_nf4(model_class, keys["model"]["pretrained"], project.folder / "nf4"))
+    plan = project.plan(project.stage("native", **keys), **FIXED)
+    learning = by_stored_name(reopen_task(plan.stage, plan.record).build(plan, CPU))
+    write_final(plan.run, plan.record, {name: it.detach() for name, it in learning.items() if it.requires_grad}, {})
+    with pytest.raises(LowresError, match="holds in NF4"):
+        export(plan.run.path, project.folder / "adapter", False)
+    export(plan.run.path, project.folder / "whole", True)
+    given = native_models.inputs("qwen2_audio", project.folder / "whole", row)
+    merged, stock = (
+        model_class.from_pretrained(project.folder / "whole"),
+        load_stock(model_class, project.folder / "nf4"),
+    )
+    assert not nf4_layers(merged)
+    torch.testing.assert_close(merged(**given).logits, stock(**given).logits, rtol=0, atol=1e-4)
+    assert "may differ" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def export(
     from safetensors import SafetensorError
 
     from lowres.inference.export.formats import export_as
-    from lowres.models.pretrained import silence_transformers
+    from lowres.models.pretrained import silence_transformers, source_of
 
     silence_transformers()
     logging.getLogger("DeepSpeed").disabled = True  # saving a model imports it, and it warns on standard output
@@ -51,6 +51,11 @@ def export(
         raise LowresError(
             f"cannot export: {error}", where=shown(folder), fix=fix, exit_code=ExitCode.RUN_FAILED
         ) from error
-    if (record := saved.record).quantization != "none" and (record.model.pretrained or kind != "transformers"):
+    record = saved.record
+    if (
+        record.quantization != "none"
+        and (record.model.pretrained or kind != "transformers")
+        and not source_of(record.model, "pretrained" if record.model.pretrained else "llm").nf4
+    ):
         note(f"it was trained in {record.quantization}, so answers may differ with the unquantized model")
     print(shown(folder))

@@ -35,7 +35,7 @@ def generate(
     num_beams: Annotated[int, typer.Option(min=1, help="Above 1, use beam search.")] = 1,
     batch_size: Annotated[int, typer.Option(min=1, help="It is halved if memory runs out.")] = DEFAULT_BATCH_SIZE,
     max_seconds: Annotated[float | None, typer.Option(help="Cut a longer recording at its pauses.")] = None,
-    language: Annotated[str | None, typer.Option(help="For Whisper. By default, the trained one.")] = None,
+    language: Annotated[str | None, typer.Option(help="For Whisper and Voxtral. By default, the trained one.")] = None,
     task: Annotated[SpeechTask | None, typer.Option(help="For Whisper. By default, the trained one.")] = None,
     spoken: Annotated[
         str | None,
@@ -57,8 +57,10 @@ def generate(
     """Answer for each recording. One that cannot be read is named, and the exit code is then 2."""
     saved = find_trained(run, note, trusted=trusted)
     is_whisper, stage = bool(saved.record.labels), stored_stage(saved.run)
-    if not is_whisper and (language or task):
-        raise LowresError("--language and --task are only for Whisper", fix="leave them out")
+    transcribes = is_whisper or bool(saved.record.model.language)
+    if (task and not is_whisper) or (language and not transcribes):
+        problem = "--language and --task are only for Whisper, and --language for Voxtral's transcription mode"
+        raise LowresError(problem, fix="leave them out")
     if output:
         require_known_suffix(output)
         require_not_data(output, "--output", [stage], audio)
@@ -68,17 +70,17 @@ def generate(
     )
     decoding.require_valid()
     decoding.require_suitable(saved.record)
-    prompt = saved.record.prompt if prompt is None and not is_whisper else prompt
+    prompt = saved.record.prompt if prompt is None and not transcribes else prompt
     data_spec = cache(partial(data_spec_for_generation, saved, assignments or ()))
     # With `--set`, the keys are read at once: a mistake in them is not one input's.
     spec = data_spec() if assignments else stage and stage.data
     is_ltu_as = saved.record.model.architecture == "ltu-as"
-    reader = InputReader(prompt, is_whisper, data_spec, cache(note), spec.channel if spec else None, is_ltu_as)
+    reader = InputReader(prompt, transcribes, data_spec, cache(note), spec.channel if spec else None, is_ltu_as)
     inputs = [it for path in audio for it in reader.read(path)]
     if subtitles:  # cues must be in order of time
         inputs.sort(key=lambda it: (it.name, it.fields.get("start", 0)) if isinstance(it, Question) else (Path(), 0))
     questions = [it for it in inputs if isinstance(it, Question)]
-    if prompt is None and not is_whisper and not all(it.fields.get("prompt") for it in questions):
+    if prompt is None and not transcribes and not all(it.fields.get("prompt") for it in questions):
         raise no_prompt_error('pass --prompt TEXT, or --prompt "" for none')
     files = output and file_output(output, questions, timestamps=timestamps)
     writer = files or Lines(names=any(path.is_dir() or is_manifest(path) for path in audio), timestamps=timestamps)

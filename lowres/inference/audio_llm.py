@@ -70,13 +70,16 @@ class TrainedAudioLlm(TrainedModel):
         return Settings(device="cpu")
 
     def _prompt_or_default(self, prompt: str | None) -> str:
+        if self._builder.spec.language:
+            return prompt or ""
         if (prompt := self._record.prompt if prompt is None else prompt) is None:
             raise no_prompt_error('give a prompt, or "" for none')
         return prompt
 
     def _require_usable(self, decoding: Decoding) -> None:
-        if decoding.language or decoding.task:
-            raise LowresError("`language` and `task` are only for Whisper", fix="leave them out")
+        if decoding.task or (decoding.language and not self._builder.spec.language):
+            problem = "`language` and `task` are only for Whisper, and `language` for Voxtral's transcription mode"
+            raise LowresError(problem, fix="leave them out")
 
     def _prepare(self, question: Question, decoding: Decoding, note: Callable[[str], None]) -> list[Piece]:
         asked = partial(self._asked, question, decoding)
@@ -99,8 +102,12 @@ class TrainedAudioLlm(TrainedModel):
         spoken = decoding.input if question.input is None else question.input
         if (name := decoding.transcriber_of(question, self._record)) and len(waves) == 1:
             spoken = self._transcribers[name].transcribe(waves[0])
+        row = question.row
+        if self._builder.spec.language and any(row.exchanges[-1].asked):
+            raise LowresError("this model was trained in transcription mode, which takes no prompt", fix="leave it out")
         try:
-            pieces, asked = self._builder.chat.tokenize(question.row._replace(input=spoken or question.row.input))
+            row = row._replace(input=spoken or row.input, language=row.language or decoding.language)
+            pieces, asked = self._builder.chat.tokenize(row)
         except BadRowError as error:
             raise LowresError(str(error)) from error
         return [token for piece in (pieces[:-1] if asked is None else pieces) for token in piece][:asked]

@@ -33,7 +33,7 @@ def is_manifest(path: Path) -> bool:
 @dataclass(frozen=True)
 class InputReader:
     prompt: str | None
-    for_whisper: bool
+    transcribes: bool
     data_spec: Callable[[], DataSpec]  # how to read a manifest
     note: Callable[[str], None]
     channel: int | None = None  # for audio files that no manifest names
@@ -75,7 +75,7 @@ class InputReader:
         return clip
 
     def _rows(self, source: Source, spec: DataSpec) -> Iterator[Question | LowresError]:
-        reading = Reading(keeps_empty=True, transcripts=self.for_whisper, columns=True, unanswered=True)
+        reading = Reading(keeps_empty=True, transcripts=self.transcribes, columns=True, unanswered=True)
         manifest, unread = open_manifest(source, reading), UnreadKeys()
         file = shown(manifest.file)
         for text in manifest.notes:
@@ -101,7 +101,7 @@ class InputReader:
                     "start": clips[0].start / SAMPLE_RATE,
                     "end": (clips[0].start + clips[0].samples) / SAMPLE_RATE,
                 }
-            if self.for_whisper:
+            if self.transcribes:
                 row = row._replace(exchanges=asking(self.prompt).exchanges)
             else:
                 fields["prompt"] = "".join(row.exchanges[-1].asked)

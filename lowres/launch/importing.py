@@ -84,7 +84,7 @@ def _read_ltu(path: Path, stage: Stage) -> _Read:
 
 def _read_adapter(path: Path, stage: Stage, *, download: bool) -> _Read:
     with heavy_imports():
-        from lowres.models.adapters.reading import read_adapter
+        from lowres.models.adapter_reading import read_adapter
         from lowres.models.pretrained import silence_transformers
 
     silence_transformers()

@@ -40,7 +40,7 @@ class AudioTextBatch(NamedTuple):
     """
 
     clips: Clips
-    # One packed row, or right-padded rows (causal attention ignores that padding). Ids at audio places are unused.
+    # One packed row, or right-padded rows (causal attention ignores that padding). Ids at audio places are 0.
     input_ids: Tensor
     packing: Packing | None
     audio_tokens: Tensor  # indices into the projector's outputs
@@ -61,6 +61,12 @@ class Questions(NamedTuple):
     limits: list[int]  # the maximum number of new tokens for each row
     stop_ids: list[int]
     beams: int = 1
+
+
+class TokenIds(NamedTuple):
+    """Rows of text for the LLM's own forward pass, with which lowres's is compared."""
+
+    input_ids: Tensor
 
 
 class TokenRow(NamedTuple):

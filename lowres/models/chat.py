@@ -9,7 +9,7 @@ from os.path import commonprefix
 from lowres.config.schema import Schema, dumped_if_set
 from lowres.data.rows import BadRowError, Exchange, Row
 from lowres.errors import LowresError, counted
-from lowres.models.chat_rendering import JinjaTemplate, Message, Renderer
+from lowres.models.chat_rendering import CLIP_MASK, JinjaTemplate, Message, Renderer
 from lowres.models.new_tokens import KEY
 from lowres.models.token_backends import PythonTokenizer, RustTokenizer
 
@@ -18,7 +18,8 @@ AUDIO = -1
 # Lists of token ids that alternate: context, targets, context, targets...
 Pieces = list[list[int]]
 # While a template runs, private-use characters stand for a clip, and for each special token in the user's text.
-_CLIP_MASK, _MASKS = "\U000f0000", "[\U000f0000-\U000ffffd]"
+_MASKS = "[\U000f0000-\U000ffffd]"
+OPEN_THINK_BLOCK = re.compile(r"<([\w:]*think\w*)>(\s*)\Z")
 _TEST_RESPONSES = ("The end", "a", " a", "  a", "\na", "\n\n a", "12", ".", "'s", "/", "何")
 
 
@@ -29,9 +30,44 @@ class TurnTemplate(Schema):
     between: str  # between a prompt and its response
     closing: str  # after a response, up to and including the end-of-turn token
     earlier: list[str] | None  # for a turn before the last: `between`, `closing`, the text up to the next prompt
+    # If the generation prompt does not end in `between`: how it ends, and the text that leads from there to an answer.
+    generation: list[str] | None = dumped_if_set(None)
 
     def around_answer(self, *, is_last: bool) -> Sequence[str]:
         return self.earlier if self.earlier and not is_last else (self.between, self.closing, "")
+
+    def reasoning_in(self, response: str) -> str | None:
+        """Return the rest of a response that begins with the think block which the generation prompt has opened."""
+        opened = self.generation and OPEN_THINK_BLOCK.search(self.generation[0])
+        if not (opened and response.lstrip().startswith(tag := f"<{opened[1]}>")):
+            return None
+        return response.lstrip().removeprefix(tag).removeprefix(opened[2])
+
+
+class Transcription(Schema):
+    """A model's transcription mode, whose prompt is the clip's language."""
+
+    before: str
+    after: str
+    language: str  # for rows that name none
+    codes: dict[str, str]  # by the language's English name
+
+    @classmethod
+    def of(cls, before: str, after: str, language: str, codes: dict[str, str]) -> "Transcription":
+        mode = cls(before=before, after=after, language=language, codes=codes)
+        try:
+            mode.prompt(None)
+        except BadRowError as error:
+            raise LowresError(str(error), key="model.language", fix="give a code such as `de`") from error
+        return mode
+
+    def prompt(self, language: str | None) -> str:
+        """Return the end of the prompt for a language: a code, a tag like `sv-SE`, or an English name."""
+        name = language or self.language
+        code = self.codes.get(name.lower()) or re.split("[-_]", name.lower())[0]
+        if not re.fullmatch("[a-z]{2}", code):
+            raise BadRowError(f"the language `{name}` is not a two-letter code, or the English name of one")
+        return self.before + code + self.after
 
 
 class ChatSpec(Schema):
@@ -42,6 +78,7 @@ class ChatSpec(Schema):
     new_tokens: list[str] = dumped_if_set([])
     rows: int = sys.maxsize  # of the embeddings, with those of `new_tokens`
     eos_id: int | None
+    other_stop_ids: list[int] = dumped_if_set([])
     system_prompt: str | None
     plain: TurnTemplate | None
     with_system: TurnTemplate | None
@@ -51,6 +88,7 @@ class ChatSpec(Schema):
     prompt_is_system: bool = False  # the prompt goes in the system turn, and the user's turn holds only the clip
     heading: list[str] | None = None  # the default header of an answer, and the token that ends a header
     instructions: list[int] | None = None  # if set, LTU's format replaces the chat; these ids begin a text
+    transcription: Transcription | None = dumped_if_set(None)
 
 
 class _UserText(str):
@@ -70,11 +108,13 @@ class ChatFormat:
         self._ids = lru_cache(4096)(self._backend.ids)
         self._special = re.compile(f"({'|'.join(map(re.escape, spec.special)) or '(?!)'})")
         self._rewritten = None if spec.rewrites is None or spec.prompt_is_system else re.compile(spec.rewrites)
+        self._places_clips = bool(spec.jinja and spec.jinja.audio) and not spec.prompt_is_system
+        self.lead = lru_cache(self._encode_lead)
         self._prompt_ids, self._lead_in = lru_cache(4096)(self._encode_prompt), lru_cache(self._find_lead_in)
         template = self._template(None)
         self.before_audio = self._encode(*self._opening(None), self._around_clip(0)[0])
         self.end_id = self._ids(template.closing)[-1]
-        self.stop_ids = sorted({self.end_id, *([] if spec.eos_id is None else [spec.eos_id])})
+        self.stop_ids = sorted({self.end_id, *([] if spec.eos_id is None else [spec.eos_id]), *spec.other_stop_ids})
 
     def question(self, prompt: str) -> list[int]:
         """Return the token ids that generation starts from: one clip, and then the prompt."""
@@ -98,7 +138,8 @@ class ChatFormat:
 
     def is_plain(self, row: Row) -> bool:
         """Whether a row has no special token, and nothing that the chat template may rewrite. Most rows are plain."""
-        return not (self._special.search("\0".join(self._texts(row))) or self._may_be_rewritten(row))
+        has_special = self._special.search("\0".join(self._texts(row)))
+        return not (has_special or self._may_be_rewritten(row)) and self._reasoning(row) is None
 
     def spelt_out(self, row: Row) -> list[str]:
         """Return the special tokens in a row's text, which are tokenized as ordinary text."""
@@ -106,6 +147,7 @@ class ChatFormat:
 
     def loses_words(self, row: Row) -> bool:
         """Whether the chat template leaves out some of a row's text, as some do with reasoning."""
+        row = row if self._reasoning(row) is None else _unanswered(row)
         return self._may_be_rewritten(row) and self._renderer.leaves_out_words(
             self._masked(row.exchanges, row.system)[0]
         )
@@ -115,6 +157,14 @@ class ChatFormat:
 
         With `as_written`, the text is put between the template's fixed parts, even if the template would rewrite it.
         """
+        if not as_written and (reasoning := self._reasoning(row)) is not None:
+            # A template may drop the reasoning or open its block twice, but the model goes on from the open block.
+            template, (pieces, _) = self._template(row.system), self.tokenize(_unanswered(row))
+            assert template.generation
+            return [
+                *pieces[:-1],
+                self._encode_after(template.generation[0], _UserText(reasoning), template.closing),
+            ], None
         exchanges, system = row.exchanges, row.system
         if row.input:
             *first, last = exchanges[0].asked
@@ -126,12 +176,20 @@ class ChatFormat:
                 usual, mark = self.spec.heading
                 answer = self._encode(_UserText(response.rpartition(mark)[0] or usual), mark) + answer
             return [context, answer], None
-        pieces = self.pieces(exchanges, system)
+        pieces, lead = self.pieces(exchanges, system), self.lead(system)
         if not as_written and self._may_be_rewritten(row):
-            pieces = self._rendered_pieces(exchanges, system)
+            pieces, lead = self._rendered_pieces(exchanges, system)
         for at in reversed(row.untrained):
             pieces[2 * at : 2 * at + 3] = [[token for piece in pieces[2 * at : 2 * at + 3] for token in piece]]
-        return pieces, None
+        return pieces, sum(map(len, pieces[:-1])) + len(lead) if lead else None
+
+    def _encode_lead(self, system: str | None) -> list[int]:
+        """Return the ids between the generation prompt and the last answer, such as an empty think block.
+
+        They are trained, so that the model gives them to any server. lowres's own generation starts after them.
+        """
+        generation = self._template(system).generation
+        return self._encode_after(generation[0], generation[1].rstrip(" ")) if generation and generation[1] else []
 
     def pieces(self, exchanges: Sequence[Exchange], system: str | None = None) -> Pieces:
         """Tokenize a conversation as written. The inner lists are shared between rows, and must not be changed."""
@@ -140,9 +198,12 @@ class ChatFormat:
             raise BadRowError("several turns are not supported with this LLM's chat template")
         for number, (asked, response) in enumerate(exchanges, start=1):
             between, closing, to_next = template.around_answer(is_last=number == len(exchanges))
+            asks, lead = between, []
+            if template.generation and number == len(exchanges):
+                asks, between, lead = template.generation[0], "".join(template.generation), self.lead(system)
             pieces += [
-                self._prompt_ids(system, previous, clips, asked, between),
-                self._encode_response(self._lead_in(between, closing), between, response, closing),
+                self._prompt_ids(system, previous, clips, asked, asks),
+                lead + self._encode_response(self._lead_in(between, closing), between, response, closing),
             ]
             previous, clips = (closing, to_next), clips + len(asked) - 1
         return pieces
@@ -163,7 +224,15 @@ class ChatFormat:
             texts += *asked, self.without_heading(response)
         return texts
 
+    def _reasoning(self, row: Row) -> str | None:
+        return self._template(row.system).reasoning_in(row.exchanges[-1].response)
+
     def _may_be_rewritten(self, row: Row) -> bool:
+        if self._places_clips:
+            # A template may move a clip to the front, or trim the space that follows it.
+            trims = self._rewritten and self._rewritten.search(" ")
+            if any(any(asked[:-1]) or (trims and not asked[-1]) for asked, _ in row.exchanges):
+                return True
         return bool(self._rewritten and any(map(self._rewritten.search, filter(None, self._texts(row)))))
 
     @cached_property
@@ -181,21 +250,25 @@ class ChatFormat:
 
         def masked(text: str) -> str:
             hidden = f"{self._special.pattern}|{_MASKS}"
-            return re.sub(hidden, lambda it: masks.setdefault(it[0], chr(ord(_CLIP_MASK) + 1 + len(masks))), text)
+            return re.sub(hidden, lambda it: masks.setdefault(it[0], chr(ord(CLIP_MASK) + 1 + len(masks))), text)
 
         system = self.spec.system_prompt if system is None else system
         messages = [] if system is None else [("system", masked(system))]
         for asked, response in exchanges:
-            messages += ("user", _CLIP_MASK.join(map(masked, asked))), ("assistant", masked(response))
+            messages += ("user", CLIP_MASK.join(map(masked, asked))), ("assistant", masked(response))
         return messages, {mask: text for text, mask in masks.items()}
 
-    def _rendered_pieces(self, exchanges: Sequence[Exchange], system: str | None) -> Pieces:
-        """Tokenize a conversation as the chat template itself prints it."""
+    def _rendered_pieces(self, exchanges: Sequence[Exchange], system: str | None) -> tuple[Pieces, list[int]]:
+        """Tokenize a conversation as the chat template itself prints it. Also return its last answer's lead."""
         messages, masks = self._masked(exchanges, system)
         fixed = [self._template(system).around_answer(is_last=at == 1) for at in range(len(exchanges), 0, -1)]
         turns = self._renderer.turns(messages, [between for between, _, _ in fixed])
-        if sum(turn.context.count(_CLIP_MASK) for turn in turns) != sum(len(it.asked) - 1 for it in exchanges):
+        if sum(turn.context.count(CLIP_MASK) for turn in turns) != sum(len(it.asked) - 1 for it in exchanges):
             raise BadRowError("the LLM's chat template leaves out or repeats its clip")
+        template, last_lead = self._template(system), []
+        if template.generation and turns[-1].context.endswith(template.between):
+            context = turns[-1].context.removesuffix(template.between) + template.generation[0]
+            turns[-1], last_lead = turns[-1]._replace(context=context), self.lead(system)
 
         def unmasked(text: str) -> list[str]:
             return [_UserText(masks[it]) if it in masks else it for it in re.split(f"({_MASKS})", text)]
@@ -204,10 +277,10 @@ class ChatFormat:
         previous, clips = "", 0
         for (context, answer), (_, closing, _) in zip(turns, fixed, strict=True):
             asked = context[len(commonprefix([context, previous])) :].rstrip(" ")  # noqa: RUF071
-            *before_clips, last = asked.split(_CLIP_MASK)
+            *before_clips, last = asked.split(CLIP_MASK)
             lead, ids = previous, []
             for text in before_clips:
-                before, after = self._around_clip(clips)
+                before, after = ("", "") if self._places_clips else self._around_clip(clips)
                 ids += [*self._encode(lead, *unmasked(text), before), AUDIO]
                 lead, clips = after, clips + 1
             ids += self._encode(lead, *unmasked(last))
@@ -215,7 +288,7 @@ class ChatFormat:
             targets = self._encode_after(lead_in, spaces, *unmasked(answer), closing)
             pieces += ids[len(self._ids(previous)) :], targets
             previous = closing
-        return pieces
+        return [*pieces[:-1], last_lead + pieces[-1]], last_lead
 
     def _template(self, system: str | None) -> TurnTemplate:
         template = self.spec.plain if system is None and self.spec.system_prompt is None else self.spec.with_system
@@ -295,8 +368,26 @@ class InstructionFormat(ChatFormat):
         return [ids[:2], ids[2:]], len(start + self._encode(*question))
 
 
+class TranscriptionFormat(ChatFormat):
+    """A clip and its language, and then its transcript. A row's prompt is not used."""
+
+    def tokenize(self, row: Row, *, as_written: bool = False) -> tuple[Pieces, None]:
+        assert self.spec.transcription
+        (asked, response), *later = row.exchanges
+        if later or len(asked) != 2 or row.task not in (None, "transcribe"):
+            raise BadRowError("with `model.language`, a row must be one clip and its transcript")
+        context, targets = self.pieces([Exchange(("", ""), response)])
+        return [context + self._ids(self.spec.transcription.prompt(row.language)), targets], None
+
+
 def text_format(spec: ChatSpec) -> ChatFormat:
+    if spec.transcription:
+        return TranscriptionFormat(spec)
     return ChatFormat(spec) if spec.instructions is None else InstructionFormat(spec)
+
+
+def _unanswered(row: Row) -> Row:
+    return row._replace(exchanges=(*row.exchanges[:-1], row.exchanges[-1]._replace(response="")))
 
 
 def one_exchange(exchanges: Sequence[Exchange]) -> tuple[str, str]:

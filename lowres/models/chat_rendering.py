@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lowres.config.schema import Schema
+from lowres.config.schema import Schema, dumped_if_set
 from lowres.data.rows import BadRowError
 
 Message = tuple[str, str]  # a role, and its text
@@ -20,6 +20,7 @@ FIXED_DATE = (
     "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
     " | replace('%b', 'Jan') | replace('%B', 'January') }}{% endmacro %}"
 )
+CLIP_MASK = "\U000f0000"  # a private-use character, which stands for a clip in a message
 _ANSWER = "LOWRESANSWER"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _EDGE_SPACE = r"\A\s|\s\Z"
@@ -35,11 +36,13 @@ class RenderedTurn(NamedTuple):
 class JinjaTemplate(Schema):
     source: str
     variables: dict[str, str]  # such as `bos_token`
+    # If the template places clips itself: its audio token, and what the processor puts before and after that.
+    audio: list[str] | None = dumped_if_set(None)
 
 
 class Renderer:
     def __init__(self, template: JinjaTemplate) -> None:
-        self._variables = template.variables
+        self._variables, self._audio = template.variables, template.audio
         # This tag of transformers only marks the answers.
         self._source = _GENERATION_TAG.sub(
             lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template.source
@@ -54,11 +57,15 @@ class Renderer:
         return self._jinja.from_string(FIXED_DATE + self._source, {"raise_exception": _refuse, **self._variables})
 
     def render(self, messages: Sequence[Message], *, asks: bool = False) -> str:
-        listed = [{"role": role, "content": text} for role, text in messages]
+        listed = [
+            {"role": role, "content": content_parts(text) if self._audio and role == "user" else text}
+            for role, text in messages
+        ]
         try:
-            return self._template.render(messages=listed, add_generation_prompt=asks, tools=None, documents=None)
+            text = self._template.render(messages=listed, add_generation_prompt=asks, tools=None, documents=None)
         except (TemplateError, TypeError, ValueError) as error:
             raise BadRowError(f"the LLM's chat template refuses it: {error}") from error
+        return text.replace(self._audio[0], CLIP_MASK.join(self._audio[1:])) if self._audio else text
 
     def turns(self, messages: Sequence[Message], betweens: Sequence[str]) -> list[RenderedTurn]:
         """Render a conversation, and split it at its answers. `betweens` has what usually comes before each answer."""
@@ -101,6 +108,12 @@ class Renderer:
             return ""
         patterns = [re.escape(text) for text in sought if text not in words] + [_EDGE_SPACE] * changes("\n a \n")
         return "|".join(patterns) or None
+
+
+def content_parts(text: str) -> list[dict[str, str]]:
+    """Split a user's message at its clips, into the list that the template of a model with audio takes."""
+    parts = filter(None, re.split(f"({CLIP_MASK})", text))
+    return [{"type": "audio", "audio": "clip"} if it == CLIP_MASK else {"type": "text", "text": it} for it in parts]
 
 
 def _operands(tree: nodes.Template) -> Iterator[nodes.Const]:

@@ -10,8 +10,8 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer, TokenizersBackend
 
 from lowres.errors import LowresError
-from lowres.models.chat import ChatSpec, TurnTemplate
-from lowres.models.chat_rendering import FIXED_DATE, JinjaTemplate, Renderer
+from lowres.models.chat import OPEN_THINK_BLOCK, ChatSpec, TurnTemplate
+from lowres.models.chat_rendering import CLIP_MASK, FIXED_DATE, JinjaTemplate, Renderer, content_parts
 from lowres.models.new_tokens import add_tokens
 from lowres.models.pretrained import Pretrained
 
@@ -28,6 +28,8 @@ class AudioTemplate(NamedTuple):
 
     template: str
     token_id: int
+    around: tuple[str, ...] = ("", "")  # what the processor puts before and after a clip's tokens
+    takes_parts: bool = True  # if false, a message is plain text, with the audio token in it
 
 
 class LlmTokenizer:
@@ -62,20 +64,23 @@ def read_chat_spec(
             fix=_SET_EOS if problem == _NO_EOS else "give the model a chat template that takes plain text",
         )
     plain, with_system = (template if isinstance(template, TurnTemplate) else None for template in templates)
-    clips = _around_clips(tokenizer, audio.token_id, source) if audio else None
+    placing = audio if audio and audio.takes_parts else None
+    clips = _around_clips(tokenizer, placing, source) if placing else None
     spec = _spec(words, system_prompt=system_prompt, plain=plain, with_system=with_system, clips=clips)
-    return _with_jinja(spec, tokenizer) if tokenizer.chat_template else spec
+    return _with_jinja(spec, tokenizer, placing) if tokenizer.chat_template else spec
 
 
-def _with_jinja(spec: ChatSpec, tokenizer: Any) -> ChatSpec:
+def _with_jinja(spec: ChatSpec, tokenizer: Any, audio: AudioTemplate | None) -> ChatSpec:
     """Add the template itself, for the rows that it rewrites."""
     variables = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    renderer = Renderer(jinja := JinjaTemplate(source=tokenizer.get_chat_template(), variables=variables))
+    clip = [tokenizer.convert_ids_to_tokens(audio.token_id), *audio.around] if audio else None
+    renderer = Renderer(jinja := JinjaTemplate(source=tokenizer.get_chat_template(), variables=variables, audio=clip))
     template = spec.with_system or spec.plain
     assert template
     roles = ["system"] * bool(spec.with_system) + ["user", "assistant"] * (2 if template.earlier else 1)
     # A token that the template looks for in the text, such as `</think>`, belongs there.
-    sought = {text for text in renderer.sought_texts() if text not in template.closing + template.opening[0]}
+    fixed = template.closing + template.opening[0] + "".join(clip or ())
+    sought = {text for text in renderer.sought_texts() if text not in fixed}
     special = [token for token in spec.special if token not in sought]
     return spec.changed(jinja=jinja, rewrites=renderer.trigger_pattern(roles), special=special)
 
@@ -117,17 +122,18 @@ def _adds_bos(tokenizer: Any) -> bool:
     return bool(tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id)
 
 
-def _around_clips(tokenizer: Any, token_id: int, source: Pretrained) -> list[list[str]]:
+def _around_clips(tokenizer: Any, audio: AudioTemplate, source: Pretrained) -> list[list[str]]:
     """Return the text before and after each clip in a user's turn. Some templates number clips, and some take one."""
-    token, found, shorter = tokenizer.convert_ids_to_tokens(token_id), [], None
+    token, found, shorter = tokenizer.convert_ids_to_tokens(audio.token_id), [], None
     for count in range(_MAX_CLIPS + 1):
-        content = [{"type": "audio", "audio": "clip"}] * count + [{"type": "text", "text": _USER}]
+        content = content_parts(CLIP_MASK * count + _USER)
         text = _render(tokenizer, [{"role": "user", "content": content}]).partition(_USER)[0]
         if shorter is not None:
             added = text.removeprefix(shorter)
             if not token or added == text or added.count(token) != 1:
                 break
-            found.append(added.split(token))
+            before, after = added.split(token)
+            found.append([before + audio.around[0], audio.around[1] + after])
         shorter = text
     if not found:
         raise LowresError(
@@ -138,9 +144,9 @@ def _around_clips(tokenizer: Any, token_id: int, source: Pretrained) -> list[lis
     return found
 
 
-def _render(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+def _render(tokenizer: Any, messages: list[dict[str, Any]], *, asks: bool = False) -> str:
     template = FIXED_DATE + tokenizer.get_chat_template()
-    return tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
+    return tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template, add_generation_prompt=asks)
 
 
 def _turn_template(tokenizer: Any, special: list[str], has_system: bool) -> TurnTemplate | str:
@@ -157,8 +163,28 @@ def _turn_template(tokenizer: Any, special: list[str], has_system: bool) -> Turn
     # A template that moves its system prompt to the last turn cannot be cut into turns.
     if not isinstance(two, str) and two[:-4] == opening and two[-2:] == [between, after]:
         end, rest = _split_at_end_of_turn(two[-3], special, tokenizer.eos_token)
-        earlier = [two[-4], end or "", rest]
-    return TurnTemplate(opening=opening, between=between, closing=closing, earlier=earlier)
+        if not (end and two[-3].startswith(end)):  # the template has no end of turn, so EOS goes where the last has it
+            end, rest = closing, two[-3].removeprefix(after.rstrip()) if two[-3].strip() else ""
+        earlier = [two[-4], end, rest]
+    generation = _generation(tokenizer, has_system, between) if tokenizer.chat_template else None
+    return TurnTemplate(opening=opening, between=between, closing=closing, earlier=earlier, generation=generation)
+
+
+def _generation(tokenizer: Any, has_system: bool, between: str) -> list[str] | None:
+    """Return how the generation prompt ends, and what leads from there to an answer, unless that is just `between`."""
+    turns = [("system", _SYSTEM)] * has_system + [("user", _USER)]
+    try:
+        prompt = _render(tokenizer, [{"role": role, "content": content} for role, content in turns], asks=True)
+    except (TemplateError, TypeError, ValueError):
+        return None
+    ending = prompt.rpartition(_USER)[2]
+    if _USER not in prompt or ending.rstrip(" ") == between.rstrip(" "):
+        return None
+    if between.startswith(ending):
+        return [ending, between.removeprefix(ending)]
+    if opened := OPEN_THINK_BLOCK.search(ending):
+        return [ending, f"{opened[2]}</{opened[1]}>{opened[2] * 2}"]
+    return [ending, ""]
 
 
 def _from_template(tokenizer: Any, has_system: bool, exchanges: int) -> list[str] | str:

@@ -16,6 +16,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+# By `model_type`: the layers that stay unquantized besides the head, as patterns for `llm_int8_skip_modules`.
+# Gemma 3n mixes its residual streams with matrices as small as 4 by 4, which 4 bits would only harm.
+SPARED_LAYERS = {"gemma3n_text": [r".*altup\w*", ".*laurel"]}
+
 
 def quantized_layers(model: Any) -> dict[str, nn.Module]:
     """Return the layers that bitsandbytes would replace."""
@@ -24,6 +28,7 @@ def quantized_layers(model: Any) -> dict[str, nn.Module]:
     untied, tied = (list(model.named_parameters(remove_duplicate=it))[-1][0] for it in (False, True))
     if tied != untied and tied not in model.all_tied_weights_keys.values():
         kept.remove(tied.removesuffix(".weight"))
+    kept += SPARED_LAYERS.get(model.config.model_type, [])
     return {
         name: module
         for name, module in model.named_modules()

@@ -19,7 +19,9 @@ _USUAL_TARGETS = {"phi3": ["qkv_proj"]} | TRANSFORMERS_MODELS_TO_LORA_TARGET_MOD
 
 
 def usual_targets(model_type: str) -> list[str]:
-    return list(_USUAL_TARGETS.get(model_type, ["q_proj", "v_proj"]))
+    usual = _USUAL_TARGETS.get(model_type)
+    # For a model with towers, peft has a regular expression that selects these two in its LLM.
+    return list(usual) if usual and not isinstance(usual, str) else ["q_proj", "v_proj"]
 
 
 def with_targets(spec: LoraSpec, usual: list[str] | tuple[str, ...]) -> LoraSpec:
@@ -29,7 +31,7 @@ def with_targets(spec: LoraSpec, usual: list[str] | tuple[str, ...]) -> LoraSpec
 
 def matching_layers(target: str, linear: Iterable[str]) -> set[str]:
     """Select the linear layers that a target names: those whose names end with it, or all of them."""
-    return {name for name in linear if target.lower() == ALL_LINEAR or f".{name}".endswith(f".{target}")}
+    return {name for name in linear if target.lower() == ALL_LINEAR or f".{unwrapped(name)}".endswith(f".{target}")}
 
 
 def add_lora(model: Any, spec: LoraSpec | None, part: str = "LLM") -> list[nn.Parameter]:
@@ -85,7 +87,8 @@ def leave_casting_to_autocast(model: nn.Module) -> None:
 
 def by_stored_name(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters by name, without peft's wrappers, so that names are the same with and without LoRA."""
-    return {
-        name.replace(".base_layer.", ".").replace(".default.", "."): parameter
-        for name, parameter in model.named_parameters()
-    }
+    return {unwrapped(name): parameter for name, parameter in model.named_parameters()}
+
+
+def unwrapped(name: str) -> str:
+    return name.replace(".base_layer.", ".").replace(".default.", ".")

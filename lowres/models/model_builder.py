@@ -23,7 +23,7 @@ from lowres.models.chat_template import LlmTokenizer
 from lowres.models.checkpointing import checkpoint_layers, checkpoint_part, transformer_layers
 from lowres.models.compiling import compile_layers
 from lowres.models.composed import ComposedModel
-from lowres.models.encoders.base import NEVER_TRAINED, PretrainedEncoder
+from lowres.models.encoders.base import NEVER_TRAINED
 from lowres.models.families.registry import find_family
 from lowres.models.lora import add_lora, leave_casting_to_autocast, set_trainable, usual_targets, with_targets
 from lowres.models.new_tokens import NewTokens
@@ -45,7 +45,9 @@ class ModelBuilder:
 
     @cached_property
     def tokenizer(self) -> LlmTokenizer:
-        return LlmTokenizer(self.llm.source, self.spec.new_tokens, self.llm.rows, self.family.tokenizer_class)
+        tokenizer = LlmTokenizer(self.llm.source, self.spec.new_tokens, self.llm.rows, self.family.tokenizer_class)
+        self.llm.require_room_for(tokenizer.rows)
+        return tokenizer
 
     @property
     def new_tokens(self) -> NewTokens:
@@ -103,6 +105,7 @@ class ModelBuilder:
             projector = self.family.projector(llm.get_input_embeddings().embedding_dim, weights=weights)
             torch.manual_seed(seed + 1)
             set_trainable(llm, add_lora(llm, self.lora), learns="llm" in train, whole=whole_llm)
+            self.family.complete_llm(llm, weights=weights)
             encoder = None
             if trained := self.trained_encoder:
                 encoder = self.build_trained_encoder(torch.float32 if whole_encoder else dtype, seed, weights=weights)
@@ -141,17 +144,6 @@ class ModelBuilder:
             encoder = self.encoder.build(dtype, weights=weights)
         setattr(encoder, LOADED_WHOLE, True)
         return encoder
-
-    def stored_bytes(self) -> int:
-        """Estimate the size of the pretrained models' files, from their configs."""
-        with torch.device("meta"):
-            parts = [(self.llm.source, self.llm.meta_model(torch.float32))]
-            if isinstance(self.encoder, PretrainedEncoder):
-                parts.append((self.encoder.source, self.encoder.stored_model()))
-        return sum(
-            source.declared_dtype().itemsize * sum(parameter.numel() for parameter in model.parameters())
-            for source, model in parts
-        )
 
     def clips_from_waves(self, waves: Sequence[np.ndarray]) -> Clips:
         return Clips.of_waves(self.encoder, waves)

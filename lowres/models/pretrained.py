@@ -40,6 +40,7 @@ class Pretrained:
     name: str
     key: str  # the stage key that names it
     trusted: bool = False  # whether the model's own code may be run
+    has_own_adapter: bool = False  # a peft adapter is beside its weights, and the caller loads that itself
 
     @property
     def location(self) -> Location:
@@ -47,8 +48,11 @@ class Pretrained:
 
     def commit(self) -> str:
         """Return the commit that this Hub name stands for. The Hub's cache names each folder by its commit."""
-        with self._load_errors("config.json"):
-            return Path(_file(self.location, "config.json")).parent.name
+        return self.file("config.json").parent.name
+
+    def file(self, name: str) -> Path:
+        with self._load_errors(name):
+            return Path(_file(self.location, name))
 
     def config(self) -> PreTrainedConfig:
         """Load the config, and let transformers pick SDPA. The file may ask for FlashAttention, which a V100 lacks."""
@@ -94,6 +98,8 @@ class Pretrained:
                     output_loading_info=True,
                     use_kernels=False,  # on CUDA it would download and run kernels from the Hub
                     trust_remote_code=self.trusted,
+                    # transformers has no switch for the adapter that it finds, so it is sent to look elsewhere.
+                    adapter_kwargs={"subfolder": "no-adapter"} if self.has_own_adapter else {},
                     **options,
                 )
         # A sharded load does not tie weights, and reports a tied weight as missing.
@@ -159,7 +165,7 @@ class Pretrained:
         """Download the small files, and the weights in one format. Return the paths of the config and weights."""
         with self._load_errors("files"):
             name, revision = Location.parse(self.name)
-            patterns = [*SMALL_FILES, *["*.py"] * self.trusted]
+            patterns = [*SMALL_FILES, "adapter_model.safetensors", *["*.py"] * self.trusted]
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
             return [str(folder / "config.json"), *_weight_files(Location(name, folder.name), lambda _: True)]
 
@@ -186,9 +192,6 @@ class Pretrained:
                 key=self.key,
                 fix="use an NF4 version of it, or the unquantized model with `quantization` in the profile",
             )
-
-    def require_unquantized(self, config: PreTrainedConfig) -> None:
-        self.require_loadable()
 
     def stored_bytes(self, model: nn.Module, in_nf4: Iterable[nn.Module]) -> int:
         """Estimate the bytes that a model takes in the files. `in_nf4` are its quantized layers, if it has any."""

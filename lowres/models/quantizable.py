@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lowres.config.settings import Quantization
 from lowres.engines.base import FP32_SCALES, QUANTIZABLE
-from lowres.models.loading_rules import quantized_layers
+from lowres.models.loading_rules import SPARED_LAYERS, quantized_layers
 from lowres.models.pretrained import Pretrained
 from lowres.models.stored_nf4 import store_codes_as
 
@@ -47,12 +47,21 @@ class QuantizablePart(ABC):
             layers = quantized_layers(self.meta_model(torch.float32)).values()
         return sum(it.get_parameter("weight").numel() for it in layers if not getattr(it, QUANTIZABLE, False))
 
+    @property
+    def is_renamed(self) -> bool:
+        """Whether its files name its tensors as part of a larger model."""
+        return bool(self._renames)
+
+    def load_whole(self, dtype: torch.dtype | Literal["auto"]) -> Any:
+        """Load the module on the CPU, unquantized, as an export needs it."""
+        return self.source.model(self._model_class, self.config, dtype, **self._key_options)
+
     def load_mapped(self) -> Any:
         """Load the module on the CPU in its files' dtypes. Its weights are then mapped from them, and not read."""
         stored, counts = self.source.tensors(lambda _: True), Counter[torch.dtype]()
         for tensor in stored.values():
             counts[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
-        module = self.source.model(self._model_class, self.config, counts.most_common(1)[0][0], **self._key_options)
+        module = self.load_whole(counts.most_common(1)[0][0])
         for name, parameter in module.named_parameters():
             own = stored.get(name, parameter)
             if own.dtype != parameter.dtype and torch.equal(own.to(parameter.dtype), parameter):
@@ -64,11 +73,14 @@ class QuantizablePart(ABC):
         if self.source.nf4:
             return self._load_stored_nf4(dtype, quantization, device)
         options: dict[str, Any] = self._key_options | ({} if device is None else {"device_map": {"": device}})
+        spared = SPARED_LAYERS.get(self.config.model_type)
+        skipped = spared and ["lm_head", *spared]  # a list replaces transformers' own
         if quantization == "int8":
-            options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+            options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
         elif quantization == "nf4":
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True,
+                llm_int8_skip_modules=skipped,
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_use_double_quant=True,
                 bnb_4bit_compute_dtype=dtype,

@@ -172,6 +172,8 @@ class TaskOptions(NamedTuple):
     pretrained_files: Callable[[], PretrainedFiles] = PretrainedFiles
     # The stage key of a model whose files are in NF4 already, which is then the only quantization.
     stored_in_nf4: str | None = None
+    # Raises if the loaded model does not compute what the task takes it to. It runs once, before training.
+    check_model: Callable[[nn.Module, Settings, torch.device], None] | None = None
     # Random tensors that stay frozen. They are saved with the trained ones, which are useless without them.
     untrained_tensors: Callable[[], dict[str, Tensor]] = dict
 

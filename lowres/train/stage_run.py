@@ -98,6 +98,10 @@ def _start(
     engine.start(model, {cast(nn.Parameter, tensors[name]): value for name, value in values.items()}, plan.stage)
     del values, tensors
     reporter.event("start", 0, f"{plan.engine} on {plan.processes} is ready", **engine.facts())
+    if check := task.options.check_model:
+        engine.model.eval()
+        with engine.precision():
+            check(engine.model, plan, engine.device)
     job = Job(
         plan, task, engine, trained, meter, reporter, control, Limits(plan.micro_batch_size, plan.budget), model, parent
     )

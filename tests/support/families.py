@@ -1,12 +1,15 @@
 """A tiny model of each family, and what its stock class learns from the same rows."""
 
+from pathlib import Path
+
 import torch
 
 from lowres.models.lora import by_stored_name
 from lowres.tasks.audio_llm.task import AudioLlmTask
-from tests.support import ltu_reference, native_models, oracle, tiny
+from tests.support import ltu_reference, native_models, oracle, replicas, tiny
 
 NATIVE = list(native_models.CLASSES)
+MERGED_ONLY = "qwen3_asr_original", "granite_speech_3"  # peft could not load their adapters
 COMPOSED = ["whisper", "wav2vec2"]
 ALL_PARTS = {"train": ["encoder", "projector", "llm"], "learning_rates": {"encoder": 0.03, "llm": 0.2}}
 MAX_TOKENS = 80
@@ -22,7 +25,7 @@ def three_rows(assets):
 def save_model(family, folder):
     """Returns the stage keys that name it."""
     if family in NATIVE:
-        saved = native_models.save(family, folder / family)
+        saved = replicas.save(family, folder / family)
         return {"model": {"pretrained": str(saved), "encoder": None, "llm": None, "projector": {"stack": 5}}}
     if family in COMPOSED:
         return {"encoder": family}
@@ -31,14 +34,14 @@ def save_model(family, folder):
     return {"model": model, "init_from": f"{family}.bin", "max_steps": 1}
 
 
-def trained_stock(plan, family, rows):
-    """With the loss and the gradient norm of each step."""
+def trained_stock(plan, family, rows, folder=None):
+    """With the loss and the gradient norm of each step. `folder` has the model, if the stage names it on a Hub."""
     stage = plan.stage
     if not stage.model.architecture:
         model = AudioLlmTask.of(stage, plan.record).build(plan.changed(zero_stage=0, dtype="fp32"), torch.device("cpu"))
         start = {name: value.detach() for name, value in by_stored_name(model).items() if value.requires_grad}
         stock = (
-            native_models.Stock(family, stage.model.pretrained, start, stage.lora.alpha)
+            native_models.Stock(family, folder or Path(stage.model.pretrained), start, stage.lora.alpha)
             if family in NATIVE
             else oracle.WithEncoder(stage, start)
         )

@@ -22,7 +22,8 @@ def serving(assets, tmp_path):
             asked.append(self.path)
             name, *rest = urlsplit(self.path).path.partition("/lab/")[2].split("/")
             revision = unquote(rest[1]) if rest[1:] else "main"
-            self.commit = json.loads(branches.read_text()).get(revision, revision)
+            commits = json.loads(branches.read_text())
+            self.commit = commits.get(f"{name}@{revision}") or commits.get(revision, revision)
             # A test may put a later commit into its own folder.
             folder = later if (later := tmp_path / self.commit / name).is_dir() else assets / name
             if name == "gated":

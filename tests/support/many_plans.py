@@ -37,8 +37,11 @@ def answer_and_export(run, row):
     import lowres
     from lowres.cli.export import export
     from lowres.run.folder import RunFolder
+    from tests.support.families import MERGED_ONLY
 
-    export(run, run / "export", merge="encoder" in RunFolder(run).read_record().learnt["train"])
+    record = RunFolder(run).read_record()
+    merge = "encoder" in record.learnt["train"] or (record.model.pretrained or "").endswith(MERGED_ONLY)
+    export(run, run / "export", merge=bool(merge))
     folders = [run, *(path.parent for path in run.glob("export/lowres.json"))]
     with warnings.catch_warnings(action="ignore"):
         answers = [lowres.load(folder).generate(row["audio"], row["prompt"], max_new_tokens=3) for folder in folders]

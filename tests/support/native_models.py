@@ -1,145 +1,129 @@
-"""Tiny random audio-LLMs of transformers' own classes, and the stock way to use each."""
+"""The stock way to use each replica of a released audio-LLM: transformers' own processor and model."""
+
+import json
+from functools import cache
+from pathlib import Path
+from tempfile import mkdtemp
 
 import peft
 import soundfile
 import torch
 import transformers as hf
+from transformers.audio_utils import mel_filter_bank
 
-from tests.support import tiny
+from tests.support import replicas
 
-TEXT = {"vocab_size": 340, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "initializer_range": 0.1}
-TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-TOWER = {"num_mel_bins": 16, "max_source_positions": 100, "initializer_range": 0.1}
-WHISPER_NAMES = {"d_model": 32, "encoder_layers": 4, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
-PLAIN_NAMES = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 128}
 CLASSES = {
     "qwen2_audio": "Qwen2AudioForConditionalGeneration",
     "voxtral": "VoxtralForConditionalGeneration",
     "audioflamingo3": "AudioFlamingo3ForConditionalGeneration",
     "qwen3_asr": "Qwen3ASRForConditionalGeneration",
+    "qwen3_asr_original": "Qwen3ASRForConditionalGeneration",
     "qwen2_5_omni": "Qwen2_5OmniThinkerForConditionalGeneration",
+    "gemma3n": "Gemma3nForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "glmasr": "GlmAsrForConditionalGeneration",
+    "granite_speech": "GraniteSpeechForConditionalGeneration",
+    "granite_speech_3": "GraniteSpeechForConditionalGeneration",
 }
-NAMED = {"audio_token": "<|AUDIO|>", "audio_bos_token": "<|audio_bos|>", "audio_eos_token": "<|audio_eos|>"}
+ENDS = {"voxtral": "</s>", "gemma3n": "<end_of_turn>", "gemma4": "<turn|>", "glmasr": "<|user|>"}
+PROJECTORS = {"qwen2_5_omni": "model.audio_tower.proj", "gemma3n": "model.embed_audio", "gemma4": "model.embed_audio"}
+PROJECTORS |= {"granite_speech": "model.projector", "granite_speech_3": "model.projector"}
+# Their processors take images too, and that part needs torchvision.
+WITH_IMAGES = {"qwen2_5_omni": "qwen2_5_omni.Qwen2_5Omni", "gemma3n": "gemma3n.Gemma3n", "gemma4": "gemma4.Gemma4"}
 
 
-def chatml(audio):
-    parts = f"{{% for c in m.content %}}{{{{ '{audio}' if c.type == 'audio' else c.text }}}}{{% endfor %}}"
-    return tiny.CHATML.replace(
-        "{{ m.content }}", f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{parts}{{% endif %}}"
-    )
+class GraniteFeatures(hf.SequenceFeatureExtractor):
+    """Stands for the stock feature extractor, which needs torchaudio, with the calls that torchaudio would make."""
+
+    def __call__(self, waves, device):
+        (wave,) = waves
+        window = torch.hann_window(400)
+        power = torch.stft(torch.as_tensor(wave), 512, 160, 400, window, return_complex=True).abs() ** 2
+        logs = (power.T @ torch.tensor(mel_filter_bank(257, 80, 0, 8000, 16_000)).float()).clamp(min=1e-10).log10()
+        pairs = (logs.clamp(min=logs.max() - 8) / 4 + 1)[: len(logs) // 2 * 2].reshape(1, -1, 160)
+        tokens = -(-pairs.shape[1] // 15) * 3
+        mask = torch.ones(1, tokens, dtype=torch.bool)
+        return {"input_features": pairs, "input_features_mask": mask, "audio_embed_sizes": [tokens]}
 
 
-def save(name, folder):
-    torch.manual_seed(0)
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(
-        [*NAMED.values(), "<sound>", "<asr_text>", "<s>", "</s>", "[INST]", "[/INST]", "[BEGIN_AUDIO]", "[AUDIO]"],
-        special_tokens=True,
-    )
-    tokenizer.save_pretrained(folder)
-    tokenizer = hf.AutoTokenizer.from_pretrained(folder, extra_special_tokens=NAMED, chat_template=None)
-    extractor = hf.WhisperFeatureExtractor(feature_size=16, chunk_length=2)
-    token = {"voxtral": "[AUDIO]", "audioflamingo3": "<sound>"}.get(name, "<|AUDIO|>")
-    shared = {"audio_token_id": tokenizer.convert_tokens_to_ids(token), "initializer_range": 0.1}
-    wrapped = chatml("<|audio_bos|><|AUDIO|><|audio_eos|>")
-    if name == "qwen2_audio":
-        # The stock model ignores this tie.
-        text = TEXT | {"model_type": "qwen2", "tie_word_embeddings": True}
-        config = hf.Qwen2AudioConfig(audio_config=TOWER | WHISPER_NAMES, text_config=text, **shared)
-        files = [hf.Qwen2AudioProcessor(extractor, tokenizer)]
-    elif name == "audioflamingo3":
-        config = hf.AudioFlamingo3Config(
-            audio_config=TOWER | PLAIN_NAMES, text_config=TEXT | {"model_type": "qwen2"}, **shared
-        )
-        files = [hf.AudioFlamingo3Processor(extractor, tokenizer, chatml("<sound>"))]
-    elif name == "voxtral":
-        config = hf.VoxtralConfig(
-            audio_config=TOWER | PLAIN_NAMES, text_config=TEXT | {"model_type": "llama"}, **shared
-        )
-        tokenizer.eos_token = "</s>"
-        files = [extractor, tokenizer]
-    elif name == "qwen3_asr":
-        tower = WHISPER_NAMES | {
-            "num_mel_bins": 16,
-            "downsample_hidden_size": 4,
-            "output_dim": 64,
-            "initializer_range": 0.1,
-        }
-        config = hf.Qwen3ASRConfig(
-            audio_config=tower, text_config=TEXT | {"model_type": "qwen3"}, pad_token_id=0, **shared
-        )
-        files = [hf.Qwen3ASRProcessor(hf.Qwen3ASRFeatureExtractor(feature_size=16), tokenizer, wrapped)]
-    else:
-        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-        config = hf.Qwen2_5OmniThinkerConfig(
-            audio_config=TOWER | WHISPER_NAMES | {"output_dim": 64, "n_window": 10},
-            vision_config={
-                "depth": 1,
-                "hidden_size": 16,
-                "intermediate_size": 16,
-                "num_heads": 2,
-                "out_hidden_size": 64,
-            },
-            text_config=TEXT | {"rope_parameters": rope},
-            audio_start_token_id=tokenizer.audio_bos_token_id,
-            audio_end_token_id=tokenizer.audio_eos_token_id,
-            vision_start_token_id=339,
-            **shared,
-        )
-        tokenizer.chat_template = wrapped
-        files = [extractor, tokenizer]
-    for part in (getattr(hf, CLASSES[name])(config), *files):
-        part.save_pretrained(folder)
-    return folder
+def unchecked(processor_class):
+    """The processor's class, but that it takes any object, or None, for a part."""
+    return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": lambda *_: None})
 
 
-def inputs(name, folder, row, *, answered=True):
-    """By the model's own processor, where that runs without mistral-common or torchvision."""
-    wave, _ = soundfile.read(row["audio"], dtype="float32")
+@cache
+def processor(name, folder):
+    if name.startswith("granite"):
+        tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+        return unchecked(hf.GraniteSpeechProcessor)(GraniteFeatures(80, 16_000, 0), tokenizer)
+    if name not in WITH_IMAGES:
+        return hf.AutoProcessor.from_pretrained(folder)
+    module, prefix = WITH_IMAGES[name].split(".")
+    code = __import__(f"transformers.models.{module}.processing_{module}", fromlist=["_"])
+    parts = {"image_processor": None} | ({} if name == "gemma3n" else {"video_processor": None})
+    parts |= {"audio_seq_length": 8} if name == "gemma3n" else {}
     tokenizer = hf.AutoTokenizer.from_pretrained(folder)
-    content = [{"type": "audio", "audio": "x"}, {"type": "text", "text": row["prompt"]}]
-    messages = [{"role": "user", "content": content}]
-    if name == "qwen3_asr":
-        messages = [{"role": "system", "content": row["prompt"]}, {"role": "user", "content": content[:1]}]
-    if name in ("voxtral", "qwen2_5_omni"):
-        extractor = hf.AutoFeatureExtractor.from_pretrained(folder)
-        mels = extractor(wave, sampling_rate=16_000, return_attention_mask=True, return_tensors="pt")
-        given = {"input_features": mels.input_features}
-        if name == "voxtral":
-            text = f"<s>[INST][BEGIN_AUDIO]{'[AUDIO]' * 25}{row['prompt']}[/INST]"
-        else:
-            given["feature_attention_mask"] = mels.attention_mask
-            count = ((int(mels.attention_mask.sum()) - 1) // 2 + 1 - 2) // 2 + 1
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            text = text.replace("<|AUDIO|>", "<|AUDIO|>" * count)
-        given["input_ids"] = tokenizer(text, return_tensors="pt").input_ids
-    else:
-        processor = hf.AutoProcessor.from_pretrained(folder)
-        text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        given = dict(processor(text=[text], audio=[wave], sampling_rate=16_000, return_tensors="pt"))
-    if answered:
-        answer = tokenizer(
-            "language None<asr_text>" * (name == "qwen3_asr") + row["response"] + tokenizer.eos_token,
-            return_tensors="pt",
-        ).input_ids
-        given["labels"] = torch.cat([torch.full_like(given["input_ids"], -100), answer], dim=1)
-        given["input_ids"] = torch.cat([given["input_ids"], answer], dim=1)
+    extractor = hf.AutoFeatureExtractor.from_pretrained(folder)
+    made = unchecked(getattr(code, f"{prefix}Processor"))
+    return made(feature_extractor=extractor, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **parts)
+
+
+@cache
+def tokenizer_of(name, folder):
+    return (hf.TokenizersBackend if name == "voxtral" else hf.AutoTokenizer).from_pretrained(folder)
+
+
+def prompt_inputs(name, folder, row):
+    """The model's inputs at inference. `<audio>` marks the clip's place in the prompt, which by default it begins."""
+    wave, _ = soundfile.read(row["audio"], dtype="float32")
+    before, _, after = row["prompt"].rpartition("<audio>")
+    if name == "voxtral":  # its processor needs mistral-common; these are the tokens of its version 1.13.1
+        asks = f"[/INST]lang:{row['language']}[TRANSCRIBE]" if "language" in row else f"{after}[/INST]"
+        text = f"<s>[INST]{before}[BEGIN_AUDIO]{'[AUDIO]' * 25}{asks}"
+        mels = hf.AutoFeatureExtractor.from_pretrained(folder)(wave, sampling_rate=16_000, return_tensors="pt")
+        return {"input_ids": tokenizer_of(name, folder)(text, return_tensors="pt").input_ids, **mels}
+    stock = processor(name, folder)
+    if name.startswith("granite"):
+        messages = [{"role": "user", "content": f"{before}<|audio|>{after}"}]
+        text = stock.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return dict(stock(text, wave, return_tensors="pt"))
+    parts = [{"type": "text", "text": before}, {"type": "audio", "audio": wave}, {"type": "text", "text": after}]
+    messages = [{"role": "user", "content": [it for it in parts if it["type"] == "audio" or it["text"]]}]
+    if name.startswith("qwen3_asr"):
+        messages = [{"role": "system", "content": parts[2:]}, {"role": "user", "content": parts[1:2]}]
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
+    return dict(stock.apply_chat_template(messages, **options))
+
+
+def end_of_turn(name, folder):
+    return ENDS.get(name, tokenizer_of(name, folder).eos_token)
+
+
+def inputs(name, folder, row):
+    """The inputs at inference, and then the answer with its labels."""
+    given = {key: it for key, it in prompt_inputs(name, folder, row).items() if "token_type" not in key}
+    text = "language None<asr_text>" * name.startswith("qwen3_asr") + row["response"] + end_of_turn(name, folder)
+    answer = tokenizer_of(name, folder)(text, add_special_tokens=False, return_tensors="pt").input_ids
+    given["labels"] = torch.cat([torch.full_like(given["input_ids"], -100), answer], dim=1)
+    given["input_ids"] = torch.cat([given["input_ids"], answer], dim=1)
     return given | {"attention_mask": torch.ones_like(given["input_ids"])}
 
 
 def load(name, folder):
-    return getattr(hf, CLASSES[name]).from_pretrained(folder).eval()
+    return getattr(hf, CLASSES[name]).from_pretrained(folder, config=replicas.stock_config(folder)).eval()
 
 
 class Stock:
     """The stock model under peft, with its parameters by the names of a weights file."""
 
     def __init__(self, name, folder, start, alpha):
+        if name == "qwen3_asr_original":  # transformers loads only its conversion
+            name, folder = "qwen3_asr", replicas.save("qwen3_asr", Path(mkdtemp(dir=folder.parent), "converted"))
         self.name, self.folder = name, folder
-        projector = "model.audio_tower.proj" if name == "qwen2_5_omni" else "model.multi_modal_projector"
         prefixes = {
-            "projector.stock": projector,
-            "encoder.stock": "model.audio_tower",
+            "projector.stock": PROJECTORS.get(name, "model.multi_modal_projector"),
+            "encoder.stock": "model.encoder" if name.startswith("granite") else "model.audio_tower",
             "llm.model": "model.language_model",
         }
         theirs = {
@@ -150,9 +134,10 @@ class Stock:
         self.model = load(name, folder)
         if ranks:
             config = peft.LoraConfig(target_modules=list(ranks), rank_pattern=ranks, lora_alpha=alpha)
-            peft.inject_adapter_in_model(config, self.model)
+            self.model.add_adapter(config, "trained")
+            self.model.set_adapter(list(self.model.peft_config))  # with the one that it came with
         held = {
-            name.replace(".default", "").replace(".base_layer", ""): value
+            name.replace(".trained", "").replace(".base_layer", ""): value
             for name, value in self.model.named_parameters()
         }
         self.parameters = {own: held[theirs[own]].requires_grad_() for own in start}
@@ -165,12 +150,14 @@ class Stock:
         return self.model(**given).loss * count, count
 
     def answer(self, row, limit):
-        given, tokenizer = (
-            inputs(self.name, self.folder, row, answered=False),
-            hf.AutoTokenizer.from_pretrained(self.folder),
-        )
+        given, tokenizer = prompt_inputs(self.name, self.folder, row), tokenizer_of(self.name, self.folder)
         asked = given["input_ids"][0]
-        room = limit - int((asked != self.model.config.audio_token_id).sum())
-        ids = self.model.generate(**given, do_sample=False, max_new_tokens=room, eos_token_id=tokenizer.eos_token_id)
-        text = tokenizer.decode(ids[0, len(asked) :]).removesuffix(tokenizer.eos_token)
+        # lowres counts `<end_of_audio>` among Gemma 3n's audio tokens.
+        room = limit - int((asked != self.model.config.audio_token_id).sum()) + (self.name == "gemma3n")
+        stated = self.folder / "generation_config.json"
+        ends = json.loads(stated.read_text()).get("eos_token_id", []) if stated.exists() else []
+        ends = [tokenizer.convert_tokens_to_ids(end_of_turn(self.name, self.folder)), *torch.tensor(ends).view(-1)]
+        self.model.generation_config = hf.GenerationConfig(eos_token_id=list(map(int, ends)), pad_token_id=0)
+        ids = self.model.generate(**given, do_sample=False, max_new_tokens=room)[0, len(asked) :]
+        text = tokenizer.decode([it for it in ids if it not in ends])
         return (text.rpartition("<asr_text>")[2] if self.name == "qwen3_asr" else text).strip()

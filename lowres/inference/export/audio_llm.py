@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from lowres.config.stage import LoraSpec
 from lowres.errors import ExitCode, LowresError
@@ -23,7 +22,7 @@ from lowres.inference.export.stock_weights import (
     save_adapter,
 )
 from lowres.inference.export.ultravox import write_ultravox
-from lowres.models.adapters.files import LORA_A, LORA_B
+from lowres.models.adapter_files import LORA_A, LORA_B
 from lowres.models.families.composed import Composed
 from lowres.models.families.native import Native
 from lowres.models.model_builder import ModelBuilder
@@ -86,25 +85,28 @@ def _export_served(
 def _export_composed(
     builder: ModelBuilder, record: ModelRecord, tensors: dict[str, Tensor], folder: Path, *, merge: bool
 ) -> None:
-    if merge and record.quantization != "none":
+    if merge and record.quantization != "none" and not builder.llm.source.nf4:
         problem = f"it was trained with the LLM in {record.quantization}, so merging would give a different model"
         raise LowresError(problem, fix="leave out --merge")
     for key, name in builder.spec.sources.items():
         copy_model_files(name, folder / key, with_weights=not (merge and key == "llm"))
     if merge:
-        llm = builder.llm.source.model(AutoModelForCausalLM, builder.llm.config, "auto")
+        llm = builder.llm.load_whole("auto")
         llm_tensors = {name: tensors.pop(name) for name in list(tensors) if name.startswith("llm.")}
         merge_into(llm, llm_tensors, record, lambda name: name.removeprefix("llm."), builder.new_tokens.ids)
         _save_tokenizer(builder, folder / "llm")
         llm.generation_config.eos_token_id = builder.chat.stop_ids
-        llm.save_pretrained(folder / "llm")
+        llm.save_pretrained(folder / "llm", save_original_format=not builder.llm.is_renamed)
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
     # Use relative paths, so that the export does not reveal this machine's folders.
     relative = record.model.changed(**{key: key for key in record.model.sources})
     learnt = {"seed": record.learnt.get("seed", 0)}
     exported = record.changed(model=relative, lora=None if merge else record.lora, learnt=learnt)
-    # An export holds its own models, so of all that later versions of the record added, it needs only new tokens.
-    text = exported.changed(format_version=4 if record.model.new_tokens else 1).model_dump_json(
+    # Stored NF4 is merged dequantized, and quantizing the sum would give a different model.
+    exported = exported.changed(quantization="none") if merge else exported
+    # An export holds its own models, so of all that later versions of the record added, it needs only these two.
+    version = 5 if record.needs_transcript else 4 if record.model.new_tokens else 1
+    text = exported.changed(format_version=version).model_dump_json(
         indent=2, exclude={"contents", "run_id", "stopped_by_patience"}
     )
     (folder / EXPORT_FILE).write_text(text + "\n", encoding="utf-8")
@@ -115,8 +117,9 @@ def _merged(
 ) -> Any:
     """Put the processor's files in `folder`, and return the stock model with the run's tensors."""
     copy_model_files(family.source.name, folder, with_weights=False)
+    family.save_processor(folder)
     _save_tokenizer(builder, folder)
-    model = family.source.model(family.stock_class(), family.config, "auto")
+    model = family.load_stock()
     merge_into(model, tensors, record, family.stock_name, builder.new_tokens.ids)
     model.generation_config.eos_token_id = builder.chat.stop_ids
     return model
@@ -125,12 +128,19 @@ def _merged(
 def _export_adapter(
     builder: ModelBuilder, family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path
 ) -> None:
+    if reason := family.why_no_adapter:
+        raise LowresError(f"peft could not load an adapter of {family.source.name}: {reason}", fix="pass --merge")
     if fully_trained := sorted(fully_trained_parts(tensors) - {"projector"}):
         problem = f"an adapter cannot hold the fully trained {' and '.join(fully_trained)} of this run"
         raise LowresError(problem, fix="pass --merge")
     if builder.spec.new_tokens and builder.tokenizer.rows > builder.llm.rows:
         problem = "an adapter cannot hold the rows that `model.new_tokens` added to this model's embeddings"
         raise LowresError(problem, fix="pass --merge")
+    if "projector" in fully_trained_parts(tensors) and family.source.nf4:
+        in_nf4 = family.source.stored_tensors(lambda name: ".quant_state." in name)
+        if any(family.stored_name(name).startswith("projector.") for name in in_nf4):
+            problem = f"an adapter cannot replace the projector, which {family.source.name} holds in NF4"
+            raise LowresError(problem, fix="pass --merge")
     _save_tokenizer(builder, folder)
     specs = adapted_layers(tensors, record, family.stock_name)
     stock = {family.stock_name(name): value for name, value in tensors.items()}

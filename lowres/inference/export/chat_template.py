@@ -25,6 +25,7 @@ def served_template(chat: ChatSpec) -> str:
 
 def _turns(template: TurnTemplate, before_system: str, before_first: str) -> str:
     between, closing, to_next = template.earlier or (template.between, template.closing, template.opening[-1])
+    asks = "".join(template.generation or template.between)  # as lowres's own generation starts
     lines = [
         "{%- for message in messages -%}",
         f"{{%- if message.role == 'system' -%}}{_printed(before_system)}",
@@ -35,7 +36,7 @@ def _turns(template: TurnTemplate, before_system: str, before_first: str) -> str
         f"{{%- if message.role == 'assistant' -%}}{_printed(closing)}{{%- endif -%}}",
         "{%- endfor -%}",
         # In training, a space at the end belongs to the answer's first token.
-        f"{{%- if add_generation_prompt -%}}{_printed(template.between.rstrip(' '))}{{%- endif -%}}",
+        f"{{%- if add_generation_prompt -%}}{_printed(asks.rstrip(' '))}{{%- endif -%}}",
     ]
     return "\n".join(lines)
 

@@ -39,6 +39,11 @@ def _save_stock(model: Any, folder: Path) -> None:
     model.save_pretrained(folder)
 
 
+def _save_converted(model: Any, folder: Path) -> None:
+    """Save with transformers' own names, even if the model was read from another layout."""
+    model.save_pretrained(folder, save_original_format=False)
+
+
 def _save_thinker(model: Any, folder: Path) -> None:
     """Save Omni's thinker with the names that it has in the whole model. vLLM finds its LLM only by those."""
     inner = r"^model\.(?=audio_tower|visual)|(?<=^model\.)language_model\."
@@ -73,7 +78,9 @@ NATIVE_SERVING = {
     "qwen2_audio": Serving(),
     "voxtral": Serving(save_for_vllm=_save_for_mistral),
     "audioflamingo3": Serving(),
-    "qwen3_asr": Serving(why_not_converted="takes only the first release's nested config, not transformers' own"),
+    "qwen3_asr": Serving(
+        _save_converted, why_not_converted="takes only the first release's nested config, not transformers' own"
+    ),
     "qwen2_5_omni_thinker": Serving(_save_thinker, why_not_converted="takes only the whole model, not its thinker"),
     "gemma3n": Serving(),
     "gemma4": Serving(),

@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from lowres.inference.export.stock_weights import merge_into, merge_weights
 from lowres.models.model_builder import ModelBuilder
@@ -31,7 +30,7 @@ class ServedParts(NamedTuple):
 
         encoder = builder.encoder.build(torch.float32, weights=True)
         merge_weights(encoder, under("encoder."), record, lambda name: name.removeprefix("encoder."))
-        llm = builder.llm.source.model(AutoModelForCausalLM, builder.llm.config, dtype)
+        llm = builder.llm.load_whole(dtype)
         merge_into(llm, under("llm."), record, lambda name: name.removeprefix("llm."), builder.new_tokens.ids)
         # A projector that no stage trained is not saved, but drawn from the seed.
         with torch.random.fork_rng(devices=[]):

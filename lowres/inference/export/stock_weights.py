@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from lowres.config.stage import LoraSpec
 from lowres.errors import LowresError
 from lowres.files.hub_cache import Location, model_location
-from lowres.models.adapters.files import LORA_A, LORA_B, PREFIX, TENSORS_FILE, TOKEN_ROWS
+from lowres.models.adapter_files import LORA_A, LORA_B, PREFIX, TENSORS_FILE, TOKEN_ROWS
 from lowres.models.pretrained import SMALL_FILES
 from lowres.models.token_rows import ROWS
 from lowres.run.folder import ModelRecord

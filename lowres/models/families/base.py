@@ -20,6 +20,8 @@ class Family(ABC):
     random_parts: ClassVar[tuple[ModelPart, ...]] = ()  # the parts that have no pretrained weights
     # If true, `encoder` always stays frozen, and the `pooler` after it is trained instead.
     pools: ClassVar[bool] = False
+    # If the model has a transcription mode: the text before and after the language, where its prompt ends.
+    transcription: ClassVar[tuple[str, str] | None] = None
     tokenizer_class: ClassVar[Any] = AutoTokenizer
     encoder: EncoderFamily
     llm: LanguageModel
@@ -31,6 +33,9 @@ class Family(ABC):
 
     @abstractmethod
     def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec: ...
+
+    def complete_llm(self, llm: nn.Module, *, weights: bool) -> None:  # noqa: B027
+        """Add the frozen weights that the model has for its LLM beyond those of a plain causal LM."""
 
     def notes(self, settings: Settings) -> Iterator[str]:
         """Yield what a plan should say about this model."""

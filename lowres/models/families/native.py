@@ -1,122 +1,35 @@
-"""Base classes for the "native" audio-LLMs, which transformers itself implements. "Stock" means transformers' version.
+"""The base class of "native" audio-LLMs, which transformers itself implements. "Stock" means transformers' version.
 
 Their parts are loaded separately, and the LLM as a plain causal LM, so that every speed-up applies to them.
 """
 
 import copy
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoFeatureExtractor, AutoProcessor, AutoTokenizer, PreTrainedConfig, ProcessorMixin
-from transformers.initialization import no_init_weights
+from transformers import AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig, ProcessorMixin
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE as LANGUAGE_CODES
 
 from lowres.config.stage import ModelSpec
-from lowres.engines.base import GATHER_WHOLE
-from lowres.errors import LowresError, first_few
-from lowres.models.chat import ChatSpec
+from lowres.engines.zero.deepspeed_internals import loading_whole
+from lowres.errors import LowresError
+from lowres.models.chat import ChatSpec, Transcription
 from lowres.models.chat_template import AudioTemplate, LlmTokenizer, read_chat_spec
-from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.families.base import Family
-from lowres.models.llm import LanguageModel
+from lowres.models.families.stock_parts import load_part, prefix_pattern, renamed
+from lowres.models.families.towers import Tower
+from lowres.models.llm import INNER_LLM_RENAMES, LanguageModel
 from lowres.models.pretrained import Pretrained
 from lowres.models.projectors import Projector
 
-# The prefixes that a part's name may have in a checkpoint. They depend on the model and the transformers version.
-_PREFIX = r"^(?:thinker\.)?(?:model\.)?"
-_LLM_RENAMES = {
-    _PREFIX + r"language_model\.lm_head\.": "lm_head.",
-    _PREFIX + r"language_model\.model\.": "model.",
-    _PREFIX + r"language_model\.": "model.",
-    r"^thinker\.model\.": "model.",
-    r"^thinker\.lm_head\.": "lm_head.",
-}
 
-
-def _load_weights(module: nn.Module, source: Pretrained, path: str) -> nn.Module:
-    """Load the stock model's weights under `path` into `module`, and return it."""
-    prefix = re.compile(_PREFIX + re.escape(path.removeprefix("model.") + "."))
-    found = {prefix.sub("", name): value for name, value in source.tensors(prefix.match).items()}
-    parameters = dict(module.named_parameters())
-    wrong = [f"{path}.{name}" for name, it in parameters.items() if name not in found or found[name].shape != it.shape]
-    if wrong:
-        raise LowresError(
-            f"these weights of {source.name} did not load, and would be random:{first_few(wrong)}",
-            key=source.key,
-            fix="use a complete model, saved by save_pretrained()",
-        )
-    for name, parameter in parameters.items():
-        parameter.data = found[name].to(parameter.dtype)
-    return module
-
-
-class _ClipByClip(nn.Module):
-    def __init__(self, stock: nn.Module, encode: Callable[[Any, Tensor, int], Tensor]) -> None:
-        super().__init__()
-        self.stock = stock
-        self._encode = encode
-        setattr(self, GATHER_WHOLE, True)
-
-    def forward(self, features: Tensor, samples: Sequence[int]) -> Tensor:
-        clips = zip(features.to(next(self.stock.parameters()).dtype), samples, strict=True)
-        return pad_sequence([self._encode(self.stock, mels, count) for mels, count in clips], batch_first=True)
-
-
-class Tower(PretrainedEncoder):
-    """A native model's audio encoder."""
-
-    PATH = "model.audio_tower"
-
-    def __init__(self, source: Pretrained, config: PreTrainedConfig) -> None:
-        super().__init__(source, config)
-        self.width = config.d_model
-
-    @abstractmethod
-    def stock(self) -> nn.Module: ...
-
-    @abstractmethod
-    def mel_frames(self, samples: int) -> int:
-        """Return the number of mel frames that `encode` reads."""
-
-    @abstractmethod
-    def mels(self, wave: np.ndarray) -> Tensor: ...
-
-    @abstractmethod
-    def encode(self, stock: Any, mels: Tensor, samples: int) -> Tensor:
-        """Encode one clip to (frames, width). `mels` may be padded."""
-
-    @cached_property
-    def extractor(self) -> Any:
-        return self.source.load(AutoFeatureExtractor, "preprocessor_config.json")
-
-    def features(self, waves: Sequence[np.ndarray]) -> Tensor:
-        batch = self.dummy_features(len(waves), max(map(len, waves)))
-        for row, wave in zip(batch, waves, strict=True):
-            length = self.mel_frames(len(wave))
-            row[:, :length] = self.mels(wave)[:, :length]
-        return batch
-
-    def dummy_features(self, count: int, samples: int) -> Tensor:
-        return torch.zeros(count, self.config.num_mel_bins, self.mel_frames(samples))
-
-    def build(self, dtype: torch.dtype, *, weights: bool) -> nn.Module:
-        with no_init_weights():
-            stock = self.stock()
-        for parameter in stock.parameters():
-            parameter.data = torch.empty_like(parameter, dtype=dtype)
-        return _ClipByClip(_load_weights(stock, self.source, self.PATH) if weights else stock, self.encode)
-
-
-class _StockProjector(Projector):
-    def __init__(self, stock: nn.Module) -> None:
-        super().__init__(0, 0, 1)
+class StockProjector(Projector):
+    def __init__(self, stock: nn.Module, window: int) -> None:
+        super().__init__(0, 0, window)
         self.stock = stock
 
     def forward(self, frames: Tensor) -> Tensor:
@@ -126,16 +39,23 @@ class _StockProjector(Projector):
 class Native(Family):
     tower: ClassVar[type[Tower]]
     projector_path: ClassVar[str] = "model.multi_modal_projector"
+    projector_class: ClassVar[type[StockProjector]] = StockProjector
+    # From the names in a released layout to the stock model's, where transformers has no such conversion.
+    file_renames: ClassVar[Mapping[str, str]] = {}
+    # If false, the stock model never ties its head to its embeddings, whatever the config says.
+    may_tie_head: ClassVar[bool] = False
     # A replacement chat template, for a model whose own cannot render a whole conversation.
     template: ClassVar[str | None] = None
+    why_no_adapter: str | None = None  # if a run can be exported only merged
 
     def __init__(self, source: Pretrained, config: Any, spec: ModelSpec) -> None:
-        source.require_unquantized(config)
-        self.source = source
-        self.config = getattr(config, "thinker_config", config)
-        self._system_prompt = spec.system_prompt
-        self.encoder = self.tower(source, copy.deepcopy(self.config.audio_config))
-        self.llm = LanguageModel(source, self.text_config(), _LLM_RENAMES)
+        self.source, self.spec = source, spec
+        self.config = self.stock_config(config)
+        if (audio_config := getattr(self.config, self.tower.config_name)) is None:
+            fix = "use a size of it that takes audio, or name it as `model.llm` beside a `model.encoder`"
+            raise LowresError(f"{source.name} has no audio encoder", key=source.key, fix=fix)
+        self.encoder = self.tower(source, copy.deepcopy(audio_config))
+        self.llm = LanguageModel(source, self.text_config(), INNER_LLM_RENAMES)
 
     @abstractmethod
     def stock_class(self) -> Any: ...
@@ -143,24 +63,46 @@ class Native(Family):
     @abstractmethod
     def stock_projector(self) -> nn.Module: ...
 
+    def stock_config(self, config: Any) -> Any:
+        """Return the config of `stock_class`, given that of the model's files."""
+        return config
+
     def text_config(self) -> PreTrainedConfig:
-        """Return the LLM's config, with the head untied. Most of these models do that, whatever the config says."""
         config = copy.deepcopy(self.config.text_config)
-        config.tie_word_embeddings = False
+        config.tie_word_embeddings = self.may_tie_head and self.config.tie_word_embeddings
         return config
 
     def projector(self, llm_width: int, *, weights: bool) -> Projector:
-        stock = self.stock_projector()
-        return _StockProjector(_load_weights(stock, self.source, self.projector_path) if weights else stock)
+        with loading_whole():  # or ZeRO-3 would shard a Q-Former before its weights are in
+            stock = self.stock_projector()
+        if weights:
+            load_part(stock, self.source, self.projector_path, self.file_renames)
+        return self.projector_class(stock, self.window)
+
+    def load_stock(self) -> Any:
+        """Load the whole stock model, as an export needs it."""
+        return self.source.model(self.stock_class(), self.config, "auto")
+
+    def save_processor(self, folder: Path) -> None:
+        """Write any file that the stock processor needs and that the model's own files, now in `folder`, lack."""
+
+    def audio_template(self, tokenizer: Any) -> AudioTemplate:
+        return AudioTemplate(self.template or self._read_template(), self.config.audio_token_id)
 
     def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec:
-        audio = AudioTemplate(self.template or self._read_template(), self.config.audio_token_id)
-        return read_chat_spec(self.source, self._system_prompt, audio, tokenizer)
+        spec = read_chat_spec(self.source, self.spec.system_prompt, self.audio_template(tokenizer.stock), tokenizer)
+        if self.transcription and self.spec.language:
+            spec = spec.changed(transcription=Transcription.of(*self.transcription, self.spec.language, LANGUAGE_CODES))
+        # The pretrained model may end its answers with a token that its template never prints there.
+        with suppress(LowresError):
+            ends = self.source.load(GenerationConfig, "generation_config.json").eos_token_id
+            return spec.changed(other_stop_ids=[ends] if isinstance(ends, int) else ends or [])
+        return spec
 
     def stock_name(self, stored: str) -> str:
         """Convert the name of a run's tensor to its name in the stock model."""
         prefixes = {
-            "encoder.stock": Tower.PATH,
+            "encoder.stock": self.tower.PATH,
             "projector.stock": self.projector_path,
             "llm.model": "model.language_model",
         }
@@ -170,11 +112,10 @@ class Native(Family):
         return stored.removeprefix("llm.")
 
     def stored_name(self, stock: str) -> str:
-        paths = {self.projector_path: "projector.stock.", Tower.PATH: "encoder.stock."}
-        renames = {_PREFIX + re.escape(path.removeprefix("model.") + "."): ours for path, ours in paths.items()}
-        renames |= {pattern: f"llm.{ours}" for pattern, ours in _LLM_RENAMES.items()}
-        found = (re.sub(pattern, ours, stock) for pattern, ours in renames.items() if re.match(pattern, stock))
-        return next(found, super().stored_name(stock))
+        paths = {self.projector_path: "projector.stock.", self.tower.PATH: "encoder.stock."}
+        renames = {prefix_pattern(path): ours for path, ours in paths.items()}
+        renames |= {pattern: f"llm.{ours}" for pattern, ours in INNER_LLM_RENAMES.items()}
+        return renamed(renamed(stock, self.file_renames), renames | {"^": "llm."})
 
     def _read_template(self) -> str:
         """Read the model's chat template. The full processor is tried late: one that takes video needs torchvision."""

@@ -10,8 +10,9 @@ from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as stock_code
 
 from lowres.data.audio import SAMPLE_RATE
 from lowres.device.cuda import send
-from lowres.models.families.native import Native, Tower
+from lowres.models.families.native import Native
 from lowres.models.families.qwen2_audio import MaskedWhisper, unpadded_mels
+from lowres.models.families.towers import Tower
 from lowres.models.pretrained import Pretrained
 
 _MAX_SECONDS = 300  # its feature extractor cuts longer audio
@@ -54,6 +55,9 @@ class Qwen25Omni(Native):
 
     def stock_class(self) -> Any:
         return stock_code.Qwen2_5OmniThinkerForConditionalGeneration
+
+    def stock_config(self, config: Any) -> Any:
+        return getattr(config, "thinker_config", config)
 
     def stock_projector(self) -> nn.Module:
         return nn.Linear(self.config.audio_config.d_model, self.config.audio_config.output_dim)

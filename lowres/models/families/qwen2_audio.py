@@ -9,20 +9,16 @@ from transformers import PreTrainedConfig
 from transformers.models.qwen2_audio import modeling_qwen2_audio as stock_code
 
 from lowres.data.audio import SAMPLE_RATE
-from lowres.models.families.native import Native, Tower
+from lowres.models.families.native import Native
+from lowres.models.families.towers import HOP, Tower, halved
 from lowres.models.pretrained import Pretrained
 
-HOP = 160
 # A clip with fewer mel frames would give no audio token.
 _MIN_MELS = 3
 
 
 def unpadded_mels(samples: int) -> int:
     return max(_MIN_MELS, -(-samples // HOP))
-
-
-def halved(length: int) -> int:
-    return -(-length // 2)
 
 
 class MaskedWhisper(Tower):

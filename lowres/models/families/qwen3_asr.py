@@ -1,19 +1,22 @@
 """Qwen3-ASR. Its user's turn holds only audio, and its processor puts a prompt in the system turn."""
 
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
-from transformers import PreTrainedConfig
+from transformers import Qwen3ASRConfig, Qwen3ASRFeatureExtractor
 from transformers.models.qwen3_asr import modeling_qwen3_asr as stock_code
 
 from lowres.data.audio import SAMPLE_RATE
 from lowres.models.chat import ChatSpec
 from lowres.models.chat_template import LlmTokenizer
-from lowres.models.families.native import Native, Tower
-from lowres.models.families.qwen2_audio import HOP, halved
+from lowres.models.families.native import Native
+from lowres.models.families.towers import HOP, Tower, halved
 
 _MIN_SAMPLES = 8_000  # its feature extractor pads shorter audio to this length
 
@@ -25,6 +28,10 @@ def _unpadded_mels(samples: int) -> int:
 class _Tower(Tower):
     def stock(self) -> nn.Module:
         return stock_code.Qwen3ASREncoder(self.config)
+
+    @cached_property
+    def extractor(self) -> Any:
+        return Qwen3ASRFeatureExtractor(feature_size=self.mel_bins)  # the authors' files name Whisper's
 
     def frames(self, samples: int) -> int:
         chunk = 2 * self.config.n_window
@@ -57,12 +64,16 @@ class _Tower(Tower):
 
 class Qwen3Asr(Native):
     tower = _Tower
+    encoder: _Tower
+    may_tie_head = True
+    file_renames = MappingProxyType({r"^thinker\.audio_tower\.proj(\d)\.": r"model.multi_modal_projector.linear_\1."})
     template = (
         "{% if messages[0].role != 'system' %}<|im_start|>system\n<|im_end|>\n{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
         "{% for part in m.content %}"
         "{{ audio_bos_token + audio_token + audio_eos_token if part.type == 'audio' else part.text }}"
         "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
 
     def stock_class(self) -> Any:
@@ -71,10 +82,31 @@ class Qwen3Asr(Native):
     def stock_projector(self) -> nn.Module:
         return stock_code.Qwen3ASRMultiModalProjector(self.config)
 
-    def text_config(self) -> PreTrainedConfig:
-        config = super().text_config()
-        config.tie_word_embeddings = self.config.tie_word_embeddings
-        return config
+    def stock_config(self, config: Any) -> Any:
+        """Convert the config of the authors' own repositories, whose names lack `-hf`, to transformers' layout."""
+        if not (nested := getattr(config, "thinker_config", None)):
+            return config
+        self.why_no_adapter = "transformers does not load its layout"
+        audio, text = dict(nested["audio_config"]), dict(nested["text_config"])
+        # Its three position axes are always equal, so the LLM is a plain Qwen3.
+        ropes = [text.pop(name, None) or {} for name in ("rope_scaling", "rope_parameters")]
+        theta = text.pop("rope_theta", None) or ropes[1]["rope_theta"]
+        text |= {"model_type": "qwen3", "rope_parameters": {"rope_type": "default", "rope_theta": theta}}
+        return Qwen3ASRConfig(
+            audio_config=audio | {"model_type": "qwen3_asr_encoder"},
+            text_config=text,
+            audio_token_id=nested["audio_token_id"],
+            tie_word_embeddings=text.get("tie_word_embeddings", False),
+        )
+
+    def load_stock(self) -> Any:
+        renames = {**self.file_renames, r"^thinker\.model\.": "model.language_model.", r"^thinker\.lm_head": "lm_head"}
+        renames[r"^thinker\.audio_tower\."] = "model.audio_tower."
+        return self.source.model(self.stock_class(), self.config, "auto", key_mapping=renames)
+
+    def save_processor(self, folder: Path) -> None:
+        if (folder / "preprocessor_config.json").exists():
+            self.encoder.extractor.save_pretrained(folder)
 
     def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec:
         return super().chat_spec(tokenizer).changed(prompt_is_system=True, heading=["language None", "<asr_text>"])

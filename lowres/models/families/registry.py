@@ -15,6 +15,10 @@ NATIVE = {
     "voxtral": ("voxtral", "Voxtral"),
     "audioflamingo3": ("audioflamingo3", "AudioFlamingo3"),
     "qwen3_asr": ("qwen3_asr", "Qwen3Asr"),
+    "gemma3n": ("gemma3n", "Gemma3n"),
+    "gemma4": ("gemma4", "Gemma4"),
+    "glmasr": ("glmasr", "GlmAsr"),
+    "granite_speech": ("granite_speech", "GraniteSpeech"),
     "qwen2_5_omni": ("qwen2_5_omni", "Qwen25Omni"),
     "qwen2_5_omni_thinker": ("qwen2_5_omni", "Qwen25Omni"),
 }

@@ -40,6 +40,7 @@ class Voxtral(Native):
         "{{ '[BEGIN_AUDIO][AUDIO]' if part.type == 'audio' else part.text }}{% endfor %}{% endif %}[/INST]"
         "{% endif %}{% endfor %}"
     )
+    transcription = ("lang:", "[TRANSCRIBE]")
 
     def stock_class(self) -> Any:
         return stock_code.VoxtralForConditionalGeneration

@@ -8,7 +8,7 @@ masks, indices) is really computed, so that a model takes the same branches as i
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ class FakeTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise UntraceableError(f"{func} met a fake tensor outside its trace")
+
+    def tolist(self) -> NoReturn:
+        raise UntraceableError("it reads a tensor's values with tolist()")
 
 
 def fake_tensor(shape: Any, strides: Any, dtype: torch.dtype, block: Allocation | None) -> FakeTensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from torch import nn
 
 from lowres.config.settings import Quantization
-from lowres.engines.base import GATHER_WHOLE, LOADED_WHOLE, QUANTIZABLE
+from lowres.engines.base import FP32_SCALES, GATHER_WHOLE, LOADED_WHOLE, QUANTIZABLE
 from lowres.engines.spec import LayerStack, ModelSize
 from lowres.engines.streaming import streamable_layers
 from lowres.engines.zero.config import Buckets
@@ -18,6 +18,13 @@ _NF4_SCALE_BYTES = (1 + 4 / 256) / _NF4_BLOCK
 def model_size_of(model: nn.Module, quantization: Quantization) -> ModelSize:
     quantized = quantized_weights(model, quantization)
 
+    wide = {it.get_parameter("weight") for it in model.modules() if getattr(it, FP32_SCALES, False)}
+
+    def scale_bytes(weight: nn.Parameter) -> float:
+        if quantization != "nf4":
+            return 4 * len(weight)
+        return weight.numel() * (4 / _NF4_BLOCK if weight in wide else _NF4_SCALE_BYTES)
+
     def stored(parameter: nn.Parameter) -> int:
         weights_per_byte = 2 if quantization == "nf4" else 1
         return parameter.nbytes if parameter not in quantized else parameter.numel() // weights_per_byte
@@ -26,13 +33,12 @@ def model_size_of(model: nn.Module, quantization: Quantization) -> ModelSize:
         return sum(map(stored, module.parameters(recurse=children)))
 
     def streamed(parameter: nn.Parameter) -> int:
-        return stored(parameter) + (parameter in quantized) * parameter.numel() // _NF4_BLOCK
+        width = 4 if parameter in wide else 1
+        return stored(parameter) + (parameter in quantized) * width * parameter.numel() // _NF4_BLOCK
 
     parameters = list(model.parameters())
     trainable = [parameter.numel() for parameter in parameters if parameter.requires_grad]
-    scales = sum(
-        weight.numel() * _NF4_SCALE_BYTES if quantization == "nf4" else 4 * len(weight) for weight in quantized
-    )
+    scales = sum(map(scale_bytes, quantized))
     # transformers does not shard a quantized model as it loads it.
     whole = [model] if quantized else [module for module in model.modules() if getattr(module, LOADED_WHOLE, False)]
     total = sum(parameter.numel() for parameter in parameters)

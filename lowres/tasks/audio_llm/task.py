@@ -26,6 +26,7 @@ from lowres.errors import LowresError
 from lowres.models.batches import AudioTextBatch
 from lowres.models.chat import AUDIO
 from lowres.models.encoders.base import PretrainedEncoder
+from lowres.models.forward_check import require_stock_forward
 from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
 from lowres.run.folder import ModelRecord, TrainedEncoder
@@ -53,13 +54,16 @@ class AudioLlmTask:
         for key in stage.whisper_keys:
             if key == "train":
                 raise LowresError("an audio-LLM has no `decoder`", key=key, fix="its language model is `llm`")
-            raise LowresError(f"`{key}` is only for Whisper", key=key, fix="remove it")
+            if key != "model.language":
+                raise LowresError(f"`{key}` is only for Whisper", key=key, fix="remove it")
+            if not self.builder.family.transcription:
+                raise LowresError(f"`{key}` is only for Whisper and Voxtral", key=key, fix="remove it")
         if stage.data.augment.spec_augment and not self.builder.encoder.has_spectrogram:
             problem = "SpecAugment masks a spectrogram, and this encoder reads the waveform itself"
             raise LowresError(problem, key="data.augment.spec_augment", fix="remove it; speed and noise do work")
         self.options = TaskOptions(
             max_micro_batch=64,
-            uniform_layers=True,
+            uniform_layers=self.builder.llm.has_uniform_layers,
             higher_is_better=HIGHER_IS_BETTER,
             unsupported=self._unsupported(),
             recorded={"lora": self.builder.lora, "encoder": self.builder.trained_encoder},
@@ -71,6 +75,7 @@ class AudioLlmTask:
             notes=self._notes,
             pretrained_files=self._pretrained_files,
             stored_in_nf4=self.builder.llm.source.key if self.builder.llm.source.nf4 else None,
+            check_model=self._check_model,
             untrained_tensors=self._untrained_tensors,
         )
         self._caches: dict[Dtype, EncoderCache] = {}
@@ -100,6 +105,10 @@ class AudioLlmTask:
         return self.builder.build(
             self._model_settings(settings), stage.train, stage.seed, device, whole_encoder=stage.encoder_lora is None
         )
+
+    def _check_model(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
+        clips = self.builder.dummy_clips(1, 0, self._model_settings(settings))
+        require_stock_forward(model, self.builder.llm, clips, settings, device)
 
     def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return dict(by_stored_name(model))
@@ -150,6 +159,9 @@ class AudioLlmTask:
                 yield "warning: the encoder is random and only adapters train; drop `encoder_lora` or set `init_from`"
         if isinstance(encoder := self.builder.encoder, PretrainedEncoder) and encoder.source.nf4:
             yield "an audio encoder or projector is never held in NF4, so any such layers are dequantized as they load"
+        if stage.model.language and stage.data.prompt:
+            yield "`data.prompt` is ignored: with `model.language`, the model learns from audio and transcripts alone"
+        yield from self.builder.llm.notes(settings)
         yield from self.builder.family.notes(settings)
         yield from warnings_on_end_of_turn(self.builder, stage, settings, parent)
 
@@ -157,7 +169,7 @@ class AudioLlmTask:
         if not (settings.encoder_cache and self.builder.can_cache):
             return None
         spec = self._stage.model
-        unopened = EncoderCache(self.builder, settings.dtype, window=spec.architecture or spec.encoder_window)
+        unopened = EncoderCache(self.builder, settings.dtype, window=spec.window)
         return self._caches.setdefault(settings.dtype, unopened)
 
     def sizes(self, example: Example) -> Sizes:
@@ -206,7 +218,9 @@ class AudioLlmTask:
         samples, context, targets, clips = sizes
         # When planning without data there is no context, and there may be no tokenizer.
         opening = min(context, len(self.builder.chat.before_audio)) if context else 0
-        pieces = [[0] * opening + [AUDIO] * clips + [0] * (context - opening), [0] * targets]
+        # Not 0, which may be padding: an embedding of zeros gives Gemma 3n gradients that are not finite.
+        token = [self.builder.llm.rows // 2]
+        pieces = [token * opening + [AUDIO] * clips + token * (context - opening), token * targets]
         rows = [(range(row * clips, (row + 1) * clips), pieces) for row in range(count)]
         audio = self.builder.dummy_clips(count * clips, samples, self._model_settings(settings))
         return self.builder.batch(audio, opening, rows, settings)

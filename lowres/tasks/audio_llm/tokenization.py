@@ -74,10 +74,8 @@ class TextRules(Schema):
 
 
 class _RowTokenizer:
-    reading = Reading()
-
     def __init__(self, rules: TextRules, spec: DataSpec) -> None:
-        self._rules = rules
+        self._rules, self.reading = rules, Reading(transcripts=bool(rules.chat.transcription))
         self.features_shape = rules.features_shape
         self._max_tokens = spec.max_tokens
         self._truncates = spec.too_long == "truncate"
@@ -92,6 +90,8 @@ class _RowTokenizer:
     def __call__(self, row: Row, clips: Sequence[Clip]) -> Tokens:
         chat = self._chat
         as_written = self._tokens(*chat.tokenize(row, as_written=True), clips)
+        if lead := chat.lead(row.system):  # it is no part of the data, so it stays out of the data's fingerprint
+            as_written = as_written._replace(targets_as_written=as_written.targets - len(lead))
         if chat.is_plain(row):
             return as_written
         warnings: list[tuple[str, Kind]] = []
@@ -100,7 +100,7 @@ class _RowTokenizer:
         if chat.loses_words(row):
             warnings.append(("the chat template leaves out some of its text", "left_out"))
         tokens = self._tokens(*chat.tokenize(row), clips)
-        return tokens._replace(warnings=warnings, targets_as_written=as_written.targets)
+        return tokens._replace(warnings=warnings, targets_as_written=as_written.targets - len(lead))
 
     def _tokens(self, pieces: Pieces, asked: int | None, clips: Sequence[Clip]) -> Tokens:
         if token := self._chat.token_without_row(pieces):

@@ -12,7 +12,7 @@ from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec
 from lowres.errors import LowresError, counted, first_few
 from lowres.files.locations import shown
-from lowres.models.adapters.files import (
+from lowres.models.adapter_files import (
     LORA_A,
     LORA_B,
     TOKEN_ROWS,
@@ -22,7 +22,7 @@ from lowres.models.adapters.files import (
     read_weights,
 )
 from lowres.models.builders import Builder, make_builder
-from lowres.models.lora import by_stored_name, matching_layers
+from lowres.models.lora import by_stored_name, matching_layers, unwrapped
 from lowres.models.model_builder import ModelBuilder
 from lowres.models.pretrained import Pretrained
 from lowres.models.quantizable import inner_linear_layers
@@ -44,6 +44,8 @@ def read_adapter(folder: Path, spec: ModelSpec, *, download: bool) -> Adapter:
     """Read an adapter of this model. Without `download`, none of the model's weights are downloaded."""
     config, found = read_config(folder), read_weights(folder)
     builder = make_builder(spec.changed(new_tokens=[]), None, TrainedEncoder())
+    if isinstance(builder, ModelBuilder) and builder.llm.source.has_own_adapter:
+        raise cannot_hold(folder, "the model has an adapter of its own, which peft would replace with this one")
     tensors: dict[str, Tensor] = {}
     stock_names: dict[str, str] = {}
     for name, value in found.items():
@@ -87,7 +89,7 @@ def _lora(
     module: nn.Module, part: str, stock_names: dict[str, str], config: AdapterConfig, folder: Path
 ) -> LoraSpec | None:
     """Return the settings of one part, given the names of its LoRA matrices. Layers that it lacks are left out."""
-    linear = inner_linear_layers(module)
+    linear = set(map(unwrapped, inner_linear_layers(module)))
     layers = {name.removeprefix(f"{part}.").partition(".lora_")[0]: stock for name, stock in stock_names.items()}
     layers = {layer: stock.partition(".lora_")[0] for layer, stock in layers.items() if layer in linear}
     if not layers:

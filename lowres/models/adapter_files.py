@@ -24,7 +24,7 @@ TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 # These keys change nothing once an adapter is trained, or show in its tensors. Any other must be unset.
 _HARMLESS = {
     "auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode",
-    "target_modules", "exclude_modules", "layers_pattern", "layers_to_transform", "fan_in_fan_out", "modules_to_save",
+    "exclude_modules", "layers_pattern", "layers_to_transform", "fan_in_fan_out", "modules_to_save",
     "ensure_weight_tying", "megatron_core", "qalora_group_size", "eva_config", "runtime_config",
 }  # fmt: skip
 # The other ways to initialise an adapter, such as PiSSA, also change the base model's weights.
@@ -55,6 +55,7 @@ class AdapterConfig(BaseModel):
     use_rslora: bool = False
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     base_model_name_or_path: str | None = None
+    target_modules: list[str] | str | None = None
 
     def rank_and_alpha(self, layer: str) -> tuple[int, float]:
         """Return a layer's rank, and the alpha with which plain LoRA scales its update as peft does."""

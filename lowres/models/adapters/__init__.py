@@ -1,1 +1,0 @@
-"""Read adapters in the format of peft."""
