@@ -11,11 +11,15 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from lowres.data.rows import BadRowError, Exchange, Row
 from lowres.errors import LowresError
+from lowres.models.builders import builder_of
 from lowres.models.chat import AUDIO, ChatFormat, text_format
 from lowres.models.chat_template import read_chat_spec, read_instruction_spec
 from lowres.models.pretrained import Pretrained
+from lowres.train.weights import write_final
 from tests.support import tiny
 from tests.support.manifests import check_in, examples, lines, rules_of
+from tests.support.project import FIXED
+from tests.support.templates import THINKING, THINKS, chatml
 
 INST = "<s>[INST] {{ messages[0].content }} [/INST]{% if messages[1] %} {{ messages[1].content }}</s>{% endif %}"
 
@@ -152,16 +156,6 @@ def test_a_llama_with_only_a_sentencepiece_model_has_ltus_text_as_its_tokenizer_
     assert (given, predicted) == ([AUDIO, 1], [*stock[1:], 2])
 
 
-def chatml(content, more=""):
-    return more + tiny.CHATML.replace("{{ m.content }}", content)
-
-
-THINKS = chatml(
-    "{% if m.role != 'assistant' %}{{ m.content }}{% else %}{% set parts = m.content.split('</think>') %}"
-    "{% if loop.last %}"
-    "{{ '<think>\n' + parts[:-1] | join | replace('<think>', '') | trim + '\n</think>\n\n' }}{% endif %}"
-    "{{ parts[-1].lstrip() }}{% endif %}"
-)
 REWRITING = {
     "thinks": THINKS,
     "trims": chatml("{% generation %}{{ m.content | trim }}{% endgeneration %}"),
@@ -225,22 +219,6 @@ def test_rendering_a_row_changes_neither_plain_rows_nor_the_datas_fingerprint(tm
     assert as_written[0] != as_written[1]
 
 
-def answering(before_answer, asks, answer="m.content"):
-    """A template whose last answer and whose generation prompt each have text of their own after `assistant`."""
-    body = f"{{{{ {before_answer!r} if loop.last and m.role == 'assistant' }}}}{{{{ {answer} }}}}"
-    return chatml(body).replace("assistant\n{% endif %}", f"assistant\n{{{{ {asks!r} }}}}{{% endif %}}")
-
-
-# A template, and what is trained after its generation prompt and before the answer.
-THINKING = {
-    "qwen3": (THINKS, "<think>\n\n</think>\n\n"),
-    "gemma4": (answering("", "<|channel>thought\n<channel|>"), ""),
-    "gpt-oss": (answering("<|channel|>final<|message|>", ""), "<|channel|>final<|message|>"),
-    "r1-distill": (answering("", "<think>\n", "m.content.split('</think>')[-1]"), "\n</think>\n\n"),
-    "glm": (answering("</think>", "<think>", "m.content | trim"), "</think>"),
-}
-
-
 @pytest.mark.parametrize("name", THINKING)
 @pytest.mark.parametrize("prompt", ["Pitch?", " Pitch </think>? "])
 def test_the_trained_prompt_is_the_generation_prompt_of_a_thinking_template(chat_of, name, prompt):
@@ -274,3 +252,18 @@ def test_a_trained_think_block_is_no_part_of_the_datas_fingerprint(tmp_path, ass
         found.append((examples(data)[0]["targets"], data.fingerprint))
     assert found[0][0] > found[1][0]
     assert found[0][1] == found[1][1]
+
+
+def test_weights_of_an_earlier_format_are_asked_as_they_were_trained(project):
+    llm = shutil.copytree(project.assets / "llama", project.folder / "llm")
+    tiny.tokenizer(THINKING["r1-distill"][0]).save_pretrained(llm)
+    plan = project.plan(project.stage("first", llm=llm, train=["projector"]), **FIXED)
+    following = project.stage("next", llm=llm, train=["projector"], init_from="runs/first")
+    for version, ending in {5: "assistant\n<think>\n\n</think>\n\n", 4: "assistant\n"}.items():
+        builder = builder_of(record := plan.record.changed(format_version=version))
+        asked = builder.chat.question("a")
+        assert builder.chat.spell(asked[asked.index(AUDIO) + 1 :]).endswith(ending)
+        shutil.rmtree(plan.run.path, ignore_errors=True)
+        projector = builder.family.projector(64, weights=True).state_dict(prefix="projector.")
+        write_final(plan.run, record, projector, {})
+        assert any("an earlier lowres" in it for it in project.plan(following, **FIXED).notes) == (version == 4)

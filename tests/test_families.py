@@ -7,6 +7,7 @@ import json
 import os
 import warnings
 from functools import cache
+from itertools import product
 
 import peft
 import pytest
@@ -39,6 +40,7 @@ WAYS = {
     "adapted": (ALL_PARTS | {"encoder_lora": {"rank": 2, "dropout": 0}}, {"gradient_checkpointing": True}),
     "projector": ({"train": ["projector"]}, {"encoder_cache": False, "packing": False}),
     "streamed": ({}, {"layer_streaming": True, "encoder_cache": False, "gradient_checkpointing": True}),
+    "full": ({"tuning": "full"}, {}),
     "nf4": ({}, {"quantization": "nf4"}),
 }
 CASES = [
@@ -46,10 +48,13 @@ CASES = [
     *((family, "adapted") for family in ("qwen2_audio", "gemma3n", "gemma4", "glmasr", "granite_speech_3")),
     *((family, "streamed") for family in ("gemma3n", "gemma4", "glmasr", "granite_speech_3")),
     ("qwen2_5_omni", "projector"),
+    ("gemma3n", "projector"),
+    ("granite_speech_3", "full"),
     ("ltu", "whole"),
     *((family, way) for family in COMPOSED for way in ("sharded", "adapted")),
 ]
 QUICK = [case for case in CASES if case[1] != "sharded" or case[0] in ("qwen2_audio", "voxtral")]
+QUICK = [case for case in QUICK if case not in product(("gemma3n", "glmasr"), ("adapted", "streamed"))]
 QUANTIZED = "qwen3_asr", "nf4"
 
 
@@ -126,7 +131,7 @@ def test_a_launch_and_its_export_equal_the_stock_model(runs, folder, rows, tmp_p
     assert [line["grad_norm"] for line in log_lines(plan.run.path)] == pytest.approx(norms, rel=1e-4)
     expected = {name: value.detach() for name, value in stock.parameters.items()}
     torch.testing.assert_close(final_weights(plan.run.path), expected, rtol=0, atol=1e-5)
-    assert (plan.packing, plan.encoder_cache) == (way != "projector", way == "cached" or family == "ltu-as")
+    assert (plan.packing, plan.encoder_cache) == (way != "projector", way in ("cached", "full") or family == "ltu-as")
 
     if plan.eval_data:
         saved = [json.loads(line) for line in plan.run.predictions(plan.steps).read_text().splitlines()]

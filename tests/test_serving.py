@@ -19,13 +19,19 @@ import lowres
 from lowres.cli.export import export
 from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec, ProjectorSpec
+from lowres.data.rows import Exchange
 from lowres.errors import LowresError
 from lowres.inference.export.chat_template import served_template
-from lowres.inference.export.native_servers import NATIVE_SERVING
+from lowres.inference.export.model_card import native_card
+from lowres.inference.export.native_servers import NATIVE_SERVING, Serving
+from lowres.models.chat import ChatFormat
 from lowres.models.chat_rendering import JinjaTemplate, Renderer
+from lowres.models.chat_template import read_chat_spec
 from lowres.models.families.composed import Composed
 from lowres.models.families.registry import NATIVE
 from lowres.models.model_builder import ModelBuilder
+from lowres.models.pretrained import Pretrained
+from lowres.run.folder import ModelRecord
 from tests.support import native_models, oracle, replicas, served_models, tiny
 from tests.support.families import ALL_PARTS, three_rows, trained_stock
 from tests.support.hub import COMMIT
@@ -33,6 +39,7 @@ from tests.support.many_plans import launch_together
 from tests.support.project import FIXED, final_weights, log_lines, set_flags
 from tests.support.selection import slow_unless
 from tests.support.served_models import END, PROMPT, save_clip, save_run
+from tests.support.templates import THINKING
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-mtmd-cli"), reason="llama.cpp is not installed")
 ULTRAVOX = {"type": "ultravox", "stack": 100}
@@ -225,10 +232,15 @@ def test_every_native_family_has_its_row():
 
 # The beginnings of the tensors' names that vLLM's class, or its `hf_to_vllm_mapper`, has a place for.
 _PLAIN = r"audio_tower\.|multi_modal_projector\.|language_model\.(model|lm_head)\.(?!model)"
+_GEMMA = r"model\.(language_model|(audio|vision)_tower|embed_(audio|vision))\."
 VLLM_NAMES = {
     "qwen2_audio": _PLAIN,
     "audioflamingo3": _PLAIN,
     "qwen3_asr": r"model\.(audio_tower|language_model|multi_modal_projector)\.",
+    "glmasr": _PLAIN,
+    "gemma3n": _GEMMA,
+    "gemma4": _GEMMA,
+    "granite_speech_3": r"(encoder|projector|language_model\.(model\.(layers|norm|embed_tokens)|lm_head))\.",
     "qwen2_5_omni": r"thinker\.(audio_tower|visual|lm_head|model\.(layers|norm|embed_tokens))\.",
 }
 
@@ -237,7 +249,7 @@ VLLM_NAMES = {
 def test_a_merged_native_model_stops_and_has_vllms_names(tmp_path, family):
     _, run = native_run(tmp_path, family)
     export(run, folder := tmp_path / "merged", merge=True)
-    end = hf.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")
+    end = hf.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(native_models.end_of_turn(family, folder))
     assert end in native_models.load(family, folder).generation_config.eos_token_id
     assert [name for name in load_file(folder / "model.safetensors") if not re.match(VLLM_NAMES[family], name)] == []
     assert "vllm serve FOLDER" in (folder / "README.md").read_text()
@@ -281,3 +293,26 @@ def test_an_export_after_a_fetch_needs_no_network_and_has_the_licence(project, h
     project.lowres("export", "runs/stage", "exported", "--merge", env=environment | {"HF_HUB_OFFLINE": "1"})
     assert asked == []
     assert (project.folder / "exported/llm/LICENSE").read_text() == "LICENSE"
+
+
+def test_a_served_thinking_template_asks_with_the_tokens_of_training(tmp_path):
+    (tokenizer := tiny.tokenizer(THINKING["r1-distill"][0])).save_pretrained(tmp_path)
+    chat = ChatFormat(read_chat_spec(Pretrained(str(tmp_path), "model.llm"), None))
+    options = {"chat_template": served_template(chat.spec), "add_generation_prompt": True}
+    served = tokenizer.apply_chat_template([{"role": "user", "content": "Pitch?"}], **options)["input_ids"]
+    assert served == chat.pieces([Exchange(("Pitch?",), "low")])[0]
+
+
+@pytest.mark.parametrize(("keys", "said"), [({"system_prompt": "Be brief."}, "Send the"), ({"language": "de"}, "mode")])
+def test_a_native_models_card_has_what_each_request_needs(keys, said):
+    record = ModelRecord(
+        model=ModelSpec(pretrained="lab/a", **keys),
+        dtype="fp32",
+        quantization="none",
+        prompt=None,
+        max_tokens=9,
+        learnt={},
+    )
+    card = native_card(record, "vllm", Serving(), merged=True)
+    assert said in card
+    assert json.dumps(*keys.values()) in card

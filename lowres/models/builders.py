@@ -10,7 +10,10 @@ Builder = ModelBuilder | WhisperBuilder
 
 
 def builder_of(record: ModelRecord) -> Builder:
-    return make_builder(pinned(record.model, record.contents), record.lora, record.encoder)
+    builder = make_builder(pinned(record.model, record.contents), record.lora, record.encoder)
+    if isinstance(builder, ModelBuilder):
+        builder.uses_generation_prompt = record.trained_on_generation_prompt
+    return builder
 
 
 def make_builder(spec: ModelSpec, lora: LoraSpec | None, encoder: TrainedEncoder | None) -> Builder:

@@ -90,6 +90,15 @@ class ChatSpec(Schema):
     instructions: list[int] | None = None  # if set, LTU's format replaces the chat; these ids begin a text
     transcription: Transcription | None = dumped_if_set(None)
 
+    @property
+    def has_generation_prompt(self) -> bool:
+        """Whether the template's generation prompt differs from the text that it prints before an answer."""
+        return any(it and it.generation for it in (self.plain, self.with_system))
+
+    def without_generation_prompt(self) -> "ChatSpec":
+        plain, with_system = (it and it.changed(generation=None) for it in (self.plain, self.with_system))
+        return self.changed(plain=plain, with_system=with_system)
+
 
 class _UserText(str):
     """Text from the user's data, which is never tokenized into special tokens."""

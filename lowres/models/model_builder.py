@@ -34,6 +34,8 @@ from lowres.run.folder import TrainedEncoder
 
 
 class ModelBuilder:
+    uses_generation_prompt = True  # false for weights that were trained without it
+
     def __init__(self, spec: ModelSpec, lora: LoraSpec | None, trained_encoder: TrainedEncoder | None = None) -> None:
         self.spec = spec
         self.family = family = find_family(spec)
@@ -55,7 +57,8 @@ class ModelBuilder:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return text_format(self.family.chat_spec(self.tokenizer))
+        spec = self.family.chat_spec(self.tokenizer)
+        return text_format(spec if self.uses_generation_prompt else spec.without_generation_prompt())
 
     @cached_property
     def end_of_turn(self) -> EndOfTurn:

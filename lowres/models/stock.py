@@ -36,6 +36,9 @@ class StockModel:
             self._auto_class = transformers.AutoModelForSpeechSeq2Seq
         elif kind in _NATIVE:
             self._auto_class = transformers.AutoModelForSeq2SeqLM
+        elif kind == "gemma3n":  # building its vision tower needs timm
+            fix = "name it in a stage's `model.pretrained`, and run `lowres launch --dry-run --no-data`"
+            raise LowresError(f"{name} is a `{kind}` model, which cannot be estimated", fix=fix)
         elif type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not self.config.is_encoder_decoder:
             self._auto_class = transformers.AutoModelForCausalLM
         else:

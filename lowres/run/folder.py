@@ -54,7 +54,7 @@ class ModelRecord(Schema):
     """Everything needed to rebuild the model that the trained tensors belong to."""
 
     # 2 adds `contents`, `run_id` and `stopped_by_patience`; 3 adds `labels`, and Whisper's keys of `model`;
-    # 4 adds `model.new_tokens`; 5 adds `needs_transcript`.
+    # 4 adds `model.new_tokens`; 5 adds `needs_transcript`, and implies `trained_on_generation_prompt`.
     format_version: Literal[1, 2, 3, 4, 5] = 5
     model: ModelSpec
     lora: LoraSpec | None = None
@@ -71,6 +71,11 @@ class ModelRecord(Schema):
     contents: dict[str, str] = Field(default={})
     run_id: str = ""  # drawn when training starts; it tells a run that has gone on from one that was trained again
     stopped_by_patience: int | None = None  # the `eval.patience` that ended the run early
+
+    @property
+    def trained_on_generation_prompt(self) -> bool:
+        """Before version 5, an answer followed whatever the chat template prints before one."""
+        return self.format_version >= 5
 
     def at_step(self, step: int) -> "ModelRecord":
         """Return the record for the weights of this step, whose fingerprint differs from the final weights'."""

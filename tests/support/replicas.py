@@ -1,7 +1,8 @@
 """Tiny random replicas of released audio-LLMs' repositories: their files, config nesting, tensor names and tokens.
 
 Each function's docstring names the repository, and the public source that its layout was checked against. The chat
-templates are our own, and print what the released ones do.
+templates are our own, and put the same tokens around turns and clips as the released ones.
+Their default system prompts differ.
 """
 
 import base64

@@ -104,8 +104,10 @@ def _export_composed(
     exported = record.changed(model=relative, lora=None if merge else record.lora, learnt=learnt)
     # Stored NF4 is merged dequantized, and quantizing the sum would give a different model.
     exported = exported.changed(quantization="none") if merge else exported
-    # An export holds its own models, so of all that later versions of the record added, it needs only these two.
-    version = 5 if record.needs_transcript else 4 if record.model.new_tokens else 1
+    # An export holds its own models, so of all that later versions of the record added, it needs only these.
+    version = (
+        5 if record.needs_transcript or builder.chat.spec.has_generation_prompt else 4 if record.model.new_tokens else 1
+    )
     text = exported.changed(format_version=version).model_dump_json(
         indent=2, exclude={"contents", "run_id", "stopped_by_patience"}
     )
@@ -117,10 +119,10 @@ def _merged(
 ) -> Any:
     """Put the processor's files in `folder`, and return the stock model with the run's tensors."""
     copy_model_files(family.source.name, folder, with_weights=False)
-    family.save_processor(folder)
     _save_tokenizer(builder, folder)
     model = family.load_stock()
     merge_into(model, tensors, record, family.stock_name, builder.new_tokens.ids)
+    family.finish_merge(model, folder)
     model.generation_config.eos_token_id = builder.chat.stop_ids
     return model
 
@@ -128,6 +130,7 @@ def _merged(
 def _export_adapter(
     builder: ModelBuilder, family: Native, record: ModelRecord, tensors: dict[str, Tensor], folder: Path
 ) -> None:
+    _save_tokenizer(builder, folder)  # first, since --merge is no fix for its refusal
     if reason := family.why_no_adapter:
         raise LowresError(f"peft could not load an adapter of {family.source.name}: {reason}", fix="pass --merge")
     if fully_trained := sorted(fully_trained_parts(tensors) - {"projector"}):
@@ -141,13 +144,13 @@ def _export_adapter(
         if any(family.stored_name(name).startswith("projector.") for name in in_nf4):
             problem = f"an adapter cannot replace the projector, which {family.source.name} holds in NF4"
             raise LowresError(problem, fix="pass --merge")
-    _save_tokenizer(builder, folder)
     specs = adapted_layers(tensors, record, family.stock_name)
     stock = {family.stock_name(name): value for name, value in tensors.items()}
     if not specs:  # peft needs a layer to adapt, so one gets an adapter that adds nothing
-        layer, config = "model.language_model.layers.0.mlp.up_proj", family.llm.config
-        stock[layer + LORA_A] = torch.zeros(1, config.hidden_size)
-        stock[layer + LORA_B] = torch.zeros(config.intermediate_size, 1)
+        with torch.device("meta"):
+            outputs, inputs = family.llm.meta_model(torch.float32).model.layers[0].mlp.up_proj.weight.shape
+        layer = "model.language_model.layers.0.mlp.up_proj"
+        stock[layer + LORA_A], stock[layer + LORA_B] = torch.zeros(1, inputs), torch.zeros(outputs, 1)
         specs[layer] = LoraSpec(rank=1)
     whole = [family.projector_path] if "projector" in fully_trained_parts(tensors) else None
     save_adapter(folder, family.source.name, stock, specs, builder.new_tokens.ids, whole)

@@ -25,7 +25,7 @@ def served_template(chat: ChatSpec) -> str:
 
 def _turns(template: TurnTemplate, before_system: str, before_first: str) -> str:
     between, closing, to_next = template.earlier or (template.between, template.closing, template.opening[-1])
-    asks = "".join(template.generation or template.between)  # as lowres's own generation starts
+    asks = template.generation[0] if template.generation else template.between
     lines = [
         "{%- for message in messages -%}",
         f"{{%- if message.role == 'system' -%}}{_printed(before_system)}",

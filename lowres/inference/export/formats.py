@@ -26,7 +26,7 @@ def export_as(kind: ExportFormat, saved: SavedModel, folder: Path, note: Callabl
         card = export_audio_llm(kind, builder, record, tensors_of(saved), folder, merge)
     else:
         raise LowresError(f"--format {kind} is only for Whisper, and this is an audio-LLM", fix="leave out --format")
-    if kind == "transformers":
+    if kind == "transformers" or (kind == "vllm" and record.model.pretrained):
         (folder / SETTINGS_FILE).write_text(ExportSettings.of(saved).model_dump_json(indent=2) + "\n", encoding="utf-8")
     (folder / "README.md").write_text(card, encoding="utf-8")
     for path in folder.rglob("*.safetensors"):

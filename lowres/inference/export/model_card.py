@@ -72,7 +72,15 @@ def native_card(record: ModelRecord, kind: str, serving: Serving, *, merged: boo
 
 
 def _audio_llm_card(record: ModelRecord, library: str, usage: str, more: Sequence[str]) -> str:
-    return _card(record, "An audio-LLM", library, "audio-text-to-text", usage, {"prompt": record.prompt}, more)
+    model, facts = record.model, {"prompt": record.prompt}
+    if model.system_prompt is not None:
+        facts["system prompt"] = model.system_prompt
+        more = [*["Send the system prompt below with each request."] * bool(model.pretrained), *more]
+    if model.language:
+        facts = {"language": model.language}
+        how = "the processor's `apply_transcription_request`, or a server's `/v1/audio/transcriptions`"
+        more = [f"It was trained in transcription mode, so give the language to {how}.", *more]
+    return _card(record, "An audio-LLM", library, "audio-text-to-text", usage, facts, more)
 
 
 def whisper_card(record: ModelRecord, library: str, generation_config: Any) -> str:

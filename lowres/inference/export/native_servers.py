@@ -82,7 +82,7 @@ NATIVE_SERVING = {
         _save_converted, why_not_converted="takes only the first release's nested config, not transformers' own"
     ),
     "qwen2_5_omni_thinker": Serving(_save_thinker, why_not_converted="takes only the whole model, not its thinker"),
-    "gemma3n": Serving(),
+    "gemma3n": Serving(why_not_converted="gives a model that llama.cpp runs without audio"),
     "gemma4": Serving(),
     "granite_speech": Serving(),
     "glmasr": Serving(why_not_converted="takes only the first release's GlmasrModel, not transformers' class"),

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,13 +79,11 @@ class GraniteSpeech(Native):
         if self.source.has_own_adapter:
             add_own_adapter(llm, self.source, weights=weights)
 
-    def load_stock(self) -> Any:
+    def finish_merge(self, model: Any, folder: Path) -> None:
         """Merge its own adapter into the weights, so that a server needs no adapter."""
-        model = super().load_stock()
         if self.source.has_own_adapter:
             merge_own_adapter(model.model.language_model, self.source)
             model.config.has_lora_adapter = False
-        return model
 
     def stock_class(self) -> Any:
         return stock_code.GraniteSpeechForConditionalGeneration

@@ -1,8 +1,11 @@
 """LTU and LTU-AS (Gong et al., 2023), reimplemented from their design."""
 
+from collections.abc import Iterator
+
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
+from lowres.config.settings import Settings
 from lowres.config.stage import ModelSpec
 from lowres.models.chat import ChatSpec
 from lowres.models.chat_template import LlmTokenizer, read_instruction_spec
@@ -33,6 +36,9 @@ class Ltu(Family):
 
     def projector(self, llm_width: int, *, weights: bool) -> Projector:
         return _NormedLinear(self._width, llm_width)
+
+    def notes(self, settings: Settings) -> Iterator[str]:
+        yield "no export as gguf or vllm: llama.cpp and vLLM have neither LTU nor LTU-AS"
 
     def chat_spec(self, tokenizer: LlmTokenizer) -> ChatSpec:
         return read_instruction_spec(self.llm.source, tokenizer)

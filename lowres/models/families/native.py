@@ -83,8 +83,8 @@ class Native(Family):
         """Load the whole stock model, as an export needs it."""
         return self.source.model(self.stock_class(), self.config, "auto")
 
-    def save_processor(self, folder: Path) -> None:
-        """Write any file that the stock processor needs and that the model's own files, now in `folder`, lack."""
+    def finish_merge(self, model: Any, folder: Path) -> None:
+        """Complete a merged export. `model` has the run's tensors by now, and `folder` the model's small files."""
 
     def audio_template(self, tokenizer: Any) -> AudioTemplate:
         return AudioTemplate(self.template or self._read_template(), self.config.audio_token_id)

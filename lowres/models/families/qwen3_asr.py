@@ -104,7 +104,7 @@ class Qwen3Asr(Native):
         renames[r"^thinker\.audio_tower\."] = "model.audio_tower."
         return self.source.model(self.stock_class(), self.config, "auto", key_mapping=renames)
 
-    def save_processor(self, folder: Path) -> None:
+    def finish_merge(self, model: Any, folder: Path) -> None:
         if (folder / "preprocessor_config.json").exists():
             self.encoder.extractor.save_pretrained(folder)
 

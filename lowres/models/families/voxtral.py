@@ -1,11 +1,13 @@
 """Voxtral, on one window of 30 s, all of which becomes tokens."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, TokenizersBackend
 from transformers.models.voxtral import modeling_voxtral as stock_code
 
+from lowres.config.settings import Settings
 from lowres.models.families.native import Native
 from lowres.models.families.qwen2_audio import MaskedWhisper
 from lowres.models.pretrained import Pretrained
@@ -41,6 +43,10 @@ class Voxtral(Native):
         "{% endif %}{% endfor %}"
     )
     transcription = ("lang:", "[TRANSCRIBE]")
+
+    def notes(self, settings: Settings) -> Iterator[str]:
+        if self.spec.new_tokens:
+            yield "no export if `model.new_tokens` has a token that tekken.json lacks, since that file cannot hold it"
 
     def stock_class(self) -> Any:
         return stock_code.VoxtralForConditionalGeneration

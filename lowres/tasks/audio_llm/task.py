@@ -1,6 +1,7 @@
 """The audio-LLM's implementation of the task protocol."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from math import ceil
@@ -29,7 +30,8 @@ from lowres.models.encoders.base import PretrainedEncoder
 from lowres.models.forward_check import require_stock_forward
 from lowres.models.lora import by_stored_name
 from lowres.models.model_builder import ModelBuilder
-from lowres.run.folder import ModelRecord, TrainedEncoder
+from lowres.run.changes import saved_record
+from lowres.run.folder import ModelRecord, RunFolder, TrainedEncoder
 from lowres.run.lineage import StageOutput
 from lowres.scoring.metrics import HIGHER_IS_BETTER
 from lowres.tasks.audio_llm.generation import AnswerGenerator
@@ -161,9 +163,19 @@ class AudioLlmTask:
             yield "an audio encoder or projector is never held in NF4, so any such layers are dequantized as they load"
         if stage.model.language and stage.data.prompt:
             yield "`data.prompt` is ignored: with `model.language`, the model learns from audio and transcripts alone"
+        yield from self._warnings_on_older_weights(parent)
         yield from self.builder.llm.notes(settings)
         yield from self.builder.family.notes(settings)
         yield from warnings_on_end_of_turn(self.builder, stage, settings, parent)
+
+    def _warnings_on_older_weights(self, parent: StageOutput | None) -> Iterator[str]:
+        with suppress(LowresError):  # a plan without data may have no tokenizer, and a launch reports a damaged run
+            record = saved_record(RunFolder.of(Path(self._stage.output_dir))) or (parent and parent.record)
+            if record and not record.trained_on_generation_prompt and self.builder.chat.spec.has_generation_prompt:
+                yield (
+                    "warning: an earlier lowres trained these weights without the chat template's generation prompt; "
+                    "training and evaluation now use it, so the loss is higher, but `lowres generate` asks as before"
+                )
 
     def cache(self, settings: Settings) -> EncoderCache | None:
         if not (settings.encoder_cache and self.builder.can_cache):
