@@ -173,5 +173,5 @@ def test_a_native_llm_is_quantized(runs, folder, rows):
     )
     steps = log_lines(runs(QUANTIZED).run.path)
     assert 1e-4 < abs(steps[0]["loss"] / losses[0] - 1) < 0.05
-    # The stock model is not quantized, which alone moves them by about an eighth.
-    assert [line["grad_norm"] for line in steps] == pytest.approx(norms, rel=0.25)
+    # The stock model is not quantized, which alone moves it by about a tenth. Later steps start from other weights.
+    assert steps[0]["grad_norm"] == pytest.approx(norms[0], rel=0.15)

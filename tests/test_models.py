@@ -131,7 +131,7 @@ def test_an_unsupported_audio_llm_gets_the_list_of_supported_ones(project):
     model = {"pretrained": str(project.assets / "llama"), "projector": {"stack": 5}}
     with pytest.raises(LowresError, match=r"`model\.encoder` does not go with `model\.pretrained`"):
         project.plan(project.stage(model=model))
-    with pytest.raises(LowresError, match="qwen2_audio, voxtral, audioflamingo3, qwen3_asr, qwen2_5_omni"):
+    with pytest.raises(LowresError, match="qwen2_audio, voxtral, audioflamingo3, qwen3_asr, gemma3n, gemma4"):
         project.plan(project.stage(model=model | {"encoder": None, "llm": None}))
 
 

@@ -382,7 +382,7 @@ def test_a_token_that_cannot_work_is_refused(project, tokens, problem):
 def test_an_untrained_end_of_turn_row_gets_a_warning_while_it_is_frozen(project, tmp_path, rows, sign):
     def notes(llm, tokens=(), tuning="lora"):
         task = open_built_in(load_stage(stage_of(project, "ends", list(tokens), llm=llm)).stage)
-        return "".join(task.options.notes(Settings(device="cpu", tuning=tuning), None))
+        return "".join(it for it in task.options.notes(Settings(device="cpu", tuning=tuning), None) if "warning" in it)
 
     llm = changed_llm(project, tmp_path / "llm", rows=rows)
     assert sign in notes(llm)
