@@ -173,12 +173,14 @@ def _turn_template(tokenizer: Any, special: list[str], has_system: bool) -> Turn
 def _generation(tokenizer: Any, has_system: bool, between: str) -> list[str] | None:
     """Return how the generation prompt ends, and what leads from there to an answer, unless that is just `between`."""
     turns = [("system", _SYSTEM)] * has_system + [("user", _USER)]
+    messages = [{"role": role, "content": content} for role, content in turns]
     try:
-        prompt = _render(tokenizer, [{"role": role, "content": content} for role, content in turns], asks=True)
+        prompt, unasked = (_render(tokenizer, messages, asks=asks) for asks in (True, False))
     except (TemplateError, TypeError, ValueError):
         return None
     ending = prompt.rpartition(_USER)[2]
-    if _USER not in prompt or ending.rstrip(" ") == between.rstrip(" "):
+    # A template that ignores `add_generation_prompt` has none, so `between` stands for it.
+    if prompt == unasked or _USER not in prompt or ending.rstrip(" ") == between.rstrip(" "):
         return None
     if between.startswith(ending):
         return [ending, between.removeprefix(ending)]
