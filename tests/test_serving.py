@@ -71,10 +71,11 @@ def by_the_card(folder, clip, flags=""):
     (command,) = re.findall(r"^    (llama-mtmd-cli .*)", (folder / "README.md").read_text(), re.M)
     shutil.copy(clip, folder / "clip.wav")
     command += f" --predict {TOKENS} --threads 1 --no-warmup --ctx-size 256 {flags}"
-    for _ in range(50):
+    for attempt in range(50):
         done = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True, timeout=100)
         assert done.returncode == 0, done.stderr
-        if done.stdout.endswith("\n\n"):  # on a busy machine it may exit before it has printed all
+        # On a busy machine it may exit before it has printed all, and then looks as if its answer were empty.
+        if done.stdout.endswith("\n\n") and (done.stdout.strip() or attempt >= 8):
             return done.stdout.strip()
     pytest.fail("llama-mtmd-cli never printed a whole answer")
 
