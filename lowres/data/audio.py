@@ -1,4 +1,4 @@
-"""Read clips from audio files, as 16 kHz mono."""
+"""Read clips from audio files, as mono. Their lengths are counted at 16 kHz, at whatever rate they are read."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -58,12 +58,18 @@ def whole(path: Path) -> Clip:
     return Clip(str(path), count_samples(read_header(path)))
 
 
-def read_clip(clip: Clip) -> np.ndarray:
+def samples_at(samples: int, rate: int) -> int:
+    """Convert a count of samples at 16 kHz to one at `rate`."""
+    return -(-samples * rate // SAMPLE_RATE)
+
+
+def read_clip(clip: Clip, rate: int = SAMPLE_RATE) -> np.ndarray:
+    """Read a clip. It is resampled from the file's own rate, so a `rate` above 16 kHz keeps its high frequencies."""
     if clip.perturbation == 1:
-        return _read_part(clip)
-    wave = _read_part(clip._replace(samples=max(1, int(clip.samples * clip.perturbation))))
-    wave = soxr.resample(wave, SAMPLE_RATE * clip.perturbation, SAMPLE_RATE)[: clip.samples]
-    return np.pad(wave, (0, clip.samples - len(wave)))
+        return _read_part(clip, rate)
+    wave = _read_part(clip._replace(samples=max(1, int(clip.samples * clip.perturbation))), rate)
+    wave = soxr.resample(wave, rate * clip.perturbation, rate)[: samples_at(clip.samples, rate)]
+    return np.pad(wave, (0, samples_at(clip.samples, rate) - len(wave)))
 
 
 def lacks_copy(clip: Clip) -> bool:
@@ -74,53 +80,55 @@ def lacks_copy(clip: Clip) -> bool:
         return not file.seeks
 
 
-def make_copy(clip: Clip) -> bool:
+def make_copy(clip: Clip, rate: int = SAMPLE_RATE) -> bool:
     """Make the decoded copy of a clip's recording. Return False if there is no room for it."""
     with opened(Path(clip.path)) as file:
-        return write_copy(_copy_of(clip), _resampled(file, clip))
+        return write_copy(_copy_of(clip, rate), _resampled(file, clip, rate))
 
 
-def _read_part(clip: Clip) -> np.ndarray:
-    path = Path(clip.path)
+def _read_part(clip: Clip, rate: int) -> np.ndarray:
+    path, start, count = Path(clip.path), clip.start * rate // SAMPLE_RATE, samples_at(clip.samples, rate)
     is_late = clip.start >= MAX_SAMPLES_SKIPPED
-    wave = read_copy(_copy_of(clip), clip.start, clip.samples) if is_late else None
+    wave = read_copy(_copy_of(clip, rate), start, count) if is_late else None
     if wave is None:
         with opened(path) as file:
-            if is_late and not file.seeks and make_copy(clip):
-                wave = read_copy(_copy_of(clip), clip.start, clip.samples)
-            wave = _decode_part(file, clip) if wave is None else wave
+            if is_late and not file.seeks and make_copy(clip, rate):
+                wave = read_copy(_copy_of(clip, rate), start, count)
+            wave = _decode_part(file, clip, rate) if wave is None else wave
     if not are_usable(wave):
         raise AudioError(path, "it has samples that are not finite, or over 4e9 where 1 is full scale")
-    if len(wave) < clip.samples - 1:  # one may be lost to rounding
+    # One sample at 16 kHz may be lost to rounding, and one more in converting the count.
+    if len(wave) < count - samples_at(1, rate) - (rate != SAMPLE_RATE):
         raise AudioError(path, "it is shorter than when it was checked")
-    return np.pad(wave, (0, clip.samples - len(wave)))
+    return np.pad(wave, (0, count - len(wave)))
 
 
-def _decode_part(file: Decoder, clip: Clip) -> np.ndarray:
-    rate = _rate(file.rate, clip.speed)
-    # Start reading at a point where the file's samples and the 16 kHz samples are aligned.
-    period = SAMPLE_RATE // gcd(rate, SAMPLE_RATE)
-    first = max(0, clip.start - _MARGIN) // period * period
-    stop = clip.start + clip.samples + _MARGIN
-    wave = _mono(file.read(first * rate // SAMPLE_RATE, (stop - first) * rate // SAMPLE_RATE), clip.channel)
+def _decode_part(file: Decoder, clip: Clip, rate: int) -> np.ndarray:
+    own_rate, margin = _rate(file.rate, clip.speed), samples_at(_MARGIN, rate)
+    start, count = clip.start * rate // SAMPLE_RATE, samples_at(clip.samples, rate)
+    # Start reading at a point where the file's samples and the resampled ones are aligned.
+    period = rate // gcd(own_rate, rate)
+    first = max(0, start - margin) // period * period
+    stop = start + count + margin
+    wave = _mono(file.read(first * own_rate // rate, (stop - first) * own_rate // rate), clip.channel)
     if not len(wave):
         raise AudioError(Path(clip.path), "its samples are missing")
-    if rate != SAMPLE_RATE:
-        wave = soxr.resample(wave, rate, SAMPLE_RATE)
-    return wave[clip.start - first :][: clip.samples]
+    if own_rate != rate:
+        wave = soxr.resample(wave, own_rate, rate)
+    return wave[start - first :][:count]
 
 
-def _copy_of(clip: Clip) -> Path:
-    return copy_path(Path(clip.path), (clip.channel, clip.speed))
+def _copy_of(clip: Clip, rate: int = SAMPLE_RATE) -> Path:
+    return copy_path(Path(clip.path), (clip.channel, clip.speed, *[rate] * (rate != SAMPLE_RATE)))
 
 
-def _resampled(file: Decoder, clip: Clip) -> Iterator[np.ndarray]:
-    """Yield the whole recording at 16 kHz, with the clip's channel and speed."""
-    waves, rate = (_mono(block, clip.channel) for block in file.blocks()), _rate(file.rate, clip.speed)
-    if rate == SAMPLE_RATE:
+def _resampled(file: Decoder, clip: Clip, rate: int) -> Iterator[np.ndarray]:
+    """Yield the whole recording at `rate`, with the clip's channel and speed."""
+    waves, own_rate = (_mono(block, clip.channel) for block in file.blocks()), _rate(file.rate, clip.speed)
+    if own_rate == rate:
         yield from waves
         return
-    stream = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+    stream = soxr.ResampleStream(own_rate, rate, 1)
     yield from map(stream.resample_chunk, waves)
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 

@@ -25,14 +25,14 @@ class Augmenter:
     def __init__(self, stage: Stage) -> None:
         self._spec, self._seed = stage.data.augment, stage.seed
 
-    def read(self, clip: Clip, epoch: int | None) -> np.ndarray:
+    def read(self, clip: Clip, epoch: int | None, rate: int = SAMPLE_RATE) -> np.ndarray:
         """Read a clip, perhaps with noise. Outside training there is no epoch, and nothing is added."""
-        wave, spec = read_clip(clip), self._spec.noise
+        wave, spec = read_clip(clip, rate), self._spec.noise
         if not spec or epoch is None or (random := self._random(clip, epoch, _NOISE)).rand() >= spec.probability:
             return wave
         source = self._noises[random.randint(len(self._noises))]
-        start = random.randint(max(source.samples - len(wave), 0) + 1)
-        noise = read_clip(source._replace(start=start, samples=min(len(wave), source.samples)))
+        start = random.randint(max(source.samples - clip.samples, 0) + 1)
+        noise = read_clip(source._replace(start=start, samples=min(clip.samples, source.samples)), rate)
         return with_noise(wave, noise, random.uniform(spec.snr[0], spec.snr[-1]))
 
     def mask(self, spectrograms: np.ndarray, clips: Sequence[Clip], epoch: int | None) -> None:
