@@ -21,6 +21,7 @@ from lowres.cli.output import say
 from lowres.cli.report import report
 from lowres.cli.run import run
 from lowres.cli.schema import schema
+from lowres.cli.speak import speak
 from lowres.errors import LowresError
 from lowres.files.locations import too_long_error
 from lowres.files.streams import never_failing
@@ -28,7 +29,7 @@ from lowres.libraries import built_in_kernels_only
 from lowres.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (launch, compare, estimate, fetch, generate, export, report, init, doctor, schema):
+for command in (launch, compare, estimate, fetch, generate, speak, export, report, init, doctor, schema):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command("eval")(evaluate)

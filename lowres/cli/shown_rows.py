@@ -43,7 +43,8 @@ def _parts(example: Example, spell: Callable[[list[int]], str]) -> Iterator[dict
         for is_clip, run in groupby(piece, AUDIO.__eq__):
             ids = list(run)
             if is_clip:
-                yield from ({"clip": clips + number} for number in range(len(ids)))
+                trained = {"trained": True} if at % 2 else {}
+                yield from ({"clip": clips + number} | trained for number in range(len(ids)))
                 clips += len(ids)
                 continue
             # Some tokenizers drop the space at the start of a text, so each run is spelt after those before it.
@@ -55,10 +56,15 @@ def _parts(example: Example, spell: Callable[[list[int]], str]) -> Iterator[dict
 def as_text(seen: dict[str, Any]) -> str:
     parts = seen.get("parts", [])
     unplaced = [] if any("clip" in part for part in parts) else [{"clip": at} for at in range(len(seen["clips"]))]
-    lines = [("audio", _clip(seen["clips"][it["clip"]])) if "clip" in it else _tokens(it) for it in [*unplaced, *parts]]
+    lines = [_audio(it, seen) if "clip" in it else _tokens(it) for it in [*unplaced, *parts]]
     lines += [(name, json.dumps(value, ensure_ascii=False)) for name, value in seen.get("fields", {}).items()]
     body = "".join(_escaped(f"  {label:<7} {text}") + "\n" for label, text in lines)
     return f"{_escaped(shown(Path(seen['file'])))}:{seen['row']}\n{body}"
+
+
+def _audio(part: dict[str, Any], seen: dict[str, Any]) -> tuple[str, str]:
+    clip = _clip(seen["clips"][part["clip"]])
+    return ("trained", f"the codes of {clip}") if part.get("trained") else ("audio", clip)
 
 
 def _tokens(part: dict[str, Any]) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from lowres.config.document import Document, Key, Origin, with_parents
 from lowres.config.overrides import overrides_for
 from lowres.config.profile import Profile
 from lowres.config.schema import validate
-from lowres.config.stage import WHISPER_MAX_TOKENS, WINDOW_SECONDS, Stage
+from lowres.config.stage import CODEC_DEFAULTS, WHISPER_MAX_TOKENS, WINDOW_SECONDS, Stage
 from lowres.config.task_names import TaskName
 from lowres.config.yaml_files import read_yaml
 from lowres.errors import LowresError, did_you_mean, suggest
@@ -27,7 +27,7 @@ _STAGE_UNSETS = {"epochs": ["max_steps"], "max_steps": ["epochs"]}
 # An inherited description is of the parent's hardware.
 _PROFILE_UNSETS = {key: ["description"] for key in ("device", "devices", "nodes", "memory")}
 _PROFILE_UNSETS["gpu"] = ["description", "memory"]
-_MODEL_KEYS = (("model", "encoder"), ("model", "llm"), ("model", "pretrained"))
+_MODEL_KEYS = (("model", "encoder"), ("model", "codec"), ("model", "llm"), ("model", "pretrained"))
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,11 @@ def stage_from(path: Path, document: Document, assignments: Sequence[str], *, ne
         document.put(("data", "max_seconds"), WINDOW_SECONDS[stage.model.architecture])
     if stage.whisper_keys and "max_tokens" not in stage.data.model_fields_set:
         document.put(("data", "max_tokens"), WHISPER_MAX_TOKENS)
+    if stage.model.codec:
+        for key, value in CODEC_DEFAULTS.items():
+            if document.get(key) is None:
+                document.put(key, value)
+        stage = validate(Stage, document, misplaced)
     with document.locating_errors():
         stage.require_model_or_task()
         stage.require_consistent_data()

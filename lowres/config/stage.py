@@ -1,5 +1,6 @@
 """The schema of a stage: what to train, and on which data. A stage does not depend on the hardware."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Annotated, Literal, get_args
 
@@ -46,6 +47,8 @@ class ModelSpec(Schema):
     encoder: Name | None = None
     encoder_window: Literal["full", "trim"] = "full"
     projector: ProjectorSpec = ProjectorSpec()
+    codec: Name | None = dumped_if_set(None)
+    codebooks: PositiveInt | None = dumped_if_set(None)
     llm: Name | None = None
     system_prompt: str | None = None
     trust_remote_code: bool = False
@@ -59,7 +62,7 @@ class ModelSpec(Schema):
     @property
     def sources(self) -> dict[str, str]:
         """The Hub names and folders that the model is made from, by key."""
-        return {key: name for key in ("pretrained", "encoder", "llm") if (name := getattr(self, key))}
+        return {key: name for key in ("pretrained", "encoder", "codec", "llm") if (name := getattr(self, key))}
 
     @property
     def window(self) -> str:
@@ -71,22 +74,25 @@ class ModelSpec(Schema):
     def summary(self) -> str:
         if self.architecture:
             return f"{self.architecture.upper()} on {' + '.join(self.sources.values())}"
+        if self.codec:
+            return f"{self.llm}, making the codes of {self.codec}"
         return self.pretrained or f"{self.encoder} + {self.projector.type} projector + {self.llm}"
 
     def require_one_form(self) -> None:
-        form = "pretrained" if self.pretrained else self.architecture
+        form = "pretrained" if self.pretrained else self.architecture or ("codec" if self.codec else None)
         needed, optional = _FORMS[form]
         for key, field in type(self).model_fields.items():
             if key in needed and getattr(self, key) is None:
                 raise LowresError(f"`model.{key}` is missing", key="model", fix="add it; it has no default")
             if key not in (*needed, *optional, *_OF_ANY_FORM) and getattr(self, key) != field.default:
-                other = "model.pretrained" if self.pretrained else f"architecture: {form}" if form else "model.llm"
+                other = f"architecture: {form}" if form in WINDOW_SECONDS else f"model.{form or 'encoder'}"
                 raise LowresError(
                     f"`model.{key}` does not go with `{other}`", key=f"model.{key}", fix="remove one, or set it to null"
                 )
 
 
 WHISPER_KEYS = ("language", "language_tokens", "task", "timestamps", "previous_text_share")
+CODEC_DEFAULTS = {("train",): ["llm"], ("eval", "metrics"): ["loss"], ("eval", "samples"): 4}
 WHISPER_MAX_TOKENS = 448
 LLAMA_CPP_WINDOW = "llama.cpp"
 # The keys that each form of `model` needs, and those that it may have.
@@ -94,6 +100,7 @@ _OF_ANY_FORM = ("trust_remote_code", "new_tokens")
 _FORMS = {
     None: (("encoder", "llm"), ("encoder_window", "projector", "system_prompt")),
     "pretrained": (("pretrained",), ("system_prompt", *WHISPER_KEYS)),
+    "codec": (("codec", "llm"), ("codebooks",)),
     "ltu-as": (("architecture", "encoder", "llm"), ()),
     "ltu": (("architecture", "llm"), ()),
 }
@@ -143,6 +150,7 @@ class Columns(Schema):
     system: Name | None = dumped_if_set(None)
     language: Name | None = dumped_if_set(None)
     task: Name | None = dumped_if_set(None)
+    speaker: Name | None = dumped_if_set(None)
 
 
 class Source(Schema):
@@ -243,6 +251,9 @@ class EvalSpec(Schema):
     patience: PositiveInt | None = None
     at_start: bool = dumped_if_set(False)
     normalizer: Normalizer = dumped_if_set("default")
+    samples: Annotated[int, Field(ge=0, le=64)] = dumped_if_set(
+        0
+    )  # with `model.codec`, the default is `CODEC_DEFAULTS`'s
 
     @property
     def generation_metrics(self) -> list[Metric]:
@@ -296,12 +307,7 @@ class Stage(Schema):
     def require_model_or_task(self) -> None:
         """Check that the stage is either a built-in model or a user's task, and has no keys of the other kind."""
         if self.task:
-            for key in _NOT_FOR_TASKS:
-                *sections, name = key.split(".")
-                owner: Schema = reduce(getattr, sections, self)
-                if getattr(owner, name) != type(owner).model_fields[name].default:
-                    fix = "remove it; a task's own settings go under `task_args`"
-                    raise LowresError(f"`{key}` does not go with `task`", key=key, fix=fix)
+            self._refuse(_NOT_FOR_TASKS, "task", "remove it; a task's own settings go under `task_args`")
             return
         if self.task_args:
             raise LowresError("`task_args` needs a `task`", key="task_args", fix="add `task: my_module:MyTask`")
@@ -314,6 +320,25 @@ class Stage(Schema):
             fix = suggest(self.eval.best, get_args(Metric))
             raise LowresError(f"`eval.best` cannot be `{self.eval.best}`", key="eval.best", fix=fix)
         self.model.require_one_form()
+        if self.model.codec:
+            self._require_keys_of_codec()
+        elif self.eval.samples:
+            raise LowresError("`eval.samples` is for a model with `model.codec`", key="eval.samples", fix="remove it")
+
+    def _require_keys_of_codec(self) -> None:
+        if set(self.train) != {"llm"}:
+            raise LowresError("with `model.codec`, only the `llm` is trained", key="train", fix="write `train: [llm]`")
+        if self.eval.generation_metrics:
+            key = "eval.metrics" if self.eval.best == "loss" else "eval.best"
+            raise LowresError("a model that makes audio has no text to score", key=key, fix="set it to `loss`")
+        self._refuse(_NOT_FOR_CODECS, "model.codec", "remove it")
+
+    def _refuse(self, keys: Sequence[str], beside: str, fix: str) -> None:
+        for key in keys:
+            *sections, name = key.split(".")
+            owner: Schema = reduce(getattr, sections, self)
+            if getattr(owner, name) != type(owner).model_fields[name].default:
+                raise LowresError(f"`{key}` does not go with `{beside}`", key=key, fix=fix)
 
     def require_consistent_data(self) -> None:
         """Check the keys of `data` and `eval` that need one another, or that exclude one another."""
@@ -337,5 +362,9 @@ class Stage(Schema):
 
 _NOT_FOR_TASKS = (
     "model", "train", "tuning", "lora", "encoder_lora", "learning_rates", "eval.metrics", "data.max_tokens",
-    "data.features", "eval.normalizer", "data.augment.spec_augment",
+    "data.features", "eval.normalizer", "data.augment.spec_augment", "eval.samples",
+)  # fmt: skip
+_NOT_FOR_CODECS = (
+    "encoder_lora", "learning_rates.encoder", "learning_rates.projector", "learning_rates.decoder", "eval.normalizer",
+    "data.augment.noise", "data.augment.spec_augment",
 )  # fmt: skip

@@ -257,6 +257,8 @@ def _fingerprint_text(row: Row) -> tuple[Any, ...]:
     Finished runs store that fingerprint, so the result must never change for a row that could already be read.
     """
     asked, response = row.exchanges[0]
+    if row.speaker:
+        return response, row.speaker
     if row.language or row.task:
         return response, row.language, row.task
     if len(row.exchanges) > 1 or row.system is not None or row.input or len(asked) != 2 or asked[0]:

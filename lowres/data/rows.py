@@ -52,14 +52,20 @@ class Row(NamedTuple):
     language: str | None = None
     task: str | None = None
     columns: str | None = None  # the record's own fields, as JSON
+    speaker: str | None = None
 
 
 class Reading(NamedTuple):
     """What a stage reads of a row, beside its audio and its text."""
 
     keeps_empty: bool = False  # an empty response is usable
-    transcripts: bool = False  # a row has a language and a task, in place of a prompt
+    transcripts: bool = False  # a row has `labels` in place of a prompt
+    labels: tuple[str, ...] = ("language", "task")  # fields of `Row`
     # A row that has timed segments is split into them, and a skipped row leaves its clip, as an example without text.
     times: bool = False
     columns: bool = False  # a row keeps all its record's fields
     unanswered: bool = False  # a row needs no response, since the model is to give one
+
+    @property
+    def speakers(self) -> bool:
+        return "speaker" in self.labels

@@ -1,5 +1,6 @@
-"""Write generated sound as WAV."""
+"""Write generated sound: as WAV files, or as text for the report."""
 
+import base64
 import io
 from pathlib import Path
 
@@ -27,3 +28,10 @@ def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
     except OSError as error:
         problem, fix = f"cannot write it: {error.strerror}", "choose a writable folder with room"
         raise LowresError(problem, where=shown(path), fix=fix, exit_code=ExitCode.RUN_FAILED) from error
+
+
+def flac_base64(samples: np.ndarray, rate: int) -> str:
+    """Encode mono floats for a page to play. Sound that 16 bits would clip is made quieter."""
+    file = io.BytesIO()
+    soundfile.write(file, samples / np.abs(samples).max(initial=1), rate, "PCM_16", format="FLAC")
+    return base64.b64encode(file.getvalue()).decode()

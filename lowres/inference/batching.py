@@ -4,13 +4,16 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lowres.data.audio import SAMPLE_RATE
 from lowres.device import cuda
 from lowres.errors import ExitCode, LowresError
 from lowres.inference.questions import Question, Segment, Transcript
 from lowres.scoring.normalizers import joined
+
+T = TypeVar("T")
+_SMALLER = "use fewer beams, fewer new tokens, shorter pieces or the CPU"
 
 
 class Piece(NamedTuple):
@@ -51,7 +54,8 @@ def in_batches(
         nonlocal batch_size
         while len(queue) >= (1 if drain else batch_size):
             batch = queue[:batch_size]
-            if (decoded := _unless_out_of_memory(decode, batch)) is None:
+            inputs = [piece.inputs for _, piece in batch]
+            if (decoded := _unless_out_of_memory(decode, inputs, batch[0][0].question.where, _SMALLER)) is None:
                 batch_size = len(batch) // 2
                 continue
             for (owner, _), transcript in zip(batch, decoded, strict=True):
@@ -74,17 +78,27 @@ def in_batches(
     yield from work(drain=True)
 
 
+def fitting_batches(
+    generate: Callable[[Sequence[Any]], list[T]], inputs: Sequence[Any], batch_size: int
+) -> Iterator[T]:
+    """Yield the result for each input. The batch size is halved if memory runs out."""
+    while batch := inputs[:batch_size]:
+        if (results := _unless_out_of_memory(generate, batch, None, "use a lower `max_seconds`, or the CPU")) is None:
+            batch_size = len(batch) // 2
+            continue
+        yield from results
+        inputs = inputs[len(batch) :]
+
+
 def _unless_out_of_memory(
-    decode: Callable[[Sequence[Any]], list[Transcript]], batch: list[tuple[_Waiting, Piece]]
-) -> list[Transcript] | None:
+    decode: Callable[[Sequence[Any]], list[T]], batch: Sequence[Any], where: str | None, fix: str
+) -> list[T] | None:
     try:
-        return decode([piece.inputs for _, piece in batch])
+        return decode(batch)
     except RuntimeError as error:
         if not cuda.is_out_of_memory(error):
             raise
         if len(batch) == 1:
-            fix = "use fewer beams, fewer new tokens, shorter pieces or the CPU"
-            where = batch[0][0].question.where
             raise LowresError("out of memory", where=where, fix=fix, exit_code=ExitCode.WRONG_MACHINE) from error
     gc.collect()  # the failed pass's tensors are held by its traceback's cycles
     return None

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -23,7 +24,7 @@ from lowres.files.locations import shown
 from lowres.inference.batching import Piece, in_batches
 from lowres.inference.questions import Decoding, Question, Transcript, asking
 from lowres.inference.streaming import streaming_to_fit
-from lowres.models.builders import Builder
+from lowres.models.builders import AnyBuilder
 from lowres.models.lora import by_stored_name
 from lowres.models.pretrained import quiet_transformers
 from lowres.run.folder import ModelRecord
@@ -52,10 +53,12 @@ def settings_for(record: ModelRecord, note: Callable[[str], None], *, cpu: bool)
     return streaming_to_fit(record, settings, gpus[0] if gpus else None, note)
 
 
-class TrainedModel(ABC):
-    """A model that answers for recordings of any length. `lowres.load` returns one."""
+class LoadedModel:
+    """A built-in model with its trained weights, on its device. `lowres.load` returns one."""
 
-    def __init__(self, builder: Builder, record: ModelRecord, weights: SavedModel | None, settings: Settings) -> None:
+    def __init__(
+        self, builder: AnyBuilder, record: ModelRecord, weights: SavedModel | None, settings: Settings
+    ) -> None:
         """Build the model and load `weights`. If that is None, the model stays untrained."""
         self._record, self._settings = record, settings
         self._device = cuda.torch_device(settings.device)
@@ -69,6 +72,19 @@ class TrainedModel(ABC):
                     parameters[name].copy_(torch.from_numpy(values))
         if streamer := move_to_device(self._model.eval(), self._device, settings.layer_streaming):
             streamer.set_overlap(False)  # a token takes far less time than its copies, so overlap would gain nothing
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        # transformers warns that `max_new_tokens` wins over `max_length`.
+        with cuda.cudnn_settings(), autocast(self._device, self._settings.dtype), quiet_transformers():
+            yield
+
+
+class TrainedModel(LoadedModel, ABC):
+    """A model that answers for recordings of any length."""
+
+    def speak(self, *_: Any, **__: Any) -> Any:
+        raise LowresError("this model has no `model.codec`, so it does not speak", fix="call `generate(audio)`")
 
     def generate(
         self,
@@ -113,8 +129,7 @@ class TrainedModel(ABC):
         """Yield each question with its answer, or with the reason why it has none."""
 
         def decode(inputs: Sequence[Any]) -> list[Transcript]:
-            # transformers warns that `max_new_tokens` wins over `max_length`.
-            with cuda.cudnn_settings(), autocast(self._device, self._settings.dtype), quiet_transformers():
+            with self._running():
                 return self._decode(inputs, decoding)
 
         decoding.require_valid()

@@ -10,7 +10,7 @@ from lowres.config.settings import Settings, conflict
 from lowres.config.sizes import format_bytes, memory_cap
 from lowres.data.audio import SAMPLE_RATE
 from lowres.engines.registry import engine_spec
-from lowres.models.builders import Builder, builder_of
+from lowres.models.builders import AnyBuilder, builder_of
 from lowres.plan.hardware import Hardware
 from lowres.plan.trace.fake_tensor import UntraceableError
 from lowres.plan.trace.meta_model import MetaModel
@@ -43,7 +43,7 @@ def streaming_to_fit(record: ModelRecord, settings: Settings, gpu: Gpu | None, n
     return settings.changed(layer_streaming=share)
 
 
-def fit_together(models: Sequence[tuple[Builder, Settings]], tokens: int, gpu: Gpu) -> bool:
+def fit_together(models: Sequence[tuple[AnyBuilder, Settings]], tokens: int, gpu: Gpu) -> bool:
     """Whether these models can all be on the GPU, and answer in turn."""
     weights, passes = 0.0, []
     for builder, settings in models:
@@ -58,7 +58,7 @@ def _limit(gpu: Gpu | None) -> int:
     return min((size for size in (gpu and (gpu.free_bytes or gpu.memory_bytes), memory_cap()) if size), default=0)
 
 
-def _meta_model(builder: Builder, settings: Settings) -> MetaModel:
+def _meta_model(builder: AnyBuilder, settings: Settings) -> MetaModel:
     with torch.random.fork_rng(devices=[]):
         return MetaModel(builder.build(settings, (), 0, torch.device("meta")))
 
@@ -67,11 +67,9 @@ def _weight_bytes(meta_model: MetaModel, settings: Settings) -> float:
     return engine_spec(settings).memory(meta_model.sizes[settings.quantization]).loading
 
 
-def _pass_bytes(builder: Builder, meta_model: MetaModel, tokens: int, settings: Settings, gpu: Gpu | None) -> int:
-    samples = min(builder.encoder.max_samples or _SAMPLES, _SAMPLES)
-
+def _pass_bytes(builder: AnyBuilder, meta_model: MetaModel, tokens: int, settings: Settings, gpu: Gpu | None) -> int:
     def forward(model: nn.Module, _: None) -> object:
-        return builder.largest_answer_pass(model, samples, min(tokens, _TOKENS), settings)
+        return builder.largest_answer_pass(model, _SAMPLES, min(tokens, _TOKENS), settings)
 
     try:
         trace = meta_model.trace(lambda: None, forward, settings, gpu, autocast_to=settings.dtype, gradients=None)

@@ -92,6 +92,8 @@ def _values_of(saved: SavedModel) -> dict[str, Any]:
         raise DamagedError(run.path / PLAN_FILE, "it is needed to find the stage's data and task")
     if stage and record.task:
         return values | stage.model_dump(include={"task", "task_args"})
+    if record.model.codec:
+        return merged(values, {"model": record.model.model_dump(), "eval": {"samples": 0}})
     return values | {"model": record.model.model_dump(), "train": "decoder" if record.labels else "projector"}
 
 
@@ -130,6 +132,8 @@ def _beside(export: Path) -> Path:
 
 
 def _small_part(stage: Stage) -> str:
+    if stage.model.codec:
+        return "llm"
     go_offline_if_fetched([stage], lambda _: None)
     from lowres.models.whisper.builder import is_whisper
 

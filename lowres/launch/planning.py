@@ -177,9 +177,12 @@ def _warnings_on_hub_weights(plan: Plan, parent: StageOutput | None, mode: Mode)
     if not name or Path(name).is_absolute() or plan.only_evaluates or plan.fits is False or not will_train(plan, mode):
         return []
     from lowres.models.builders import builder_of
+    from lowres.models.codec_lm import CodecLmBuilder
     from lowres.tasks.end_of_turn import warnings_on_end_of_turn
 
-    found = warnings_on_end_of_turn(builder_of(plan.record), plan.stage, plan, parent, download=True)
+    if isinstance(builder := builder_of(plan.record), CodecLmBuilder):  # its end token is new, and always trained
+        return []
+    found = warnings_on_end_of_turn(builder, plan.stage, plan, parent, download=True)
     return [text for text in found if text not in plan.notes]
 
 

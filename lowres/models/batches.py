@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ class Clips(NamedTuple):
         return cls(encoder.dummy_features(count, samples), [samples] * count, [encoder.frames(samples)] * count)
 
 
+NO_CLIPS = Clips(torch.zeros(0), [], [])
+
+
 class AudioTextBatch(NamedTuple):
     """A micro-batch of audio and text. A "place" is an index into the flattened `input_ids`.
 
@@ -61,6 +64,7 @@ class Questions(NamedTuple):
     limits: list[int]  # the maximum number of new tokens for each row
     stop_ids: list[int]
     beams: int = 1
+    sampler: Any = None  # a LogitsProcessor of transformers, which makes the choice of each token
 
 
 class TokenIds(NamedTuple):

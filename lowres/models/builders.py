@@ -1,16 +1,21 @@
 """Find the builder of a trained model."""
 
 from lowres.config.stage import LoraSpec, ModelSpec
+from lowres.models.codec_lm import CodecLmBuilder
 from lowres.models.model_builder import ModelBuilder
 from lowres.models.whisper.builder import WhisperBuilder, is_whisper
 from lowres.run.base_models import pinned
 from lowres.run.folder import ModelRecord, TrainedEncoder
 
-Builder = ModelBuilder | WhisperBuilder
+Builder = ModelBuilder | WhisperBuilder  # of a model that listens
+AnyBuilder = Builder | CodecLmBuilder
 
 
-def builder_of(record: ModelRecord) -> Builder:
-    builder = make_builder(pinned(record.model, record.contents), record.lora, record.encoder)
+def builder_of(record: ModelRecord) -> AnyBuilder:
+    spec = pinned(record.model, record.contents)
+    if spec.codec:
+        return CodecLmBuilder(spec, record.lora)
+    builder = make_builder(spec, record.lora, record.encoder)
     if isinstance(builder, ModelBuilder):
         builder.uses_generation_prompt = record.trained_on_generation_prompt
     return builder

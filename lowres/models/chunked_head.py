@@ -37,8 +37,11 @@ class ChunkedHead(nn.Module):
             hidden = hidden / self._divisor
         bias = None if self.bias is None else self.bias / self._divisor
         hidden = hidden.to(dtype)
-        new_logits = rows.own_logits(hidden) if rows else None
-        return _Loss.apply(hidden, self.weight, bias, new_logits, rows, targets, self._cap, torch.is_grad_enabled())
+
+        def loss(new_weight: Tensor | None) -> Tensor:
+            return _Loss.apply(hidden, self.weight, bias, new_weight, rows, targets, self._cap, torch.is_grad_enabled())
+
+        return rows(loss) if rows else loss(None)
 
 
 class _Loss(torch.autograd.Function):
@@ -50,7 +53,7 @@ class _Loss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        new_logits: Tensor | None,
+        new_weight: Tensor | None,
         new: TokenRows | None,
         targets: Tensor,
         cap: float | None,
@@ -60,14 +63,16 @@ class _Loss(torch.autograd.Function):
         grad_hidden, grad_weight, grad_bias, grad_new = (
             torch.zeros_like(tensor, dtype=dtype) if tensor is not None and train and needed else None
             for tensor, dtype, needed in zip(
-                (hidden, weight, bias, new_logits), dtypes, ctx.needs_input_grad, strict=False
+                (hidden, weight, bias, new_weight), dtypes, ctx.needs_input_grad, strict=False
             )
         )
         scale = _FP16_SCALE if hidden.dtype == torch.float16 else 1.0
         weight = weight.to(hidden.dtype)
+        new_weight = None if new_weight is None else new_weight.to(hidden.dtype)
         # The buffer has the same size for any batch, so that memory stays linear in the number of tokens.
         buffer = hidden.new_empty(CHUNK, len(weight))
         fp32_buffer = buffer.new_empty(CHUNK, new.vocabulary_size, dtype=torch.float32) if new else buffer.float()
+        new_buffer = hidden.new_empty(CHUNK, len(new.ids) if new else 0)
         total = fp32_buffer.new_zeros(())
         for start in range(0, len(targets), CHUNK):
             rows, ids = hidden[start : start + CHUNK], targets[start : start + CHUNK, None]
@@ -76,37 +81,46 @@ class _Loss(torch.autograd.Function):
             pretrained = logits[:, : len(weight)] if new else logits
             if fp32_buffer is not buffer:
                 pretrained.copy_(chunk)
-            if new and new_logits is not None:
-                logits.index_copy_(1, new.ids, new_logits[start : start + CHUNK].float())
+            if new and new_weight is not None:
+                new_chunk = torch.mm(rows, new_weight.t(), out=new_buffer[: len(rows)])
+                logits.index_copy_(1, new.ids, new_chunk.float())
             if bias is not None:
                 pretrained += bias
             total += _loss_and_gradient_in_place(logits, ids, cap, scale)
             if grad_bias is not None:
                 grad_bias += pretrained.sum(0) / scale
             if new:
-                if grad_new is not None:
-                    grad_new[start : start + CHUNK] = logits.index_select(1, new.ids)
+                new_chunk.copy_(logits.index_select(1, new.ids))
                 logits.index_fill_(1, new.ids, 0)  # the pretrained rows that they replace took no part
             if fp32_buffer is not buffer:
                 chunk.copy_(pretrained)
             if grad_hidden is not None:
-                torch.mm(chunk, weight, out=grad_hidden[start : start + CHUNK])
-            if grad_weight is not None and chunk.dtype == torch.float32:
-                grad_weight.addmm_(chunk.t(), rows)
-            elif grad_weight is not None:
-                grad_weight += chunk.t() @ (rows / scale)
+                grad_rows = torch.mm(chunk, weight, out=grad_hidden[start : start + CHUNK])
+                if new_weight is not None:
+                    grad_rows.addmm_(new_chunk, new_weight)
+            if grad_weight is not None:
+                _add_weight_gradient(grad_weight, chunk, rows, scale)
+            if grad_new is not None:
+                _add_weight_gradient(grad_new, new_chunk, rows, scale)
         ctx.gradients, ctx.scale = (grad_hidden, grad_weight, grad_bias, grad_new), scale
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, factors = ctx.gradients, (factor / ctx.scale, factor, factor, factor / ctx.scale)
+        gradients, factors = ctx.gradients, (factor / ctx.scale, factor, factor, factor)
         del ctx.gradients
         scaled = (
             None if gradient is None else gradient.float().mul_(by)
             for gradient, by in zip(gradients, factors, strict=True)
         )
         return *scaled, None, None, None, None
+
+
+def _add_weight_gradient(total: Tensor, grad_logits: Tensor, hidden: Tensor, scale: float) -> None:
+    if hidden.dtype == torch.float32:
+        total.addmm_(grad_logits.t(), hidden)
+    else:
+        total += grad_logits.t() @ (hidden / scale)
 
 
 def _loss_and_gradient_in_place(logits: Tensor, ids: Tensor, cap: float | None, scale: float) -> Tensor:

@@ -14,6 +14,11 @@ class NewTokens(NamedTuple):
     ids: Sequence[int] = ()  # the tokens whose rows are trained
     known: int = 0  # the rows of the pretrained embeddings that have a token
     unknown: frozenset[int] = frozenset()  # those of `ids` that have no pretrained row to start from
+    block: range = range(0)  # tokens without text, such as a codec's, which come after all others
+
+    @property
+    def all_ids(self) -> list[int]:
+        return [*self.ids, *self.block]
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str], rows: int) -> NewTokens:

@@ -142,7 +142,7 @@ class MemoryPlanner:
 def answers_at_a_time(traces: TraceCache, settings: Settings, hardware: Hardware, workload: Workload) -> int:
     """Return how many answers of the maximum length fit at once, with their KV cache. 0 means that none fits."""
     predictor, largest = traces.task.options.predictor, workload.largest_evaluated
-    if predictor is None or not predictor.metrics or largest is None:
+    if predictor is None or not predictor.max_rows or largest is None:
         return 1
     sizes, engine = predictor.longest(largest), engine_spec(settings).memory(traces.model_size(settings))
     one, two = (traces.trace("generation", settings, hardware.gpu, sizes, count).peak_bytes for count in (1, 2))

@@ -91,7 +91,8 @@ class Plan(Settings):
     # 4 adds `layer_streaming`, `deepspeed`, `time`, `alternative`, the disk, and `memory.host_available_bytes`.
     # 5 adds the stage's keys for Whisper, and `data.empty_responses`.
     # 6 adds `scored_by`, and the stage's keys for a held-out dev set, augmentation, scoring and new tokens.
-    format_version: Literal[1, 2, 3, 4, 5, 6, 7] = 7
+    # 8 adds the stage's keys for a codec.
+    format_version: Literal[1, 2, 3, 4, 5, 6, 7, 8] = 8
     profile: str
     fits: bool | None = None
     parameters: ParameterCounts

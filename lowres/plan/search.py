@@ -247,8 +247,9 @@ class SettingsSearch:
         model, rows = traces.model_size(settings), workload.evaluation_share(settings.world_size)
         trace = traces.trace("evaluation", self._reference, gpu, workload.typical_evaluated, 1)
         seconds = forward_seconds(settings, gpu, model, trace, rows, micro_batch)
-        if not ((predictor := traces.task.options.predictor) and predictor.metrics):
+        if not ((predictor := traces.task.options.predictor) and predictor.max_rows):
             return seconds
+        rows = min(rows, predictor.max_rows)
         together = min(rows, max(1, answers_at_a_time(traces, settings, self._hardware, workload)))
         # A batch goes on until its longest answer ends.
         passes = predictor.passes(workload.longest_evaluated_among(together))

@@ -51,6 +51,14 @@ class History:
         events = (it for it in metrics_log.events(self.run.metrics, "eval") if it["step"] == self.best_step)
         return next(iter(deque(events, maxlen=1)), None)  # a resume may have repeated it
 
+    def predictions(self) -> Iterator[dict[str, Any]]:
+        """Yield the records that the `evaluation` saved, if any."""
+        if self.evaluation and (path := self.run.predictions(self.evaluation["step"])).is_file():
+            with path.open("rb") as file:
+                for line in file:
+                    with suppress(ValueError):  # cut short by a kill
+                        yield json.loads(line)
+
     @cached_property
     def parent_step(self) -> int:
         """The step of the parent at which this run's first weights were taken."""

@@ -63,6 +63,7 @@ def _template_values(stage: History) -> dict[str, Any]:
         "weights": which_weights(stage),
         "scores": scores_of(stage),
         "worst": worst_rows(stage),
+        "samples": list(stage.predictions()) if stage.plan.stage.eval.samples else [],
         "plan": describe(stage.plan),
         "notes": [*stage.plan.notes, *_notes_on_lengths(stage)],
         "checkpoints": log.event_counts["checkpoint"],

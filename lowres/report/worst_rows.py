@@ -1,10 +1,7 @@
 """Find the answers with the most word errors, and align their words with the reference's."""
 
 import heapq
-import json
 import unicodedata
-from collections.abc import Iterator
-from contextlib import suppress
 from itertools import zip_longest
 from operator import itemgetter
 from pathlib import Path
@@ -39,7 +36,7 @@ class WorstRow(NamedTuple):
 def worst_rows(stage: History) -> list[WorstRow] | None:
     """Return the worst rows of the stage's evaluation, or None if it has no saved answers."""
     event, normalizer = stage.evaluation, stage.plan.stage.eval.normalizer
-    if not (event and (path := stage.run.predictions(event["step"])).is_file()):
+    if not event or stage.plan.stage.eval.samples:
         return None
 
     def errors(record: dict[str, Any]) -> int:
@@ -47,15 +44,8 @@ def worst_rows(stage: History) -> list[WorstRow] | None:
         counts = record if "substitutions" in event else vars(_align(record, normalizer))
         return sum(counts[name] for name in _EDITS)
 
-    worst = heapq.nlargest(_MAX_ROWS, ((errors(it), it) for it in _records(path)), key=itemgetter(0))
+    worst = heapq.nlargest(_MAX_ROWS, ((errors(it), it) for it in stage.predictions()), key=itemgetter(0))
     return [_describe(record, count, normalizer) for count, record in worst if count] if worst else None
-
-
-def _records(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as file:
-        for line in file:
-            with suppress(ValueError):  # cut short by a kill
-                yield json.loads(line)
 
 
 def _align(record: dict[str, Any], normalizer: Normalizer) -> jiwer.WordOutput:

@@ -61,6 +61,8 @@ def _exported(values: dict[str, Any]) -> dict[str, Any]:
 
 def scoring_keys(stage: Stage) -> dict[str, Any]:
     """Return the keys of `eval` for `lowres eval`. It adds the usual metrics, which a stage may leave out for speed."""
+    if stage.model.codec:
+        return {"samples": 0}
     metrics = list(dict.fromkeys([*DEFAULT_METRICS, *stage.eval.generation_metrics]))
     return {} if stage.task else {"metrics": metrics, "normalizer": stage.eval.normalizer}
 

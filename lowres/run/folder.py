@@ -55,12 +55,14 @@ class ModelRecord(Schema):
 
     # 2 adds `contents`, `run_id` and `stopped_by_patience`; 3 adds `labels`, and Whisper's keys of `model`;
     # 4 adds `model.new_tokens`; 5 adds `needs_transcript`, and implies `trained_on_generation_prompt`.
-    format_version: Literal[1, 2, 3, 4, 5] = 5
+    # 6 adds `speakers`, and `model.codec`.
+    format_version: Literal[1, 2, 3, 4, 5, 6] = 6
     model: ModelSpec
     lora: LoraSpec | None = None
     encoder: TrainedEncoder | None = None
     labels: LabelSummary | None = dumped_if_set(None)  # only Whisper has them
     needs_transcript: bool = dumped_if_set(False)  # LTU-AS was trained with the spoken words as its input
+    speakers: list[str] = dumped_if_set([])  # of a model that makes audio, the commonest first; "" stands for none
     dtype: Dtype
     quantization: Quantization
     prompt: str | None

@@ -122,9 +122,9 @@ class Cache(Hashable, Protocol):
 
 
 class Predictor(Collator[B], Protocol[B]):
-    """Generates outputs, such as text, for the metrics that one forward pass cannot give."""
+    """Generates outputs in evaluation: text for the metrics that one forward pass cannot give, or samples."""
 
-    metrics: Sequence[str]  # those that the stage asks for; with none, evaluation generates nothing
+    max_rows: int  # evaluation generates for this many rows at most, spread over the dev set
 
     def longest(self, sizes: Sizes) -> Sizes:
         """The sizes that an example may grow to while its output is generated."""
@@ -138,8 +138,8 @@ class Predictor(Collator[B], Protocol[B]):
     def records(self, model: nn.Module, batch: B) -> list[tuple[Example, dict[str, Any]]]:
         """Generate a record for each example, to be saved as JSON."""
 
-    def scorer(self) -> Scorer:
-        """Make a scorer for one evaluation's records."""
+    def scorer(self) -> Scorer | None:
+        """Make a scorer for one evaluation's records, unless they are only saved."""
 
 
 class PretrainedFiles(NamedTuple):

@@ -8,6 +8,7 @@ from lowres.tasks.protocol import TaskProtocol
 
 if TYPE_CHECKING:
     from lowres.tasks.audio_llm.task import AudioLlmTask
+    from lowres.tasks.codec_lm.task import CodecLmTask
     from lowres.tasks.whisper.task import WhisperTask
 
 
@@ -34,8 +35,12 @@ def open_built_in(
     lora: LoraSpec | None = None,
     encoder: TrainedEncoder | None = None,
     labels: LabelSummary | None = None,
-) -> "AudioLlmTask | WhisperTask":
+) -> "AudioLlmTask | WhisperTask | CodecLmTask":
     # These are slow: they import peft and much of transformers.
+    if stage.model.codec:
+        from lowres.tasks.codec_lm.task import CodecLmTask
+
+        return CodecLmTask(stage, lora)
     from lowres.models.whisper.builder import is_whisper
     from lowres.tasks.audio_llm.task import AudioLlmTask
     from lowres.tasks.whisper.task import WhisperTask

@@ -18,10 +18,11 @@ from lowres.run.changes import saved_record
 from lowres.run.folder import RunFolder
 from lowres.run.lineage import with_inherited_tokens
 from lowres.tasks.audio_llm.tokenization import TextRules
+from lowres.tasks.codec_lm.tokenization import PromptRules
 from lowres.tasks.whisper.labels import LabelRules
 from lowres.version import __version__
 
-Rules = TextRules | LabelRules
+Rules = TextRules | LabelRules | PromptRules
 _FORMAT_VERSION = 3
 
 

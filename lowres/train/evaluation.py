@@ -55,7 +55,7 @@ def evaluate(job: Job, step: int) -> None:
             # The job is copied, so that an OOM here does not make training's micro-batches smaller.
             copy = replace(job)
             sums = [_forward_sums(copy, index, rows, step) for rows in groups.values() or [everything]]
-        if (predictor := job.task.options.predictor) and predictor.metrics:
+        if (predictor := job.task.options.predictor) and predictor.max_rows:
             generating = replace(job, limits=Limits(plan.answers_at_a_time, None))
             scorer, answered = _generate(generating, predictor, index, step)
     job.engine.model.train()
@@ -112,11 +112,12 @@ def _sum_metrics(job: Job, _: int, step: Step) -> dict[str, Tensor]:
     return sums
 
 
-def _generate(job: Job, predictor: Predictor[Any], index: Index, step: int) -> tuple[Scorer, np.ndarray]:
-    """Answer, score and save every row. Return the scorer, and each example's number there or -1 if it was skipped."""
+def _generate(job: Job, predictor: Predictor[Any], index: Index, step: int) -> tuple[Scorer | None, np.ndarray]:
+    """Answer, score and save the rows. Return the scorer, and each example's number there or -1 if it was skipped."""
+    rows = np.linspace(0, len(index) - 1, min(len(index), predictor.max_rows)).round().astype(int)
 
     def chunks(done: int) -> Iterator[list[Example]]:
-        return ([{**it, "place": at} for at, it in enumerate(chunk)] for chunk in index.in_chunks(done))
+        return ([{**it, "place": at} for at, it in enumerate(chunk)] for chunk in index.in_chunks(done, rows))
 
     def predict(_: int, chunk: Step) -> list[tuple[int, dict[str, Any]]]:
         with job.engine.precision(), _heartbeat_per_token(job):
@@ -131,10 +132,12 @@ def _generate(job: Job, predictor: Predictor[Any], index: Index, step: int) -> t
     for examples, local in with_oom_recovery(job, chunks, predict, evaluating_at=step, predictor=predictor):
         records = []
         for at, record in sorted(job.engine.all_gather_objects(local), key=itemgetter(0)):
-            answered[done + at] = len(scorer)
-            records.append(with_columns(record | scorer.add(record), columns_of(examples[at])))
+            if scorer is not None:
+                answered[rows[done + at]] = len(scorer)
+                record |= scorer.add(record)
+            records.append(with_columns(record, columns_of(examples[at])))
         saving = saving and _save_predictions(job, step, records, first=not done)
-        job.reporter.progress(f"answered {(done := done + len(examples)):,} of {len(index):,} rows")
+        job.reporter.progress(f"answered {(done := done + len(examples)):,} of {len(rows):,} rows")
     return scorer, answered
 
 

@@ -55,4 +55,5 @@ class Transcripts:
         if not (text or (text is not None and reading.keeps_empty) or reading.unanswered):
             return BadRowError(lack + KEEP_EMPTY_HINT * (text is not None)).about(segment)
         exchange = Exchange(around_clip(self.prompt), text or "")
-        return Row((segment,), (exchange,), name=name, columns=as_columns(columns) if reading.columns else None)
+        row = Row((segment,), (exchange,), name=name, speaker=columns.get("speaker") if reading.speakers else None)
+        return row._replace(columns=as_columns(columns)) if reading.columns else row

@@ -37,7 +37,7 @@ def _rows(listing: Path, encoding: str | None, transcripts: Transcripts) -> Reco
         return keyed_lines(listing.with_name(name), encoding) if listing.with_name(name).is_file() else {}
 
     recordings, texts = table("wav.scp"), table("text")
-    speakers = table("utt2spk") if transcripts.reading.columns else {}
+    speakers = table("utt2spk") if transcripts.reading.columns or transcripts.reading.speakers else {}
     segmented = listing.name == "segments"
     for utterance, (number, rest) in (table("segments") if segmented else recordings).items():
         _, text = texts.pop(utterance, (0, None))

@@ -43,7 +43,7 @@ class _Choice:
         inner = self._inner()
         if not self.reading.transcripts:
             return inner
-        return TranscriptLayout(inner.name, inner, *(self._named(role, role) for role in ("language", "task")))
+        return TranscriptLayout(inner.name, inner, tuple((it, self._named(it, it)) for it in self.reading.labels))
 
     def _inner(self) -> Layout:
         names, source, prompt = set(self.sample.names), self.source, self.source.prompt or ""

@@ -31,6 +31,7 @@ _PROMPTS = tuple(
     for owner in ("", "supervisions.")
     for key in ("context", "question", "prompt", "instruction")
 )
+_LABELS = {"language": "in several languages", "speaker": "of several speakers"}
 _SYSTEM = "custom.system_prompt"
 
 
@@ -39,6 +40,7 @@ class _Supervision(NamedTuple):
     duration: float
     text: str
     language: str | None
+    speaker: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class CutLayout(Layout):
 
     @property
     def keys(self) -> Collection[str]:
-        language = ["supervisions.language"] * self.reading.transcripts
-        return {*_KEYS, self.stated_response or "supervisions.text", *language, *self.prompts, _SYSTEM}
+        labels = [f"supervisions.{it}" for it in _LABELS if _reads(self.reading, it)]
+        return {*_KEYS, self.stated_response or "supervisions.text", *labels, *self.prompts, _SYSTEM}
 
     @property
     def prompts(self) -> Collection[str]:
@@ -120,11 +122,18 @@ class CutLayout(Layout):
         return row._replace(name=f"only its supervision at {spoken.start:g} s")
 
     def _row(self, segment: Segment, spoken: list[_Supervision]) -> Row:
-        languages = sorted({it.language for it in spoken if it.language})
-        if len(languages) > 1:
-            raise BadRowError(f"its supervisions are in several languages: {', '.join(languages)}")
+        labels: dict[str, Any] = {}
+        for label, several in _LABELS.items():
+            values = sorted(set(filter(None, (getattr(it, label) for it in spoken))))
+            if len(values) > 1:
+                raise BadRowError(f"its supervisions are {several}: {', '.join(values)}")
+            labels[label] = next(iter(values), None)
         exchange = Exchange(around_clip(self.prompt), " ".join(it.text for it in spoken if it.text))
-        return Row((segment,), (exchange,), language=next(iter(languages), None))
+        return Row((segment,), (exchange,), **labels)
+
+
+def _reads(reading: Reading, label: str) -> bool:
+    return reading.transcripts and label in reading.labels
 
 
 def _source(recording: Fields, wanted: list[Any]) -> tuple[AudioSource, int | None]:
@@ -172,8 +181,8 @@ def _supervisions(fields: Fields, duration: float | None, reading: Reading) -> l
         if start < -_TOLERANCE_SECONDS or (duration and end > duration + _TOLERANCE_SECONDS):
             raise BadRowError("a supervision reaches outside the cut, so some of its text is not in the audio")
         text = "" if reading.unanswered else response_of(supervision, "text", keeps_empty=reading.keeps_empty)
-        language = text_of(supervision, "language") if reading.transcripts else None
-        spoken.append(_Supervision(max(start, 0.0) if reading.times else start, end - start, text, language))
+        labels = (text_of(supervision, it) if _reads(reading, it) else None for it in _LABELS)
+        spoken.append(_Supervision(max(start, 0.0) if reading.times else start, end - start, text, *labels))
     if not (spoken or reading.keeps_empty):
         raise BadRowError(f"the cut has no supervision, and so no text{KEEP_EMPTY_HINT}")
     return sorted(spoken, key=lambda it: it.start)

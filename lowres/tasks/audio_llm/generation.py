@@ -1,5 +1,6 @@
 """Generate answers for evaluation's rows, in batches."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ class AnswerGenerator:
     def __init__(self, task: Collator[AudioTextBatch], builder: ModelBuilder, stage: Stage) -> None:
         self._task, self._builder, self._spec = task, builder, stage.eval
         self._max_tokens = stage.data.max_tokens
-        self.metrics: Sequence[str] = stage.eval.generation_metrics
+        self.max_rows = sys.maxsize if stage.eval.generation_metrics else 0
 
     def largest_pass(self, model: nn.Module, batch: AudioTextBatch) -> object:
         assert isinstance(model, ComposedModel)

@@ -1,5 +1,6 @@
 """Transcribe evaluation's rows, in batches."""
 
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ class Transcriber:
     def __init__(self, builder: WhisperBuilder, stage: Stage, labels: LabelSummary | None) -> None:
         self._builder, self._labels, self._spec = builder, labels, stage.eval
         self._max_tokens = min(stage.data.max_tokens, builder.config.max_target_positions)
-        self.metrics: Sequence[str] = stage.eval.generation_metrics
+        self.max_rows = sys.maxsize if stage.eval.generation_metrics else 0
 
     @cached_property
     def _config(self) -> GenerationConfig:

@@ -1,0 +1,1 @@
+"""Neural audio codecs, which turn sound into codes and back."""
