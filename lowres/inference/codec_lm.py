@@ -13,7 +13,7 @@ from lowres.data.rows import BadRowError
 from lowres.device.cuda import send
 from lowres.errors import LowresError, suggest
 from lowres.inference.batching import fitting_batches
-from lowres.inference.model import LoadedModel
+from lowres.inference.model import USUAL_SECONDS, LoadedModel
 from lowres.inference.questions import DEFAULT_BATCH_SIZE
 from lowres.inference.speakers import chosen_speaker, require_texts
 from lowres.models.codec_lm import CodecLmBuilder
@@ -55,7 +55,7 @@ class TrainedCodecLm(LoadedModel):
         sampling.require_valid()
         require_texts(texts)
         prompts = [self._prompt(number, text, speaker, note) for number, text in enumerate(texts)]
-        seconds = sampling.max_seconds or self._record.learnt["data.max_seconds"]
+        seconds = sampling.max_seconds or self._record.learnt.get("data.max_seconds", USUAL_SECONDS)
 
         def generate(batch: Sequence[list[int]]) -> list[Spoken]:
             questions = self._voice.questions(batch, [round(seconds * SAMPLE_RATE)] * len(batch), self._settings)

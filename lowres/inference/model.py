@@ -35,7 +35,7 @@ from lowres.tasks.audio_llm.generation import Answer
 Audio = str | PathLike[str] | np.ndarray
 Prompts = str | Sequence[str] | None
 # An encoder without a window takes a recording whole up to this length, or the stage's limit if that is higher.
-_USUAL_SECONDS = 30
+USUAL_SECONDS = 30
 _SUBTITLE_SECONDS = 10
 
 
@@ -157,10 +157,10 @@ class TrainedModel(LoadedModel, ABC):
 
     def _cut(self, wave: np.ndarray, decoding: Decoding, window: int | None) -> list[tuple[int, int]]:
         """Cut a recording that is longer than the `window` into pieces of the length that the stage allowed."""
-        seconds = decoding.max_seconds or self._record.learnt.get("data.max_seconds", _USUAL_SECONDS)
+        seconds = decoding.max_seconds or self._record.learnt.get("data.max_seconds", USUAL_SECONDS)
         if decoding.subtitles and not decoding.max_seconds:
             seconds = min(seconds, _SUBTITLE_SECONDS)
-        elif not decoding.max_seconds and len(wave) <= (window or max(seconds, _USUAL_SECONDS) * SAMPLE_RATE):
+        elif not decoding.max_seconds and len(wave) <= (window or max(seconds, USUAL_SECONDS) * SAMPLE_RATE):
             return [(0, len(wave))]
         return cut_at_pauses(wave, min(round(seconds * SAMPLE_RATE), window or len(wave)))
 

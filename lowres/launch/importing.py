@@ -50,10 +50,11 @@ def with_checkpoint_imported(file: StageFile, *, download: bool = False) -> tupl
     if not stage.init_from or not is_external_checkpoint(path := Path(stage.init_from)):
         return file, []
     read: Callable[[Path, Stage], _Read]
+    takes_adapters = not (stage.task or stage.model.codec)
     used: object  # what else the result depends on
     if stage.model.architecture and _may_be_ltus(path):
         read, used = _read_ltu, [stage.lora.model_dump(exclude={"rank", "targets"}), _RECORD_VERSION]
-    elif is_adapter(path) and not stage.task:
+    elif is_adapter(path) and takes_adapters:
         read = partial(_read_adapter, download=download)
         used = stage.model.pretrained and model_identity(stage.model.pretrained)
     else:
@@ -61,7 +62,7 @@ def with_checkpoint_imported(file: StageFile, *, download: bool = False) -> tupl
             f"{shown(path)} is not a run folder, and only LTU and LTU-AS start from other checkpoints",
             key="init_from",
             fix="give the `output_dir` of an earlier stage"
-            + ", or the folder of a peft adapter; a model's folder goes under `model`" * (not stage.task),
+            + ", or the folder of a peft adapter; a model's folder goes under `model`" * takes_adapters,
         )
     files = stamps(sorted(path.iterdir()) if path.is_dir() else [path])
     run = RunFolder(locations.cache() / "imported" / digest([stage.model.model_dump(), used, *files]))

@@ -81,7 +81,7 @@ class CausalLm(nn.Module):
 
     @torch.no_grad()
     def _answer(self, questions: Questions) -> Tensor:
-        """Generate answers, greedily, by beam search or by a sampler. A row that has ended is padded with a stop token."""
+        """Generate greedily, by beam search or by a sampler. A row that has ended is padded with a stop token."""
         self._use_full_last_mlp()
         stop_ids = questions.stop_ids
         # Generating needs the padding on the left.

@@ -102,7 +102,7 @@ class _Embedding(nn.Module):
 
 
 def add_token_rows(decoder: Any, head: Any, tokens: NewTokens, *, learns: bool) -> int:
-    """Give the tokens rows in the decoder's embeddings and in `head`, tied if those are. Return the vocabulary's size."""
+    """Give the tokens rows in the embeddings and in `head`, tied if those are. Return the vocabulary's size."""
     stock = decoder.get_input_embeddings()
     rows = TokenRows(tokens, stock.weight).requires_grad_(learns)
     decoder.set_input_embeddings(_Embedding(stock, rows))

@@ -13,7 +13,8 @@ from lowres.run.moved import stored_stage
 
 LENGTH_KEYS = frozenset({"epochs", "max_steps"})
 _DEFAULTS_FOR_OLD_RECORDS = {"data.group_by_audio": False}
-_MAY_BE_UNSET = (*ONLY_IF_SET, "data.augment", "model.new_tokens", *(f"model.{key}" for key in WHISPER_KEYS))
+_LATER_MODEL_KEYS = ("new_tokens", "codec", "codebooks", *WHISPER_KEYS)
+_MAY_BE_UNSET = (*ONLY_IF_SET, "data.augment", *(f"model.{key}" for key in _LATER_MODEL_KEYS))
 _FINGERPRINTS = {"data.train": "the training data has changed", "init_from": "`init_from` holds other weights"}
 
 
@@ -79,4 +80,4 @@ def _differences(
 def _as_shown(key: str, value: Any) -> Any:
     """Records leave out the later keys of `model` that are at their defaults."""
     name = key.removeprefix("model.")
-    return ModelSpec.model_fields[name].default if value is None and name in (*WHISPER_KEYS, "new_tokens") else value
+    return ModelSpec.model_fields[name].default if value is None and name in _LATER_MODEL_KEYS else value

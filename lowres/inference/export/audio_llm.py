@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lowres.config.stage import LoraSpec
@@ -13,6 +12,7 @@ from lowres.errors import ExitCode, LowresError
 from lowres.files.hub_cache import model_files
 from lowres.inference.export.model_card import GGUF_MMPROJ, GGUF_MODEL, composed_card, native_card
 from lowres.inference.export.native_servers import NATIVE_SERVING
+from lowres.inference.export.own_format import save_for_lowres
 from lowres.inference.export.served_parts import ServedParts
 from lowres.inference.export.stock_weights import (
     adapted_layers,
@@ -29,8 +29,7 @@ from lowres.models.model_builder import ModelBuilder
 from lowres.models.pretrained import source_of
 from lowres.models.servers import SERVERS
 from lowres.run.exports import ExportFormat
-from lowres.run.folder import FORMAT_VERSION, WEIGHTS_FILE, ModelRecord
-from lowres.run.saved_model import EXPORT_FILE
+from lowres.run.folder import ModelRecord
 
 
 def export_audio_llm(
@@ -97,21 +96,13 @@ def _export_composed(
         _save_tokenizer(builder, folder / "llm")
         llm.generation_config.eos_token_id = builder.chat.stop_ids
         llm.save_pretrained(folder / "llm", save_original_format=not builder.llm.is_renamed)
-    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format_version": str(FORMAT_VERSION)})
-    # Use relative paths, so that the export does not reveal this machine's folders.
-    relative = record.model.changed(**{key: key for key in record.model.sources})
-    learnt = {"seed": record.learnt.get("seed", 0)}
-    exported = record.changed(model=relative, lora=None if merge else record.lora, learnt=learnt)
     # Stored NF4 is merged dequantized, and quantizing the sum would give a different model.
-    exported = exported.changed(quantization="none") if merge else exported
+    exported = record.changed(lora=None, quantization="none") if merge else record
     # An export holds its own models, so of all that later versions of the record added, it needs only these.
     version = (
         5 if record.needs_transcript or builder.chat.spec.has_generation_prompt else 4 if record.model.new_tokens else 1
     )
-    text = exported.changed(format_version=version).model_dump_json(
-        indent=2, exclude={"contents", "run_id", "stopped_by_patience"}
-    )
-    (folder / EXPORT_FILE).write_text(text + "\n", encoding="utf-8")
+    save_for_lowres(exported.changed(format_version=version), tensors, folder)
 
 
 def _merged(

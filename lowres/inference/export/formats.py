@@ -6,8 +6,10 @@ from pathlib import Path
 
 from lowres.errors import LowresError
 from lowres.inference.export.audio_llm import export_audio_llm
+from lowres.inference.export.own_format import export_codec_lm
 from lowres.inference.export.whisper import WhisperExport
 from lowres.models.builders import builder_of
+from lowres.models.codec_lm import CodecLmBuilder
 from lowres.models.servers import SERVERS
 from lowres.models.whisper.builder import WhisperBuilder
 from lowres.run.exports import SETTINGS_FILE, ExportFormat, ExportSettings
@@ -17,7 +19,9 @@ from lowres.train.weights import tensors_of
 
 def export_as(kind: ExportFormat, saved: SavedModel, folder: Path, note: Callable[[str], None], *, merge: bool) -> None:
     record, builder = saved.record, builder_of(saved.record)
-    if isinstance(builder, WhisperBuilder):
+    if isinstance(builder, CodecLmBuilder):
+        card = export_codec_lm(kind, record, tensors_of(saved), folder, merge=merge)
+    elif isinstance(builder, WhisperBuilder):
         if kind in SERVERS:
             fix = "use --merge for vLLM, or --format ggml for whisper.cpp"
             raise LowresError(f"--format {kind} is only for an audio-LLM, and this is Whisper", fix=fix)

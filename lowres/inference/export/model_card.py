@@ -42,6 +42,12 @@ def composed_card(record: ModelRecord, kind: str) -> str:
     return _audio_llm_card(record, "lowres", usage, [])
 
 
+def codec_lm_card(record: ModelRecord) -> str:
+    usage = 'import lowres\nimport soundfile\n\nsoundfile.write("speech.wav", *lowres.load(FOLDER).speak(TEXT))'
+    facts = {"speakers": list(filter(None, record.speakers))}
+    return _card(record, "A speech generator", "lowres", "text-to-speech", usage, facts)
+
+
 def native_card(record: ModelRecord, kind: str, serving: Serving, *, merged: bool) -> str:
     if not merged:
         usage = "model = peft.PeftModel.from_pretrained(BASE_MODEL, FOLDER)  # with the base model's processor"

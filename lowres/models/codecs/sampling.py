@@ -22,7 +22,7 @@ class Sampler(LogitsProcessor):
         self._vocabulary, self._sampling, self._drawn = vocabulary, sampling, 0
         self._generators = [torch.Generator().manual_seed(seed_from(sampling.seed, *prompt)) for prompt in prompts]
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         vocabulary, (frame, codebook) = self._vocabulary, divmod(self._drawn, self._vocabulary.codebooks)
         self._drawn += 1
         valid = torch.arange(vocabulary.first_code(codebook), vocabulary.first_code(codebook + 1))

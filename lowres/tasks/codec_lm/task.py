@@ -35,7 +35,7 @@ _SIZES = ("samples", "context")
 
 
 class CodecLmTask:
-    """Trains a causal LM to continue a text with its clip's codes. An example's sizes are its samples and its prompt."""
+    """Trains a causal LM to continue a text with its clip's codes. The sizes are a clip's samples and prompt tokens."""
 
     def __init__(self, stage: Stage, lora: LoraSpec | None) -> None:
         self._stage = stage
