@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lowres.inference.codec_lm import TrainedCodecLm
     from lowres.inference.model import TrainedModel
+    from lowres.inference.task import TrainedTask
 
 StageLike = str | PathLike[str] | Mapping[str, Any]
 
@@ -44,22 +46,28 @@ def launch_stages(
     return list(map(Path, call(listed, profile, overrides, restart=restart, extend=extend)))
 
 
-def load(path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: bool = False) -> "TrainedModel":
+def load(
+    path: str | PathLike[str], *, cpu: bool = False, trust_remote_code: bool = False
+) -> "TrainedModel | TrainedCodecLm | TrainedTask":
     """Load a run, a checkpoint or a composed model's export, onto the first GPU if there is one.
 
     The result has `generate(audio, prompt=None, *, max_new_tokens=None)`, which takes a clip or a list of them, and
-    `segments`, which takes the same arguments and returns timed text.
+    `segments`, which takes the same arguments and returns timed text. A model that makes audio has `speak(text)`
+    instead, and a task's has `generate(audio)`.
     """
     from lowres.libraries import built_in_kernels_only
-    from lowres.run.exports import find_trained
+    from lowres.run.exports import find_trained, stage_of_task
 
     saved = find_trained(Path(path), warnings.warn, trusted=trust_remote_code)
     with built_in_kernels_only():
         from lowres.inference.loading import load_model
         from lowres.inference.model import settings_for
+        from lowres.inference.task import TrainedTask
         from lowres.models.pretrained import quiet_transformers
 
         with quiet_transformers():
+            if saved.record.task:
+                return TrainedTask(saved, stage_of_task(saved), warnings.warn, cpu=cpu)
             return load_model(saved.record, saved, settings_for(saved.record, warnings.warn, cpu=cpu))
 
 

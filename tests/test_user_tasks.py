@@ -140,7 +140,7 @@ def test_a_task_is_checked_trained_and_evaluated_from_the_command_line(project):
     assert "one by one" in project.lowres("launch", "--profile", "cpu", stage).stderr
     assert set(final_weights(project.folder / "run/best")) == {"0.weight", "0.bias", "2.weight", "2.bias"}
     assert "--trust-remote-code" in project.lowres("eval", "run", code=2).stderr
-    assert "docs/tasks.md" in project.lowres("export", "run", "out", code=2).stderr
+    assert "docs/tasks.md" in project.lowres("export", "run", "out", "--trust-remote-code", code=2).stderr
     metrics = json.loads(project.lowres("eval", "run", "--trust-remote-code", "--json").stdout)
     for name, value in log_lines(project.folder / "run", "eval")[-1]["metrics"].items():
         assert metrics[name] == pytest.approx(value)

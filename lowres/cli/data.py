@@ -125,7 +125,7 @@ def _print_json(summary: dict[str, object], splits: list[CheckedData], of_stage:
 
 
 def _summary_lines(name: str, data: CheckedData, found: Statistics) -> Iterator[str]:
-    has_audio = data.manifests[0].format != TASK_FORMAT
+    has_audio = found.clips or data.manifests[0].format != TASK_FORMAT
     audio = f", with {_duration(found.seconds)} of audio" if has_audio else ""
     yield f"data.{name}: {counted(found.rows, 'usable row')}{audio}"
     for manifest, weight in zip(data.manifests, data.weights, strict=True):

@@ -11,7 +11,8 @@ from lowres.cli.output import note
 from lowres.errors import ExitCode, LowresError
 from lowres.files.atomic import atomic_write
 from lowres.files.locations import absolute, shown
-from lowres.run.exports import ExportFormat, find_trained
+from lowres.launch.fetch import go_offline_if_fetched
+from lowres.run.exports import ExportFormat, find_trained, stage_of_task
 
 
 def export(
@@ -21,7 +22,8 @@ def export(
     kind: Annotated[
         ExportFormat,
         typer.Option(
-            "--format", help="gguf is for llama.cpp, ctranslate2 for faster-whisper, and ggml for whisper.cpp."
+            "--format",
+            help="gguf is for llama.cpp, ctranslate2 for faster-whisper, ggml for whisper.cpp, and onnx for tasks.",
         ),
     ] = "transformers",
     trusted: Trusted = False,
@@ -31,10 +33,18 @@ def export(
     folder = absolute(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LowresError("something is there already", where=shown(folder), fix="name a new or empty folder")
+    if stage := stage_of_task(saved) if saved.record.task else None:
+        if merge:
+            raise LowresError("--merge is for adapters, and this is the run of a task", fix="leave it out")
+        go_offline_if_fetched([stage], note)
+    elif kind == "onnx":
+        problem = "--format onnx is only for a task, and this is a built-in model"
+        raise LowresError(problem, where=shown(saved.path), fix="leave out --format, or see docs/serving.md for others")
 
     from safetensors import SafetensorError
 
     from lowres.inference.export.formats import export_as
+    from lowres.inference.task import export_task
     from lowres.models.pretrained import silence_transformers, source_of
 
     silence_transformers()
@@ -42,7 +52,10 @@ def export(
     try:
         with atomic_write(folder) as partial:
             partial.mkdir(parents=True)
-            export_as(kind, saved, partial, note, merge=merge)
+            if stage:
+                export_task(saved, stage, partial, kind)
+            else:
+                export_as(kind, saved, partial, note, merge=merge)
     except LowresError as error:
         error.where = error.where or shown(saved.path)
         raise

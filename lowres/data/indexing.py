@@ -83,8 +83,12 @@ def indexed(
     *,
     keeps_text: bool,
     earlier: EarlierCheck | None = None,
+    opened: Manifest | None = None,
 ) -> Indexed:
-    """Return a manifest's index from the cache, or build it if it is missing or out of date."""
+    """Return a manifest's index from the cache, or build it if it is missing or out of date.
+
+    `opened` has the rows of a source that lowres does not read itself. `tokenizer_digest` must then change with them.
+    """
     options = source.model_dump(exclude={"weight"}), spec.model_dump(exclude=_NOT_IN_THE_KEY)
     versions = FORMAT_VERSION, __version__, tokenizer_digest
     files = [*stamps(files_of(source)), earlier and (earlier.manifest, *stamps([earlier.table]))]
@@ -96,7 +100,7 @@ def indexed(
         intact &= Path(known.problems.listing).exists() and Path(known.recordings).exists()
         if intact and _audio_is_unchanged(known.table):
             return known
-    built = _build(source, spec, tokenizer, keeps_text, earlier)
+    built = _build(source, spec, tokenizer, keeps_text, earlier, opened)
     with cache_file(record) as file:
         file.write(json.dumps(built.model_dump()).encode())
     return built
@@ -133,10 +137,16 @@ class _Tools(NamedTuple):
 
 
 def _build(
-    source: Source, spec: DataSpec, tokenizer: RowTokenizer | None, keeps_text: bool, earlier: EarlierCheck | None
+    source: Source,
+    spec: DataSpec,
+    tokenizer: RowTokenizer | None,
+    keeps_text: bool,
+    earlier: EarlierCheck | None,
+    opened: Manifest | None,
 ) -> Indexed:
     reading = tokenizer.reading if tokenizer else Reading()
-    manifest = open_manifest(source, reading._replace(keeps_empty=spec.empty_responses == "keep", columns=keeps_text))
+    reading = reading._replace(keeps_empty=spec.empty_responses == "keep", columns=keeps_text)
+    manifest = opened or open_manifest(source, reading)
     folders, unread = audio_folders(manifest.file, manifest.format, source.audio_root), UnreadKeys()
     truncate, features_shape = spec.too_long == "truncate", tokenizer.features_shape if tokenizer else None
     tools = _Tools(

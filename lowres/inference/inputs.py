@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -38,6 +39,7 @@ class InputReader:
     note: Callable[[str], None]
     channel: int | None = None  # for audio files that no manifest names
     for_ltu_as: bool = False
+    keeps_text: bool = False  # a row keeps its response, if it has one
 
     def read(self, path: Path) -> Iterator[Question | LowresError]:
         """Yield a question for each recording or row, or the reason why it cannot be asked."""
@@ -82,7 +84,7 @@ class InputReader:
             self.note(f"{file}: {text}")
         folders = audio_folders(manifest.file, manifest.format, source.audio_root)
         probe = cache(AudioFinder(folders, spec.audio_remap, spec.allow_commands).probe)
-        item = None
+        item, texts = None, _texts(source) if self.keeps_text else {}
         for item in manifest.records:
             if isinstance(item, Problem):
                 yield LowresError(str(item))
@@ -105,6 +107,8 @@ class InputReader:
                 row = row._replace(exchanges=asking(self.prompt).exchanges)
             else:
                 fields["prompt"] = "".join(row.exchanges[-1].asked)
+            if response := texts.get((number, row.segments)):
+                row = row._replace(exchanges=(row.exchanges[-1]._replace(response=response),))
             name = Path(Path(paths[0]).name if paths else file)
             columns = json.loads(row.columns or "{}")
             # In some formats, `input` is a part of the prompt.
@@ -117,3 +121,15 @@ class InputReader:
         unused = (key for key in unread.first_rows if not (self.for_ltu_as and key == "input"))
         if significant := list(filter(is_significant, unused)):
             self.note(f"{file}: {note_on_unread(significant, manifest.format)}")
+
+
+def _texts(source: Source) -> dict[tuple[int, tuple[Segment, ...]], str]:
+    """Read the responses of the rows that have one. Any fault is reported when the rows are read without them."""
+    texts = {}
+    with suppress(LowresError):
+        manifest = open_manifest(source, Reading(keeps_empty=True))
+        for number, record in (item for item in manifest.records if not isinstance(item, Problem)):
+            with suppress(BadRowError):
+                row = as_row(number, record, manifest.layout, UnreadKeys())
+                texts[number, row.segments] = row.exchanges[-1].response
+    return texts

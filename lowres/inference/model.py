@@ -2,19 +2,16 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from lowres.config.settings import Dtype, Settings
-from lowres.data.audio import SAMPLE_RATE, read_clip, whole
-from lowres.data.decoders import are_usable
+from lowres.data.audio import SAMPLE_RATE, read_clip
 from lowres.data.pauses import cut_at_pauses
 from lowres.device import cuda
 from lowres.device.precision import autocast
@@ -22,7 +19,7 @@ from lowres.engines.streaming import move_to_device
 from lowres.errors import LowresError, counted
 from lowres.files.locations import shown
 from lowres.inference.batching import Piece, in_batches
-from lowres.inference.questions import Decoding, Question, Transcript, asking
+from lowres.inference.questions import Audio, Decoding, Question, Transcript, is_list, question_of
 from lowres.inference.streaming import streaming_to_fit
 from lowres.models.builders import AnyBuilder
 from lowres.models.lora import by_stored_name
@@ -32,7 +29,6 @@ from lowres.run.lineage import require_match
 from lowres.run.saved_model import SavedModel
 from lowres.tasks.audio_llm.generation import Answer
 
-Audio = str | PathLike[str] | np.ndarray
 Prompts = str | Sequence[str] | None
 # An encoder without a window takes a recording whole up to this length, or the stage's limit if that is higher.
 USUAL_SECONDS = 30
@@ -100,7 +96,7 @@ class TrainedModel(LoadedModel, ABC):
         `max_seconds`; for Whisper `language` and `task`; and for LTU-AS `input` and `transcriber`.
         """
         found = self._ask(audio, prompt, Decoding.of(options | {"max_new_tokens": max_new_tokens}))
-        return [it.text for it in found] if _is_list(audio) else found[0].text
+        return [it.text for it in found] if is_list(audio) else found[0].text
 
     def segments(
         self,
@@ -112,7 +108,7 @@ class TrainedModel(LoadedModel, ABC):
     ) -> Any:
         """Like `generate`, but an answer is a list of segments: a `start` and an `end` in seconds, and `text`."""
         found = self._ask(audio, prompt, Decoding.of(options | {"max_new_tokens": max_new_tokens}, timestamps=True))
-        return [it.segments for it in found] if _is_list(audio) else found[0].segments
+        return [it.segments for it in found] if is_list(audio) else found[0].segments
 
     def answer(self, audio: Audio, prompt: str | None, max_new_tokens: int | None) -> Answer:
         """Like `generate` for one clip, but the result says whether it is complete, and there is no warning."""
@@ -139,12 +135,14 @@ class TrainedModel(LoadedModel, ABC):
         return in_batches(questions, prepare, decode, decoding.batch_size, advance)
 
     def _ask(self, audio: Any, prompt: Prompts, decoding: Decoding, *, warns: bool = True) -> list[Transcript]:
-        clips = list(audio) if _is_list(audio) else [audio]
+        clips = list(audio) if is_list(audio) else [audio]
         prompts = [prompt] * len(clips) if isinstance(prompt, str | None) else list(prompt)
         if len(prompts) != len(clips):
             problem = f"there are {counted(len(prompts), 'prompt')} for {counted(len(clips), 'clip')}"
             raise LowresError(problem, fix="give one prompt, or one for each clip")
-        questions = [_question(clip, self._prompt_or_default(text)) for clip, text in zip(clips, prompts, strict=True)]
+        questions = [
+            question_of(clip, self._prompt_or_default(text)) for clip, text in zip(clips, prompts, strict=True)
+        ]
         found = []
         for _, result in self.answers(questions, decoding, warnings.warn):
             if isinstance(result, LowresError):
@@ -180,21 +178,3 @@ class TrainedModel(LoadedModel, ABC):
 
 def waves_of(question: Question) -> list[np.ndarray]:
     return [it if isinstance(it, np.ndarray) else read_clip(it) for it in question.audio]
-
-
-def _is_list(audio: object) -> bool:
-    return isinstance(audio, Iterable) and not isinstance(audio, str | np.ndarray | Mapping)
-
-
-def _question(audio: Audio, prompt: str | None) -> Question:
-    if isinstance(audio, str | PathLike):
-        if Path(audio).is_dir():
-            raise LowresError("this is a folder", where=shown(Path(audio)), fix="give a list of its files")
-        return Question((whole(Path(audio)),), asking(prompt), shown(Path(audio)))
-    if not isinstance(audio, np.ndarray):
-        raise LowresError(f"a `{type(audio).__name__}` is not audio", fix="give a path, or a NumPy array of samples")
-    if audio.ndim != 1 or audio.dtype.kind != "f" or not len(audio):
-        raise LowresError(f"these samples are {audio.shape} of {audio.dtype}", fix="give mono floats at 16 kHz")
-    if not are_usable(audio):
-        raise LowresError("these samples are not finite, or far beyond full scale", fix="give floats from -1 to 1")
-    return Question((audio.astype(np.float32),), asking(prompt), None)

@@ -154,7 +154,8 @@ def _segments(question: Question, answer: Transcript) -> list[Segment]:
 
 
 def _record(question: Question, answer: Transcript, **more: Any) -> dict[str, Any]:
-    own = {**question.fields, "prediction": answer.text, "complete": answer.complete, **more}
+    prediction = answer.text if answer.score is None else answer.score
+    own = {**question.fields, "prediction": prediction, "complete": answer.complete, **more}
     return with_columns(own, question.columns)
 
 

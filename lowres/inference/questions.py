@@ -1,23 +1,27 @@
 """What a trained model is asked, and what it answers. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowres.data.audio import Clip
+from lowres.data.audio import Clip, whole
+from lowres.data.decoders import are_usable
 from lowres.data.layouts.turns import around_clip
 from lowres.data.rows import Exchange, Row
 from lowres.errors import LowresError, suggest
+from lowres.files.locations import shown
 from lowres.run.folder import ModelRecord
 
 DEFAULT_BATCH_SIZE = 8
+Audio = str | PathLike[str] | np.ndarray
 
 
 class Question(NamedTuple):
     audio: tuple[Clip | np.ndarray, ...]  # a conversation may have any number of clips
-    row: Row  # its text, language and task; the last response is not used
+    row: Row  # its text, language and task; only a user's task sees the last response
     where: str | None  # the audio file, or the manifest and its line
     fields: Mapping[str, Any] = {}  # what identifies it in an output file
     columns: Mapping[str, Any] = {}  # of the manifest
@@ -79,11 +83,35 @@ class Transcript(NamedTuple):
     text: str
     segments: list[Segment]
     complete: bool  # False if the token limit cut it
+    score: float | None = None  # of a user's task, if that is what `text` spells
+
+
+class Sound(NamedTuple):
+    samples: np.ndarray
+    sample_rate: int
 
 
 def asking(prompt: str | None) -> Row:
     """Return the row that has one clip, and then this prompt."""
     return Row((), (Exchange(around_clip(prompt or ""), ""),))
+
+
+def is_list(audio: object) -> bool:
+    return isinstance(audio, Iterable) and not isinstance(audio, str | np.ndarray | Mapping)
+
+
+def question_of(audio: Audio, prompt: str | None) -> Question:
+    if isinstance(audio, str | PathLike):
+        if Path(audio).is_dir():
+            raise LowresError("this is a folder", where=shown(Path(audio)), fix="give a list of its files")
+        return Question((whole(Path(audio)),), asking(prompt), shown(Path(audio)))
+    if not isinstance(audio, np.ndarray):
+        raise LowresError(f"a `{type(audio).__name__}` is not audio", fix="give a path, or a NumPy array of samples")
+    if audio.ndim != 1 or audio.dtype.kind != "f" or not len(audio):
+        raise LowresError(f"these samples are {audio.shape} of {audio.dtype}", fix="give mono floats at 16 kHz")
+    if not are_usable(audio):
+        raise LowresError("these samples are not finite, or far beyond full scale", fix="give floats from -1 to 1")
+    return Question((audio.astype(np.float32),), asking(prompt), None)
 
 
 def no_prompt_error(fix: str) -> LowresError:

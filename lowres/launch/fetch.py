@@ -46,11 +46,15 @@ def fetch_stage(file: StageFile, say: Callable[[str], None]) -> None:
             # Only the task's own code knows what it downloads, so its model is built once.
             say(f"building the model of {stage.task}")
             task.build(Settings(device="cpu"), torch.device("cpu"))
-            record_fetch(_downloads(stage)[0], [])
         for split in stage.data.splits:
             if error := (data := task.read(split)).refusal():
                 raise error
             say(f"indexed `data.{split}`: {counted(len(data.index) // data.index.copies, 'row')}")
+        if stage.task:
+            if cache := task.options.cache(Settings(device="cpu", encoder_cache=True)):
+                say("building its front end")
+                cache.build(torch.device("cpu"))
+            record_fetch(_downloads(stage)[0], [])
 
 
 def go_offline_if_fetched(stages: Sequence[Stage], note: Callable[[str], None]) -> None:

@@ -54,6 +54,11 @@ def fit(traces: TraceCache, profile: Profile, workload: Workload, *, with_advice
             f"this step cannot be traced ({traces.why_measured}), "
             "so its memory was measured on real batches of one and two examples, on the CPU in fp32"
         )
+    if traces.why_encoding_measured and settings.encoder_cache:
+        notes.append(
+            f"the front end cannot be traced ({traces.why_encoding_measured}), "
+            "so its weights were loaded, and its memory was measured on the CPU"
+        )
     one_device = Hardware(hardware.gpu, 1, hardware.memory_bytes)
     if chosen.fits and one_device.tensor_bytes < memory_plan.memory.phases.get("generation", 0):
         how = "needs --cpu" if settings.quantization == "int8" else "will stream it, which is slow"

@@ -5,7 +5,7 @@ and can never be given a stale trace. To share traces between its values, list i
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -44,6 +44,7 @@ class TraceCache:
         """Trace `task` on demand. If it cannot be traced, it is measured on examples from `indexes`."""
         self.task, self._indexes = task, indexes
         self.why_measured: str | None = None
+        self.why_encoding_measured: str | None = None
         self._meta_models, self._traces = cache(self._new_meta_model), cache(self._new_trace)
         self._encoders = cache(lambda store: MetaModel(store.build(torch.device("meta"))))
         self._encodings = cache(self._new_encoding)
@@ -111,7 +112,7 @@ class TraceCache:
             try:
                 return traced(attempt)
             except Exception as error:  # a real fault is raised again when the step is measured
-                reason = (str(error).splitlines() or [type(error).__name__])[0].partition(". ")[0]
+                reason = _reason(error)
         self.why_measured = self.why_measured or reason
         return self._measurer.trace(settings.gradient_checkpointing, sizes, count, training=kind == "training")
 
@@ -121,9 +122,19 @@ class TraceCache:
 
     def _new_encoding(self, store: Cache, dtype: Dtype, gpu: Gpu | None, sizes: Sizes, count: int) -> Trace:
         encoder, plain = self._encoders(store), Settings(device="cpu")
-        return encoder.trace(
-            lambda: store.dummy_inputs(sizes, count), store.compute, plain, gpu, autocast_to=dtype, gradients=None
-        )
+        if not self.why_encoding_measured:
+            try:
+                inputs = partial(store.dummy_inputs, sizes, count)
+                return encoder.trace(inputs, store.compute, plain, gpu, autocast_to=dtype, gradients=None)
+            except Exception as error:  # a real fault is raised again when the pass is measured
+                if not self.task.options.measurable:
+                    raise
+                self.why_encoding_measured = _reason(error)
+        return self._measurer.encoding(store, sizes, count)
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0].partition(". ")[0]
 
 
 def _key(settings: Settings, ignored: Sequence[str]) -> Settings:

@@ -13,7 +13,7 @@ from lowres.config.stage import DEFAULT_METRICS, WHISPER_KEYS, Stage
 from lowres.errors import LowresError
 from lowres.files.locations import absolute, shown
 from lowres.run.base_models import located
-from lowres.run.folder import ModelRecord, read_stored
+from lowres.run.folder import PLAN_FILE, DamagedError, ModelRecord, read_stored
 from lowres.run.moved import stored_stage
 from lowres.run.saved_model import SavedModel, open_saved
 
@@ -24,7 +24,7 @@ _EXPORTED_KEYS = {
     "data": ("prompt", "max_seconds", "max_tokens", "columns", "empty_responses"),
     "eval": ("metrics", "normalizer"),
 }
-ExportFormat = Literal["transformers", "ctranslate2", "ggml", "gguf", "vllm"]
+ExportFormat = Literal["transformers", "ctranslate2", "ggml", "gguf", "vllm", "onnx"]
 
 
 class ExportSettings(Schema):
@@ -68,20 +68,21 @@ def scoring_keys(stage: Stage) -> dict[str, Any]:
 
 
 def find_trained(path: Path, note: Callable[[str], None], *, trusted: bool) -> SavedModel:
-    """Open a built-in model's trained weights. Their record names the base models where these are now."""
+    """Open a model's trained weights. Their record names the base models where these are now."""
     path = absolute(path)
     saved = open_saved(path, note)
-    if saved.record.task:
-        raise LowresError(
-            f"this is a run of the task `{saved.record.task}`, and only audio-LLMs and Whisper answer or are exported",
-            where=shown(path),
-            fix=f"load {shown(saved.run.weights)} into the model that the task builds, as docs/tasks.md shows",
-        )
     require_trust(saved.record, path, trusted=trusted)
     record = located(saved.record, stored_stage(saved.run), note)
     if seconds := exported_settings(path)["data"].get("max_seconds"):
         record = record.changed(learnt=record.learnt | {"data.max_seconds": seconds})
     return replace(saved, record=record)
+
+
+def stage_of_task(saved: SavedModel) -> Stage:
+    """Return the stage of a task's run, which says where the task's code is now, and what its arguments are."""
+    if not (stage := stored_stage(saved.run, prefer_old=True)):
+        raise DamagedError(saved.run.path / PLAN_FILE, "it is needed to find the stage's task")
+    return stage
 
 
 def require_trust(record: ModelRecord, path: Path, *, trusted: bool) -> None:

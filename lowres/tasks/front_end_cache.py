@@ -3,8 +3,10 @@
 It runs in fp32, one clip at a time, and is never part of the trained model. Without the cache, it runs on the CPU.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +32,7 @@ class FrontEndSpec(NamedTuple):
     sample_rate: int
     shape: Callable[[int], tuple[int, int]]  # of the output, given the samples at `sample_rate`
     dtype: torch.dtype = torch.float32  # in which the output is stored
+    samples: Callable[[Sizes], int] = itemgetter(0)  # at 16 kHz, in the clip of an example of these sizes
 
 
 class FrontEndCache(ClipCache):
@@ -47,14 +50,23 @@ class FrontEndCache(ClipCache):
 
     @cached_property
     def shards(self) -> Shards:
+        return self._open(self._spec.identity())
+
+    def _open(self, identity: Any) -> Shards:
         spec = self._spec
         about = {"encoder": spec.name, "dtype": "fp32", "window": f"{spec.sample_rate} Hz"}
-        shards = Shards(locations.encoder_cache() / digest([about["window"], spec.identity()]), about)
+        shards = Shards(locations.encoder_cache() / digest([about["window"], identity]), about)
         shards.refresh()
         return shards
 
     def shape(self, samples: int) -> tuple[int, int]:
         return self._spec.shape(samples_at(samples, self._spec.sample_rate))
+
+    def count_bytes(self, entry: Clip) -> int:
+        return math.prod(self.shape(entry.samples)) * self._spec.dtype.itemsize
+
+    def dummy_bytes(self, sizes: Sizes) -> int:
+        return self.count_bytes(Clip("", self._spec.samples(sizes)))
 
     def build(self, device: torch.device) -> nn.Module:
         self._device = self._device if device.type == "meta" else device
@@ -74,7 +86,7 @@ class FrontEndCache(ClipCache):
         return [torch.tensor(wave) for wave in read]
 
     def dummy_inputs(self, sizes: Sizes, count: int) -> list[Tensor]:
-        return [torch.zeros(samples_at(sizes[0], self._spec.sample_rate)) for _ in range(count)]
+        return [torch.zeros(samples_at(self._spec.samples(sizes), self._spec.sample_rate)) for _ in range(count)]
 
     def compute(self, module: nn.Module, inputs: list[Tensor]) -> Tensor:
         with torch.autocast("cpu" if inputs[0].is_meta else inputs[0].device.type, enabled=False):

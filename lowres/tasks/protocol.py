@@ -50,7 +50,8 @@ class Collator(Protocol[B_co]):
 class TaskProtocol(Collator[B], Protocol[B]):
     """What every task has. Anything that only some tasks need belongs in `TaskOptions`."""
 
-    options: "TaskOptions"
+    @property
+    def options(self) -> "TaskOptions": ...
 
     def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
         """Check and index the stage's data. An example's `targets` is the number of terms that it adds to the loss.
@@ -153,7 +154,7 @@ class TaskOptions(NamedTuple):
 
     max_micro_batch: int = 512  # for `micro_batch_size: auto`; a larger one is no faster
     uniform_layers: bool = False  # similar modules in a list run one after another, so a trace may fold them
-    measurable: bool = False  # if the step cannot be traced, the planner may load the weights and run it
+    measurable: bool = False  # if a pass cannot be traced, the planner may load the weights and run it
     higher_is_better: tuple[str, ...] = ()
     unsupported: Mapping[str, str] = {}  # settings that must stay off, each with the reason to give the user, if any
     recorded: Mapping[str, Any] = {}  # fields of the run's `ModelRecord` that the task needs to rebuild its model

@@ -47,7 +47,7 @@ def model_size_of(model: nn.Module, quantization: Quantization) -> ModelSize:
         total=total,
         persistent_bytes=sum(stored(parameter) for parameter in parameters if parameter.numel() <= small),
         trainable=sum(trainable),
-        largest=max(parameter.numel() for parameter in parameters),
+        largest=max((parameter.numel() for parameter in parameters), default=0),
         largest_trainable=max(trainable, default=0),
         frozen_bytes=sum(stored(parameter) for parameter in parameters if not parameter.requires_grad),
         unshardable_bytes=round(scales) + sum(buffer.nbytes for buffer in model.buffers()),

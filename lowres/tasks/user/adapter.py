@@ -1,7 +1,7 @@
 """Adapt a user's `lowres.Task` to the task protocol, which the planner and the training loop use."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lowres.config.settings import Settings
 from lowres.config.stage import Stage
-from lowres.data.audio import SAMPLE_RATE
+from lowres.data.audio import SAMPLE_RATE, Clip
 from lowres.data.augmentation import Augmenter, epoch_of
 from lowres.data.batching import Sizes
 from lowres.data.checking import CheckedData
@@ -23,13 +23,13 @@ from lowres.device.seeding import seed_from
 from lowres.errors import LowresError, suggest
 from lowres.files.locations import shown
 from lowres.tasks.protocol import MetricSum, TaskOptions
-from lowres.tasks.user.base import defines
-from lowres.tasks.user.data import at_speed, read_examples, user_example
+from lowres.tasks.user.base import defines, front_end_of
+from lowres.tasks.user.data import IndexWriter, read_examples, user_example
+from lowres.tasks.user.front_end import UserFrontEndCache
 from lowres.tasks.user.loading import make_task
 from lowres.tasks.user.model import Builder, Runner
 
 _UNSUPPORTED = {
-    "encoder_cache": "",
     "packing": "",
     "selective_checkpointing": "a task's layers are checkpointed whole or not at all",
     "layer_streaming": "a task's layers are not streamed, whatever the profile says",
@@ -51,19 +51,43 @@ class UserTask:
         self._task = make_task(stage)
         self._builder = Builder(self._task, stage.seed)
         self._indexes: list[Index] = []
-        self.options = TaskOptions(
+        self._has_clips: bool | None = None  # a worker reads no data, and goes by the plan
+
+    @property
+    def options(self) -> TaskOptions:
+        """They depend on the data that has been read, since only clips need the front end."""
+        cacheable = self._has_clips and self._front_end and not self._stage.data.augment.uncacheable
+        return TaskOptions(
             measurable=True,
             higher_is_better=tuple(self._task.higher_is_better),
-            unsupported=_UNSUPPORTED,
+            unsupported=_UNSUPPORTED | ({} if cacheable else {"encoder_cache": ""}),
+            cache=self._cache,
             limits=self._limits,
             notes=self._notes,
         )
 
+    def _cache(self, settings: Settings) -> UserFrontEndCache | None:
+        return self._front_end if settings.encoder_cache and self._has_clips is not False else None
+
+    @cached_property
+    def _front_end(self) -> UserFrontEndCache | None:
+        front_end = front_end_of(self._task)
+        return UserFrontEndCache(front_end, self._stage.data.max_seconds, self._samples) if front_end else None
+
+    def _samples(self, sizes: Sizes) -> int:
+        """Return the length of the longest clip among the examples that are no larger, or else among all."""
+        if not self._indexes:
+            return round(self._stage.data.max_seconds * SAMPLE_RATE)
+        samples = np.concatenate([index.column("samples") for index in self._indexes])
+        no_larger = np.concatenate([(self.all_sizes(index) <= sizes).all(axis=1) for index in self._indexes])
+        return int(samples[no_larger].max(initial=0) or samples.max())
+
     def read(self, split: Literal["train", "eval"], earlier: Path | None = None) -> CheckedData:
         data = read_examples(self._task, self._stage.data, split, earlier)
         if split == "train":  # the task's code may have changed since its sizes were cached
-            data = with_speeds(data, partial(at_speed, self._task), reuse=False)
+            data = with_speeds(data, IndexWriter(self._task).at_speed, reuse=False)
         self._indexes.append(data.index)
+        self._has_clips = self._has_clips or bool(data.index.column("samples").any())
         return data
 
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
@@ -88,6 +112,7 @@ class UserTask:
         if not defines(self._task, "largest"):
             fix = "leave out --no-data, or give the task a method `largest`"
             raise LowresError("this task does not say how large an example can be", key="task", fix=fix)
+        self._has_clips = True
         return [tuple(self._task.largest(round(self._stage.data.max_seconds * SAMPLE_RATE)))]
 
     def _limits(self, sizes: np.ndarray) -> dict[str, np.ndarray]:
@@ -106,10 +131,20 @@ class UserTask:
             user_example(example)
             # Evaluation has no step, so it draws the same noise each time.
             | {"seed": seed_from(self._stage.seed, example.get("step", 0), example["position"])}
-            | ({"audio": self._augmenter.read(clips[0], epoch_of(examples))} if (clips := clips_of(example)) else {})
+            | (self.heard(clips[0], epoch_of(examples), settings) if (clips := clips_of(example)) else {})
             for example in examples
         ]
         return UserBatch(self._task.collate(given), sum(example["targets"] for example in examples))
+
+    def heard(self, clip: Clip, epoch: int | None, settings: Settings) -> dict[str, Any]:
+        """Return the fields that a clip adds to its example."""
+        if not (cache := self._front_end):
+            return {"audio": self._augmenter.read(clip, epoch)}
+        if settings.encoder_cache:
+            features = cache.frames(clip)
+        else:
+            features = cache.computed(clip, self._augmenter.read(clip, epoch, cache.sample_rate))
+        return {"features": features, "frames": len(features)}
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> UserBatch:
         return UserBatch(self._task.dummy_batch(sizes, count), count)

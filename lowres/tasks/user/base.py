@@ -1,12 +1,28 @@
-"""`lowres.Task`, the base class of the tasks that users write. Imports no torch."""
+"""`lowres.Task` and `lowres.FrontEnd`, the base classes of what users write. Imports no torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from lowres.errors import LowresError
+
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+
+class FrontEnd(ABC):
+    """A frozen module that turns a clip into features. lowres runs it once for each clip, and caches the result."""
+
+    sample_rate: int = 16_000
+
+    @abstractmethod
+    def build(self) -> "nn.Module":
+        """Build the module, which maps one clip's (samples,) to (frames, width). Load weights here, and only here."""
+
+    @abstractmethod
+    def shape(self, samples: int) -> tuple[int, int]:
+        """Return the frames and the width of the features of a clip with this many samples at `sample_rate`."""
 
 
 class Task(ABC):
@@ -14,11 +30,13 @@ class Task(ABC):
 
     An example is a dict. By default it is a row of a manifest, with `text`, `prompt`, `path` and `samples` (at 16 kHz).
     Each also has its `file` and `row`. In `collate` it has `audio`, as mono floats, and a `seed` that depends only on
-    the stage's seed, the example and the step.
+    the stage's seed, the example and the step. With a front end it has `frames`, and `features` in place of `audio`.
     """
 
     # The metrics for which `eval.best` looks for the highest value.
     higher_is_better: ClassVar[tuple[str, ...]] = ()
+    # The values of `lowres export --format` that `export` takes.
+    export_formats: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def build(self) -> "nn.Module":
@@ -49,7 +67,22 @@ class Task(ABC):
         return {}
 
     def examples(self, path: Path) -> Iterable[Mapping[str, Any]]:
-        """Yield a small dict of numbers and text for each example of one file. Only for data that is not a manifest."""
+        """Yield a small dict of numbers and text for each example of a file or folder that is not a manifest.
+
+        If its `audio` is a `Path`, that file is the example's clip.
+        """
+        raise NotImplementedError
+
+    def frozen_front_end(self) -> FrontEnd | None:
+        """Return the front end that every clip goes through, if there is one."""
+        return None
+
+    def generate(self, model: Any, example: Mapping[str, Any]) -> Any:
+        """Return text, a score, or sound as `(samples, sample_rate)`, for one example like those of `collate`."""
+        raise NotImplementedError
+
+    def export(self, model: Any, folder: Path, format: str) -> None:
+        """Write the trained model into an empty folder, in one of `export_formats`."""
         raise NotImplementedError
 
     def largest(self, samples: int) -> tuple[int, ...]:
@@ -73,3 +106,21 @@ class Task(ABC):
 
 def defines(task: Task, method: str) -> bool:
     return getattr(type(task), method) is not getattr(Task, method)
+
+
+def front_end_of(task: Task) -> FrontEnd | None:
+    front_end = task.frozen_front_end()
+    if not isinstance(front_end, FrontEnd | None):
+        problem = f"`frozen_front_end` gave a {type(front_end).__name__}"
+        raise LowresError(problem, key="task", fix="return an instance of a subclass of lowres.FrontEnd")
+    if front_end and not (isinstance(rate := front_end.sample_rate, int) and rate > 0):
+        raise LowresError(f"the front end's `sample_rate` is {rate!r}", key="task", fix="give a whole number of Hz")
+    return front_end
+
+
+def shape_of(front_end: FrontEnd, samples: int) -> tuple[int, int]:
+    shape = front_end.shape(samples)
+    if not (isinstance(shape, tuple | list) and len(shape) == 2 and all(hasattr(it, "__index__") for it in shape)):
+        problem = f"the front end's `shape` gave {shape!r}"
+        raise LowresError(problem, key="task", fix="return two whole numbers: the frames and the width")
+    return int(shape[0]), int(shape[1])

@@ -1,10 +1,12 @@
 """Check that a user's task follows the rules that make it train the same on any hardware. Runs on the CPU, in fp32."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +15,15 @@ from torch import Tensor, nn
 from lowres.config.settings import Settings
 from lowres.config.sizes import format_bytes
 from lowres.config.stage import Stage
+from lowres.data.audio import Clip
+from lowres.data.examples import clips_of
 from lowres.data.index import Example
 from lowres.device.meters import CpuMeter
 from lowres.device.seeding import seed_everything
 from lowres.engines.base import GATHER_WHOLE
 from lowres.errors import first_few
+from lowres.files.locations import shown
+from lowres.tasks.protocol import Cache
 from lowres.tasks.user.adapter import UserBatch, UserTask
 
 _CPU, _SETTINGS = torch.device("cpu"), Settings(device="cpu")
@@ -32,15 +38,30 @@ class Violation(NamedTuple):
     only_under_zero3: bool = False
 
 
+class _RememberingTask(UserTask):
+    """Runs the front end once for each clip, as the cache does. The rules collate the same clips many times."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self._heard: dict[Clip, dict[str, Any]] = {}
+
+    def heard(self, clip: Clip, epoch: int | None, settings: Settings) -> dict[str, Any]:
+        if clip not in self._heard:
+            self._heard[clip] = super().heard(clip, epoch, settings)
+        return copy.deepcopy(self._heard[clip])
+
+
 class Contract:
     def __init__(self, stage: Stage) -> None:
-        self._task = UserTask(stage)
+        self._task = _RememberingTask(stage)
         data = self._task.read("train")
         if error := data.refusal():
             raise error
         # The examples are short, to be quick, and of different lengths, so that there is padding.
         by_size = np.argsort(self._task.all_sizes(data.index)[:, 0], kind="stable")
         self._examples = list(data.index.take(by_size[sorted({0, len(by_size) // 4, len(by_size) // 2})]))
+        samples = data.index.column("samples")[by_size]
+        self._clips = [clip for it in data.index.take(by_size[samples > 0][:1]) for clip in clips_of(it)]
         # With dropout off, the same examples must give the same loss.
         self._model = self._task.build(_SETTINGS, _CPU).eval()
         self._modules = dict(self._model.get_submodule("model").named_modules())
@@ -48,6 +69,8 @@ class Contract:
     def check(self) -> Iterator[tuple[str, Violation | None]]:
         """Yield each rule with its violation, or with None if the task follows it."""
         yield "`build` gives the same model each time", self._build_repeats()
+        if self._clips and (front_end := self._task.options.cache(_SETTINGS.changed(encoder_cache=True))):
+            yield "the front end gives the same features each time", self._front_end_repeats(front_end)
         yield "the loss is finite", (violation := self._loss_is_finite())
         if violation:
             return
@@ -73,6 +96,15 @@ class Contract:
             return None
         fix = "draw them from torch's, NumPy's or Python's global generator, which lowres seeds"
         return Violation(f"ranks would start with different weights:{first_few(changed)}", fix)
+
+    def _front_end_repeats(self, front_end: Cache) -> Violation | None:
+        inputs = front_end.collate(list(map(front_end.read, self._clips)))
+        module = front_end.build(_CPU)
+        first, second = (front_end.encode(module, inputs) for _ in range(2))
+        if torch.allclose(first, second, _TOLERANCE, 1e-6, equal_nan=True):
+            return None
+        problem = f"the front end gave other features for the same clip, {shown(Path(self._clips[0].path))}"
+        return Violation(problem, "they are cached, so draw noise in `collate`, and keep no state between clips")
 
     def _loss_is_finite(self) -> Violation | None:
         bad = [self._task.describe(example) for example in self._examples if not math.isfinite(self._loss([example]))]

@@ -8,6 +8,7 @@ import json
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -15,29 +16,28 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from lowres.config.stage import DataSpec
-from lowres.data.checking import TASK_FORMAT, CheckedData, check, require_unweighted
+from lowres.data.audio import samples_at
+from lowres.data.checking import CheckedData, check, require_unweighted
 from lowres.data.derived import index_of
 from lowres.data.examples import COLUMNS
 from lowres.data.index import Example
 from lowres.data.indexing import CHUNK_ROWS, Indexed
 from lowres.data.problems import Problem, Problems
-from lowres.data.row_columns import as_columns
+from lowres.data.recording_tables import EarlierCheck, manifest_number
 from lowres.data.rows import BadRowError
 from lowres.data.sources import paths_of
 from lowres.errors import LowresError
 from lowres.files import locations
 from lowres.files.atomic import cache_file
-from lowres.files.checksums import files_checksum
 from lowres.files.locations import shown
 from lowres.files.stamps import digest
-from lowres.tasks.user.base import Task, defines
+from lowres.tasks.user.base import FrontEnd, Task, defines, front_end_of, shape_of
+from lowres.tasks.user.own_files import read_own_file, require_usable_keys
 
 _SHARED = ("row", "clips", "group", "all_samples", "samples", "context", "targets", "clip_count", "columns")
 _COLUMNS = pa.schema(
     [*map(COLUMNS.field, _SHARED), ("position", pa.int64()), ("sizes", pa.list_(pa.int64())), ("own", pa.string())]
 )
-_KEYS_FOR_ANY_DATA = ("train", "eval", "bad_rows", "eval_fraction", "eval_split_by")
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 64, 2**14
 
 
 def user_example(example: Example) -> dict[str, Any]:
@@ -45,31 +45,32 @@ def user_example(example: Example) -> dict[str, Any]:
     return json.loads(example["own"]) | {"file": example["file"], "row": example["row"]}
 
 
+def count_frames(front_end: FrontEnd, samples: int) -> int:
+    """Count the frames of a clip that has this many samples at 16 kHz. Raises BadRowError if there are none."""
+    frames, _ = shape_of(front_end, samples_at(samples, front_end.sample_rate))
+    if frames < 1:
+        raise BadRowError("the clip is too short for one frame of the front end")
+    return frames
+
+
 def read_examples(
     task: Task, spec: DataSpec, split: Literal["train", "eval"], earlier: Path | None = None
 ) -> CheckedData:
-    indexer = _IndexWriter(task)
+    indexer = IndexWriter(task)
     if not defines(task, "examples"):
         checked = check(spec, split, None, "", keeps_text=True, earlier=earlier)
         sized = [indexer.write(_manifest_rows(manifest), manifest) for manifest in checked.manifests]
         return replace(checked, manifests=sized)
-    for key, field in DataSpec.model_fields.items():
-        if key not in _KEYS_FOR_ANY_DATA and getattr(spec, key) != field.default:
-            problem = f"`data.{key}` is for manifests, and this task reads its files itself"
-            raise LowresError(problem, key=f"data.{key}", fix="remove it")
+    require_usable_keys(task, spec, split)
     require_unweighted(spec, split)
-    paths = [(path, it.weight) for it in spec.sources(split) for path in paths_of(it)]
-    sized = [indexer.write(_task_rows(task, path), _empty_source(path)) for path, _ in paths]
-    return CheckedData(spec, sized, [weight for _, weight in paths]).part(split)
-
-
-def at_speed(task: Task, example: dict[str, Any], _: float) -> Example | None:
-    """Ask the task about an example whose clip has a new speed. Return None if it rejects the new length."""
-    example["own"] = json.dumps(json.loads(example["own"]) | {"samples": example["samples"]})
-    try:
-        return example | _IndexWriter(task).measured(example)
-    except BadRowError:
-        return None
+    sources = [it.changed(path=str(path)) for it in spec.sources(split) for path in paths_of(it)]
+    sized = []
+    for source in sources:
+        # A run's table of recordings counts only the files that have clips.
+        number = manifest_number("train" if spec.eval_fraction else split, sum(bool(it.recordings) for it in sized))
+        rows, checked_file = read_own_file(task, source, spec, EarlierCheck(earlier, number) if earlier else None)
+        sized.append(indexer.write(rows, checked_file))
+    return CheckedData(spec, sized, [it.weight for it in sources]).part(split)
 
 
 def _manifest_rows(manifest: Indexed) -> Iterator[Example]:
@@ -80,58 +81,7 @@ def _manifest_rows(manifest: Indexed) -> Iterator[Example]:
             yield {**row, "own": json.dumps(fields), "fault": None if path else "a task takes one clip per row"}
 
 
-def _task_rows(task: Task, path: Path) -> Iterator[Example]:
-    no_audio = {"file": str(path), "clips": [], "all_samples": 0, "samples": 0, "context": 0, "clip_count": 0}
-    for number, example in enumerate(_task_examples(task, path), 1):
-        try:
-            fields = json.dumps({**example}, default=lambda value: value.item())
-        except (TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise LowresError(
-                "`examples` must give dicts of numbers, text and lists",
-                where=f"{shown(path)}:{number}",
-                fix="give a reference to the example, such as its number, and read its arrays in `collate`",
-            ) from error
-        yield no_audio | {"row": number, "own": fields, "columns": as_columns(json.loads(fields)), "fault": None}
-
-
-def _task_examples(task: Task, path: Path) -> Iterator[Mapping[str, Any]]:
-    try:
-        yield from task.examples(path)
-    except BadRowError as error:
-        raise LowresError(str(error), where=shown(path), fix="fix the file, or remove it from `data`") from error
-
-
-def _empty_source(path: Path) -> Indexed:
-    return Indexed(
-        file=str(path),
-        format=TASK_FORMAT,
-        table="",
-        table_bytes=0,
-        rows=0,
-        fingerprint=(fingerprint := _fingerprint(path)),
-        content=digest([fingerprint, files_checksum(_files_in(path) if path.is_dir() else [path])]),
-        problems=Problems(listing=""),
-        notes=[],
-    )
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.rglob("*")) if path.is_file()]
-
-
-def _fingerprint(path: Path) -> str:
-    """Digest a folder's listing, or a file's size and evenly spaced blocks. Older records have only this."""
-    if path.is_dir():
-        return digest([str(it.relative_to(path)), it.stat().st_size] for it in _files_in(path))
-    size, content_hash = path.stat().st_size, hashlib.sha256()
-    with path.open("rb") as file:
-        for start in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
-            file.seek(start)
-            content_hash.update(file.read(_BLOCK_BYTES))
-    return digest([size, content_hash.hexdigest()])
-
-
-class _IndexWriter:
+class IndexWriter:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._position = 0
@@ -169,7 +119,7 @@ class _IndexWriter:
             try:
                 if row["fault"]:
                     raise BadRowError(row["fault"])
-                measures = self.measured(row)
+                measures = self._measured(row)
             except BadRowError as error:
                 problems.add(problem := Problem(row["file"], row["row"], str(error)))
                 lines.append(json.dumps(problem._asdict()).encode() + b"\n")
@@ -177,8 +127,23 @@ class _IndexWriter:
             yield {"group": self._position, **row, **measures, "position": self._position}
             self._position += 1
 
-    def measured(self, row: Example) -> dict[str, Any]:
+    def at_speed(self, example: dict[str, Any], _: float) -> Example | None:
+        """Ask the task about an example whose clip has a new speed. Return None if it rejects the new length."""
+        if example["clips"]:
+            example["own"] = json.dumps(json.loads(example["own"]) | {"samples": example["samples"]})
+        try:
+            return example | self._measured(example)
+        except BadRowError:
+            return None
+
+    @cached_property
+    def _front_end(self) -> FrontEnd | None:
+        return front_end_of(self._task)
+
+    def _measured(self, row: Example) -> dict[str, Any]:
         given = user_example(row)
+        if row["clips"] and self._front_end:
+            given["frames"] = count_frames(self._front_end, row["samples"])
         return self._checked(self._task.sizes(given), self._task.count_targets(given), given)
 
     def _checked(self, sizes: Any, targets: Any, example: Mapping[str, Any]) -> dict[str, Any]:
