@@ -71,6 +71,10 @@ def generate(
         if refused := [f"--{name}" for name, is_set in flags.items() if is_set]:
             raise LowresError(f"the run of a task takes no {' or '.join(refused)}", fix="leave that out")
         return _generate_with_task(saved, audio, output, assignments or (), cpu=cpu)
+    if saved.record.model.codec:
+        raise LowresError(
+            "this model makes audio, and does not listen", where=shown(saved.path), fix="use `lowres speak`"
+        )
     is_whisper, stage = bool(saved.record.labels), stored_stage(saved.run)
     transcribes = is_whisper or bool(saved.record.model.language)
     if (task and not is_whisper) or (language and not transcribes):
@@ -104,11 +108,12 @@ def generate(
         note(f'the input for a clip is its transcript by {whisper}; --input "" leaves it out')
 
     from lowres.inference.loading import load_model
-    from lowres.inference.model import settings_for
+    from lowres.inference.model import TrainedModel, settings_for
     from lowres.models.pretrained import silence_transformers
 
     silence_transformers()
     model = load_model(saved.record, saved, settings_for(saved.record, note, cpu=cpu))
+    assert isinstance(model, TrainedModel)
     with progress_bar("answered", len(questions)) as advance:
         answered = _write_all(inputs, model.answers(questions, decoding, note, advance), writer)
     _conclude(files.written if files else set(), answered, len(inputs))
