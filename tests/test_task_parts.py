@@ -194,6 +194,18 @@ def test_clips_from_examples_are_checked_as_a_manifests(project):
         read(train=files[1], max_seconds=1)
 
 
+def test_an_example_may_be_a_part_of_its_file(project):
+    def read(times):
+        edit = ('{"audio": ', f'{{"start": 7, {times}, "audio": ')
+        stage = own_stage(project, times, edit, "InFolders", data={"train": in_folders(project)[0]})
+        return open_task(load_stage(stage).stage).read("train").index.take(np.arange(4))
+
+    clips = [row["clips"][0] for row in read('"offset": 0.02, "duration": np.float32(0.125)')]
+    assert {(clip["start"], clip["samples"]) for clip in clips} == {(320, 2000)}
+    with pytest.raises(LowresError, match=r"clips:1: .*`offset`"):
+        read('"offset": "soon"')
+
+
 def test_scores_and_exports_come_from_the_trained_model_after_a_move(runs, assets, tmp_path):
     plan, clip = runs["cached"], assets / "1.wav"
     weights = final_weights(plan.run.path)

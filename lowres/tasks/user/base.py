@@ -69,7 +69,8 @@ class Task(ABC):
     def examples(self, path: Path) -> Iterable[Mapping[str, Any]]:
         """Yield a small dict of numbers and text for each example of a file or folder that is not a manifest.
 
-        If its `audio` is a `Path`, that file is the example's clip.
+        If its `audio` is a `Path`, that file is the example's clip, or the part of it that `offset` and `duration`
+        give in seconds.
         """
         raise NotImplementedError
 

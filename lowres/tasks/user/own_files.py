@@ -12,6 +12,7 @@ from lowres.data.containers.base import Manifest
 from lowres.data.derived import index_of
 from lowres.data.index import Example
 from lowres.data.indexing import Indexed, indexed
+from lowres.data.layouts.segments import with_times
 from lowres.data.problems import Problems
 from lowres.data.recording_tables import EarlierCheck
 from lowres.data.row_columns import as_columns
@@ -55,24 +56,27 @@ def read_own_file(
     if not clips:
         return _rows(path, examples, {}), _without_clips(path)
     no_text = (Exchange(("", ""), ""),)
-    records = ((number, Row((Segment(AudioSource(audio)),), no_text)) for number, audio in clips.items())
+    records = ((number, Row((audio,), no_text)) for number, audio in clips.items())
     manifest = Manifest(path, TASK_FORMAT, records)
     checked = indexed(source, spec, None, digest([clips]), keeps_text=False, earlier=earlier, opened=manifest)
     usable = {row["row"]: row for chunk in index_of(checked).in_chunks() for row in chunk}
     # The clips are left out, so that a run can resume after one has gone bad. Their folders may be their labels.
-    files, listed = _files_in(path) if path.is_dir() else [path], set(map(Path, clips.values()))
+    files, listed = _files_in(path) if path.is_dir() else [path], {Path(it.origin.text) for it in clips.values()}
     names = [str(it.relative_to(path)) for it in files]
     content = digest([checked.content, names, files_checksum([it for it in files if it not in listed])])
     return _rows(path, examples, usable), checked.changed(fingerprint=content, content=content)
 
 
-def _examples(task: Task, path: Path) -> Iterator[tuple[str, str | None]]:
-    """Yield each example's fields as JSON, and the path of its clip if it has one."""
+def _examples(task: Task, path: Path) -> Iterator[tuple[str, Segment | None]]:
+    """Yield each example's fields as JSON, and its clip if it has one."""
     for number, example in enumerate(_task_examples(task, path), 1):
         try:
             fields = {**example}
             audio = str(fields.pop("audio")) if isinstance(fields.get("audio"), Path) else None
-            yield json.dumps(fields, default=lambda value: value.item()), audio
+            own = json.dumps(fields, default=lambda value: value.item())
+            yield own, _segment(audio, json.loads(own)) if audio else None
+        except BadRowError as error:
+            raise LowresError(str(error), where=f"{shown(path)}:{number}", fix="fix the task's `examples`") from error
         except (TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise LowresError(
                 "`examples` must give dicts of numbers, text and lists, and a Path only as `audio`",
@@ -81,7 +85,12 @@ def _examples(task: Task, path: Path) -> Iterator[tuple[str, str | None]]:
             ) from error
 
 
-def _rows(path: Path, examples: list[tuple[str, str | None]], usable: Mapping[int, Example]) -> Iterator[Example]:
+def _segment(audio: str, fields: Mapping[str, Any]) -> Segment:
+    # A manifest's other names for times, such as `start`, may be the task's own fields.
+    return with_times(Segment(AudioSource(audio)), {key: fields.get(key) for key in ("offset", "duration")})
+
+
+def _rows(path: Path, examples: list[tuple[str, Segment | None]], usable: Mapping[int, Example]) -> Iterator[Example]:
     no_audio = {"clips": [], "all_samples": 0, "samples": 0, "context": 0, "clip_count": 0}
     for number, (own, audio) in enumerate(examples, 1):
         fields = json.loads(own)
