@@ -39,6 +39,9 @@ SHAPES = {
     "Mistral-7B": llama(4096, 14336, 32, 32, 8)
     | {"model_type": "mistral", "sliding_window": 4096, "max_position_embeddings": 32768},
     "Llama-3-8B": llama(4096, 14336, 32, 32, 8, 128_256),
+    "Llama-3.2-3B": llama(3072, 8192, 28, 24, 8, 128_256)
+    | {"tie_word_embeddings": True, "dtype": "bfloat16", "max_position_embeddings": 131_072},
+    "mimi": {"model_type": "mimi"},
     "Qwen-7B": llama(4096, 11008, 32, 32, 32, 151_936) | {"model_type": "qwen2"},  # as its Qwen2 equivalent
     "gpt2-xl": {"model_type": "gpt2", "n_embd": 1600, "n_layer": 48, "n_head": 25},
     "whisper-small": whisper(768, 12, 12),

@@ -69,12 +69,13 @@ def monkeypatch(monkeypatch):
 
 @pytest.fixture(scope="session")
 def assets(tmp_path_factory):
-    from tests.support import shipped_tasks, tiny, tiny_whisper
+    from tests.support import codec_oracle, shipped_tasks, tiny, tiny_whisper
 
     folder = tmp_path_factory.mktemp("assets")
     tiny.save_models(folder)
     tiny.save_data(folder)
     shipped_tasks.save_assets(folder)
+    codec_oracle.save_assets(folder)
     tiny_whisper.save(folder / tiny_whisper.FOLDER, encoder_layers=3)
     return folder
 

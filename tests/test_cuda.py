@@ -30,8 +30,10 @@ WAYS = [
     ("clipped", {"dtype": "bf16", "quantization": "nf4"}, 0.1),
     ("whisper-decoder", {"dtype": "bf16"}, 0.1),
     ("whisper-whole-encoder", {"dtype": "fp16", "tuning": "full", "gradient_checkpointing": True}, 0.02),
+    ("codec", {"dtype": "bf16"}, 0.1),
 ]
 STREAMED = [
+    ("codec", {"layer_streaming": True, "quantization": "nf4"}, FP32),
     ("whisper-both", {"layer_streaming": True, "quantization": "nf4"}, FP32),
     ("deep", {"layer_streaming": True, "encoder_cache": False}, FP32),
     ("deep", {"layer_streaming": True, "quantization": "nf4", "gradient_checkpointing": True}, FP32),

@@ -84,6 +84,11 @@ EXACT = [
     ("one",                 "zero2",                 "whisper-both",          SELECTIVE),
     ("one",                 "ddp",                   "whisper-both",          STREAMED | WHOLE),
     ("",                    "one",                   "whisper-decoder",       STREAMED | NF4),
+    ("one ddp zero1 zero2 zero3", "",                "codec",       AUTO),
+    ("zero3",               "one ddp zero2",         "codec-gpt2",  FULL | WHOLE | UNCACHED | PADDED),
+    ("one",                 "ddp",                   "codec",       STREAMED | NF4 | WHOLE),
+    ("",                    "zero3",                 "codec",       NF4 | OFFLOAD_ALL),
+    ("",                    "one zero2",             "codec-gpt2",  SELECTIVE),
 ]
 # Each starts from the one before: carried tensors that go on learning, that stay frozen, and that LoRA comes to wrap.
 CHAIN = [
@@ -131,6 +136,8 @@ LOSSY = [
     ("one",                 "ddp zero2",             "whisper-both",          FP16 | INT8,       0.15),
     ("zero2",               "one zero3",             "whisper-decoder",       BF16,              0.10),
     ("",                    "one zero2 zero3",       "whisper-whole-encoder", BF16 | FULL,       0.10),
+    ("zero3",               "one zero2",             "codec",       FP16,                        0.02),
+    ("",                    "one ddp zero2",         "codec",       BF16 | INT8,                 0.15),
 ]
 # fmt: on
 

@@ -6,7 +6,7 @@ from transformers import BitsAndBytesConfig
 
 from lowres.models.lora import by_stored_name
 from lowres.tasks.registry import reopen_task
-from tests.support import oracle, tiny_whisper
+from tests.support import codec_oracle, oracle, tiny_whisper
 from tests.support.project import final_weights, log_lines, merged
 
 STAGES = {
@@ -28,6 +28,10 @@ WHISPER_STAGES = {
     "whisper-both": STAGES["clipped"] | BOTH | {"encoder_lora": {"rank": 4, "dropout": 0.0}},
     "whisper-whole-encoder": STAGES["clipped"] | BOTH,
 }
+CODEC_STAGES = {
+    "codec": STAGES["clipped"] | {"llm": "deep", "learning_rate": 0.2, "max_grad_norm": 0.2},
+    "codec-gpt2": {"llm": "gpt2"},
+}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 # The relative error allowed in a gradient's norm: that of the dtype, plus that of the quantization. Each is about
 # twice the worst that was measured, or more. In fp32 the 8-bit optimizers set it, by what they make of later steps.
@@ -35,7 +39,8 @@ NORM_TOLERANCES = {"fp32": 0.005, "fp16": 0.005, "bf16": 0.08, "none": 0, "int8"
 
 
 def stage_changes(kind, assets):
-    own = STAGES[kind] if kind in STAGES else tiny_whisper.keys(assets / tiny_whisper.FOLDER) | WHISPER_STAGES[kind]
+    kinds = STAGES | {name: codec_oracle.keys(assets) | it for name, it in CODEC_STAGES.items()}
+    own = kinds[kind] if kind in kinds else tiny_whisper.keys(assets / tiny_whisper.FOLDER) | WHISPER_STAGES[kind]
     changes = merged({"data": {"train": "train.jsonl", "eval": str(assets / "eval.jsonl")}}, own)
     changes["data"]["train"] = str(assets / changes["data"]["train"])
     return changes
@@ -53,7 +58,7 @@ def plain_loop(plan):
     }
     start |= final_weights(plan.parent.path) if plan.parent else {}
     quantization = {"none": None, "int8": {"load_in_8bit": True}, "nf4": NF4}[plan.quantization]
-    return start, (tiny_whisper if plan.record.labels else oracle).train(
+    return start, (tiny_whisper if plan.record.labels else codec_oracle if plan.stage.model.codec else oracle).train(
         plan.stage,
         start,
         tuning=plan.tuning,
