@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import soundfile
+import soxr
 import torch
 
 import lowres
@@ -225,7 +226,9 @@ def test_a_row_beyond_the_llms_positions_is_too_long(project):
 def test_a_clip_keeps_what_is_above_8_khz(tmp_path, suffix, start):
     soundfile.write(path := tmp_path / f"a.{suffix}", tiny.tone(start + 1, 10_007, 44_100), 44_100)
     wave = read_clip(Clip(str(path), 4001, start * 16_000 + 8000), RATE)
-    np.testing.assert_allclose(wave, tiny.tone(start + 1, 10_007, RATE)[start * RATE + 12_000 :][:6002], atol=0.03)
+    expected = soxr.resample(*soundfile.read(path), RATE)[start * RATE + 12_000 :][:6002]
+    np.testing.assert_allclose(wave, expected, atol=1e-3)
+    assert wave.std() > 0.2
     assert len(read_clip(whole(path), RATE)) == (start + 1) * RATE
 
 
