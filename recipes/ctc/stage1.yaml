@@ -1,6 +1,7 @@
 task: ctc_task:Ctc
 task_args:
   pretrained: facebook/wav2vec2-base-960h
+  # alphabet: ""                 # for another language; if it is empty, a dry run lists the data's characters
 data:
   train: cuts_train.jsonl.gz     # Lhotse cuts, or any other manifest
   eval: cuts_dev.jsonl.gz
