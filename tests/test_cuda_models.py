@@ -6,6 +6,7 @@ from itertools import product
 
 import pytest
 
+import lowres
 from tests.support import shipped_tasks, tiny
 from tests.support.against_plain_loop import distance
 from tests.support.families import ALL_PARTS, COMPOSED, NATIVE, save_model, three_rows, trained_stock
@@ -45,7 +46,11 @@ def runs(tmp_path_factory, assets, gpu, request):
     plans = {
         (name, dtype): with_dtype(planned(name, dtype == "fp16" and name in FAMILIES), dtype) for name, dtype in cases
     }
-    extras = {plan.run.path.name: {"ask": rows[0]} for plan in plans.values() if not plan.stage.task}
+    extras = {
+        plan.run.path.name: {"ask": rows[0]}
+        for (name, _), plan in plans.items()
+        if name == "flow" or not plan.stage.task
+    }
     finished = launch_on(gpu, list(plans.values()), extras)
     tasks = {name: planned(name, False).changed(device="cpu") for name, _ in cases if name in shipped_tasks.KINDS}
     output = launch_together(list(tasks.values())) if tasks else ""
@@ -79,10 +84,14 @@ def test_a_family_trains_answers_and_exports_as_its_stock_model(runs, assets, na
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", shipped_tasks.KINDS)
-def test_a_task_learns_what_it_does_on_the_cpu(runs, name, dtype):
+def test_a_task_learns_what_it_does_on_the_cpu(runs, assets, name, dtype):
     on_gpu, on_cpu = runs(name, dtype).run.path, runs(name, None).run.path
     for key in ("loss", "grad_norm"):
         expected = [line[key] for line in log_lines(on_cpu)]
         assert [line[key] for line in log_lines(on_gpu)] == pytest.approx(expected, rel=TOLERANCES[dtype])
     (found,), (expected,) = (log_lines(run, "eval") for run in (on_gpu, on_cpu))
     assert found["metrics"]["loss"] == pytest.approx(expected["metrics"]["loss"], rel=TOLERANCES[dtype])
+    if name == "flow":  # it has a front end, and generates
+        sound = json.loads((on_gpu / "answers.json").read_text())
+        same_on_cpu = lowres.load(on_gpu, cpu=True, trust_remote_code=True).generate(three_rows(assets)[0]["audio"])
+        assert sound == pytest.approx(same_on_cpu.samples.tolist(), abs=1e-3 * max(sound))

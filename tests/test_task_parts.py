@@ -111,6 +111,7 @@ def test_cached_and_uncached_features_train_as_a_plain_loop(runs, assets):
     assert runs["cached"].cache_bytes == sum(features.nbytes for features, _ in clips)
     noisy, clean = (log_lines(runs[name].run.path)[0]["loss"] for name in ("noisy", "cached"))
     assert noisy != pytest.approx(clean, rel=1e-3)
+    assert [name for name, plan in runs.items() if "runs on the CPU" in str(plan.notes)] == ["uncached", "noisy"]
 
 
 def test_a_front_end_is_planned_at_the_longest_clip_whatever_the_sizes_are(runs, project):

@@ -1,8 +1,8 @@
 """Write what a user's task generates: text and scores as any other answers, and sound as WAV files."""
 
 import os
-from collections.abc import Sequence
-from itertools import chain, count
+from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 
 from lowres.data.wav_files import write_wav
@@ -53,13 +53,18 @@ class TaskOutput:
 def _sound_files(folder: Path, questions: Sequence[Question]) -> dict[int, Path]:
     """Name a file after each question's recording, and number those that would share one. None may exist yet."""
     files: dict[Path, int] = {}
+    names: dict[Path, Iterator[str]] = {}
     for question in questions:
         stem = folder / question.name.with_suffix("")
-        names = chain([f"{stem}.wav"], (f"{stem}-{number}.wav" for number in count(2)))
-        path = next(path for path in map(Path, names) if path not in files)
+        path = next(path for path in map(Path, names.setdefault(stem, _names(stem))) if path not in files)
         if os.path.lexists(path):
             raise LowresError(
                 "the sound would overwrite this file", where=shown(path), fix="give --output a new folder"
             )
         files[path] = id(question)
     return {key: path for path, key in files.items()}
+
+
+def _names(stem: Path) -> Iterator[str]:
+    yield f"{stem}.wav"
+    yield from (f"{stem}-{number}.wav" for number in count(2))

@@ -176,7 +176,7 @@ class Planner:
 
     def _cached_parameters(self, settings: Settings) -> int:
         cache = self._task.options.cache(settings)
-        return sum(parameter.numel() for parameter in cache.build(_META).parameters()) if cache else 0
+        return sum(it.numel() for it in cache.build(_META).parameters()) if cache and cache.is_part_of_model else 0
 
     def _amount(self, settings: Settings, hours: float | None) -> Amount:
         cache = self._task.options.cache(settings)

@@ -46,8 +46,7 @@ class TraceCache:
         self.why_measured: str | None = None
         self.why_encoding_measured: str | None = None
         self._meta_models, self._traces = cache(self._new_meta_model), cache(self._new_trace)
-        self._encoders = cache(lambda store: MetaModel(store.build(torch.device("meta"))))
-        self._encodings = cache(self._new_encoding)
+        self._encoders, self._encodings = cache(self._new_encoder), cache(self._new_encoding)
 
     def choices(self, profile: Profile) -> list[Settings]:
         """The profile's choices, with the settings that the task does not support turned off."""
@@ -119,6 +118,9 @@ class TraceCache:
     @cached_property
     def _measurer(self) -> Measurer:
         return Measurer(self.task, self._indexes)
+
+    def _new_encoder(self, store: Cache) -> MetaModel:
+        return MetaModel(store.build(torch.device("meta")), fold=self.task.options.uniform_layers)
 
     def _new_encoding(self, store: Cache, dtype: Dtype, gpu: Gpu | None, sizes: Sizes, count: int) -> Trace:
         encoder, plain = self._encoders(store), Settings(device="cpu")

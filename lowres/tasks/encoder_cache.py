@@ -27,6 +27,8 @@ _NOT_IN_THE_KEY |= {"architecture", "encoder_window", "new_tokens", *WHISPER_KEY
 
 
 class EncoderCache(ClipCache):
+    is_part_of_model = True
+
     def __init__(self, builder: Builder, dtype: Dtype, *, window: str) -> None:
         """`window` names how the builder's encoder pads a clip, and which of its frames are kept."""
         super().__init__(TORCH_DTYPES[dtype], builder.encoder.max_samples)

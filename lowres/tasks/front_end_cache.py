@@ -36,6 +36,8 @@ class FrontEndSpec(NamedTuple):
 
 
 class FrontEndCache(ClipCache):
+    is_part_of_model = False
+
     def __init__(self, spec: FrontEndSpec) -> None:
         super().__init__(spec.dtype)
         self._spec = spec

@@ -87,6 +87,8 @@ class TaskProtocol(Collator[B], Protocol[B]):
 class Cache(Hashable, Protocol):
     """The outputs of a frozen part of the model. They are computed before the rest loads, and `collate` reads them."""
 
+    is_part_of_model: bool  # without the cache, the task's `build` includes the frozen part
+
     @property
     def shards(self) -> Shards: ...
 

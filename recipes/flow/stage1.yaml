@@ -1,13 +1,14 @@
 task: flow_task:Flow
-task_args: {width: 128, layers: 2, max_text_bytes: 400}
+task_args: {codec: kyutai/mimi, width: 128, layers: 2}
 data:
-  train: train.jsonl             # any manifest: the text is the condition
-  eval: test.jsonl
-  max_seconds: 10                # with max_text_bytes, this bounds the memory of an example
+  train: train.jsonl             # any manifest; its text is not used
+  eval_fraction: 0.1
+  empty_responses: keep
+  max_seconds: 30                # this bounds the memory of an example
   too_long: truncate
-eval: {steps: 100}
-batch_size: 16
-max_steps: 200
+eval: {steps: 200}
+batch_size: 32
+max_steps: 2000
 learning_rate: 2e-3
-warmup_steps: 10
+warmup_steps: 50
 output_dir: runs/stage1

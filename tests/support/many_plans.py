@@ -33,13 +33,17 @@ def launch_together(plans, environment=None, extras=None):
 
 
 def answer_and_export(run, row):
-    """Writes the first tokens of the answers of the run and, where lowres opens it, of its export."""
+    """Writes a task's sound, or the first tokens of the answers of the run and, if lowres opens it, of its export."""
     import lowres
     from lowres.cli.export import export
     from lowres.run.folder import RunFolder
     from tests.support.families import MERGED_ONLY
 
     record = RunFolder(run).read_record()
+    if record.task:
+        samples, _ = lowres.load(run, trust_remote_code=True).generate(row["audio"])
+        (run / "answers.json").write_text(json.dumps(samples.tolist()))
+        return
     merge = "encoder" in record.learnt["train"] or (record.model.pretrained or "").endswith(MERGED_ONLY)
     export(run, run / "export", merge=bool(merge))
     folders = [run, *(path.parent for path in run.glob("export/lowres.json"))]

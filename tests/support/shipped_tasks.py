@@ -39,7 +39,8 @@ def stage(project, kind, name=None, **changes):
     arguments = {
         "ctc": {"pretrained": str(assets / "ctc")},
         "transducer": {"words": WORDS, "width": 16, "dropout": 0.0, "piece_frames": 5},
-        "flow": {"width": 16},
+        # A released flow, which a test names in `task`, has no codec.
+        "flow": {"width": 16} | ({} if "task" in changes else {"codec": str(assets / "mimi")}),
         "wakeword": {"width": 8, "span": 8},
     }
     data = {"train": str(assets / "train.jsonl"), "eval": str(assets / "eval.jsonl")}

@@ -1,6 +1,6 @@
 """Adapt a user's `lowres.Task` to the task protocol, which the planner and the training loop use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -93,9 +93,11 @@ class UserTask:
     def build(self, settings: Settings, device: torch.device) -> nn.Module:
         return self._builder.build(settings, device)
 
-    def _notes(self, *_: object) -> list[str]:
-        note = "the task's `build` does not run on the meta device, so its weights were loaded to plan it"
-        return [note] if self._builder.reads_weights_to_plan else []
+    def _notes(self, settings: Settings, _: object) -> Iterator[str]:
+        if self._builder.reads_weights_to_plan:
+            yield "the task's `build` does not run on the meta device, so its weights were loaded to plan it"
+        if self._has_clips and self._front_end and not settings.encoder_cache:
+            yield "without the cache, the front end runs on the CPU in every step; the predicted time leaves that out"
 
     def stored_tensors(self, model: nn.Module) -> dict[str, Tensor]:
         assert isinstance(model, Runner)

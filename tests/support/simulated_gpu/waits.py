@@ -14,6 +14,7 @@ UNAVOIDABLE = {
     ("torch/nn/functional.py", "ctc_loss"),  # it copies the lengths to the device
     ("transformers/masking_utils.py", "find_packed_sequence_indices"),  # once a pass, for rows that are not packed
     ("lowres/engines/streaming.py", "_copy_in_turn"),  # only if overlapped copies have failed their check
+    ("lowres/tasks/user/front_end.py", "forward"),  # it may leave the device, or be stock Mimi; once for each clip
 }
 # The CTC recipe runs the stock wav2vec 2.0 encoder, which asks once a pass whether any frame is padding.
 _STOCK_CTC_MASK = ("ctc_task.py", "listen"), ("transformers/masking_utils.py", "_ignore_bidirectional_mask_sdpa")
@@ -23,6 +24,7 @@ _DECODING = {
     ("lowres/models/composed.py", "_answer"),
     ("lowres/models/whisper/decoding.py", "transcribe"),
     ("_task.py", "metrics"),
+    ("lowres/inference/task.py", "_answer"),
 }
 
 counts = Counter()
