@@ -252,3 +252,8 @@ def test_large_v3_fits(tmp_path, profile, tuning):
     (plan,) = plan_on_profiles(stage, [source], no_data=True)
     assert (plan.fits, plan.tuning) == (True, tuning)
     assert (plan.parameters.trainable > 1.5e9) == (tuning == "full")
+
+
+def test_onnx_is_only_for_tasks(runs, tmp_path):
+    with pytest.raises(LowresError, match="onnx is only for a task"):
+        exported(runs["whole"], tmp_path / "export", kind="onnx")
