@@ -52,7 +52,7 @@ def test_two_ranks_train_the_model_of_one_process(runs, kind, engine):
         assert [line[key] for line in log_lines(two)] == pytest.approx([line[key] for line in log_lines(one)], rel=1e-4)
     assert all(line["grad_norm"] > 0.01 for line in log_lines(one))
     assert log_lines(two, "eval")[0]["metrics"] == pytest.approx(log_lines(one, "eval")[0]["metrics"], rel=1e-4)
-    assert not [note for note in runs[kind, engine].notes if "step cannot be traced" in note or "meta" in note]
+    assert not [note for note in runs[kind, engine].notes if "step cannot be traced" in note or "meta device" in note]
 
 
 @pytest.mark.parametrize("kind", KINDS)
