@@ -14,7 +14,7 @@ from lowres.cli.export import export
 from lowres.errors import LowresError
 from tests.support import tiny
 from tests.support.many_plans import launch_together
-from tests.support.project import FIXED, Project, final_weights
+from tests.support.project import FIXED, Project, final_weights, merged
 from tests.support.shipped_tasks import module, stage
 
 TEXTS = ["Grüße , ab", normalize("NFD", "Über"), "ẹ́ 語"]
@@ -48,8 +48,10 @@ def runs(tmp_path_factory, assets, encoder):
         "task_args": {"pretrained": encoder, "alphabet": ALPHABET},
         "data": {"train": manifest(project), "eval": None},
     }
-    stages = {"own": stage(project, "ctc", "own", **brief), "new": stage(project, "ctc", "new", **brief, **new)}
-    plans = {name: project.plan(file, **FIXED) for name, file in stages.items()}
+    stages = {"head": stage(project, "ctc", "head", **brief, **merged(new, {"task_args": {"head_only": True}}))}
+    stages["new"] = stage(project, "ctc", "new", **brief, **new, init_from="runs/head")
+    stages["own"] = stage(project, "ctc", "own", **brief)
+    plans = dict(zip(stages, project.plans(*stages.values(), **FIXED), strict=True))
     output = launch_together(list(plans.values()))
     assert all(plan.run.finished for plan in plans.values()), output
     return {name: plan.run.path for name, plan in plans.items()}
@@ -72,6 +74,11 @@ def test_the_pipeline_gives_lowres_transcripts(runs, assets, tmp_path, alphabet)
         assert pipeline.tokenizer.decode(pipeline.tokenizer("grüße , ab").input_ids) == "grüße , ab"
     with pytest.raises(LowresError, match="shorter than one frame"):
         model.generate(clips[0][:50])
+
+
+def test_the_head_can_train_alone_before_the_encoder(runs):
+    head, whole = final_weights(runs["head"]), final_weights(runs["new"])
+    assert set(head) == {"lm_head.weight", "lm_head.bias"} < set(whole)
 
 
 @pytest.mark.parametrize("letters", [28, 3])  # with 28, the new head has the old one's shape

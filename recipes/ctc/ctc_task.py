@@ -60,9 +60,13 @@ class Ctc(lowres.Task):
     export_formats = ("transformers",)
 
     def __init__(
-        self, pretrained: str = "facebook/wav2vec2-base-960h", max_labels: int = 1000, alphabet: str | None = None
+        self,
+        pretrained: str = "facebook/wav2vec2-base-960h",
+        max_labels: int = 1000,
+        alphabet: str | None = None,
+        head_only: bool = False,
     ) -> None:
-        self.pretrained, self.max_labels = pretrained, max_labels
+        self.pretrained, self.max_labels, self.head_only = pretrained, max_labels, head_only
         # ZeRO's ranks must run the same layers, and SpecAugment's masks would depend on the batch.
         self.config = AutoConfig.from_pretrained(pretrained, layerdrop=0.0, mask_time_prob=0.0, mask_feature_prob=0.0)
         self.is_new = alphabet is not None or not has_vocabulary(pretrained)
@@ -92,6 +96,8 @@ class Ctc(lowres.Task):
             )
         if self.is_new:  # an old head of the same size would have been loaded
             model.lm_head = nn.Linear(model.lm_head.in_features, self.config.vocab_size)
+        if self.head_only:
+            model.base_model.requires_grad_(False)
         model.base_model.feature_extractor = ClipByClip(model.base_model.feature_extractor)
         return model
 
