@@ -14,7 +14,7 @@ from lowres.cli.export import export
 from lowres.errors import LowresError
 from tests.support import tiny
 from tests.support.many_plans import launch_together
-from tests.support.project import FIXED, Project, final_weights, merged
+from tests.support.project import FIXED, Project, final_weights, log_lines, merged, set_flags
 from tests.support.shipped_tasks import module, stage
 
 TEXTS = ["Grüße , ab", normalize("NFD", "Über"), "ẹ́ 語"]
@@ -49,7 +49,8 @@ def runs(tmp_path_factory, assets, encoder):
         "data": {"train": manifest(project), "eval": None},
     }
     stages = {"head": stage(project, "ctc", "head", **brief, **merged(new, {"task_args": {"head_only": True}}))}
-    stages["new"] = stage(project, "ctc", "new", **brief, **new, init_from="runs/head")
+    reordered = merged(new, {"task_args": {"alphabet": ALPHABET[::-1]}})
+    stages["new"] = stage(project, "ctc", "new", **brief, **reordered, init_from="runs/head")
     stages["own"] = stage(project, "ctc", "own", **brief)
     plans = dict(zip(stages, project.plans(*stages.values(), **FIXED), strict=True))
     output = launch_together(list(plans.values()))
@@ -79,6 +80,15 @@ def test_the_pipeline_gives_lowres_transcripts(runs, assets, tmp_path, alphabet)
 def test_the_head_can_train_alone_before_the_encoder(runs):
     head, whole = final_weights(runs["head"]), final_weights(runs["new"])
     assert set(head) == {"lm_head.weight", "lm_head.bias"} < set(whole)
+
+
+def test_the_order_of_an_alphabet_does_not_change_the_labels(encoder):
+    assert Ctc(encoder, alphabet="abc").ids == Ctc(encoder, alphabet="cab").ids
+
+
+def test_eval_prints_the_tasks_own_wer(runs, project):
+    printed = project.lowres("eval", runs["own"], "--trust-remote-code", *set_flags(**FIXED)).stdout
+    assert re.search(rf"wer +{log_lines(runs['own'], 'eval')[0]['metrics']['wer']:.4f}", printed)
 
 
 @pytest.mark.parametrize("letters", [28, 3])  # with 28, the new head has the old one's shape

@@ -105,7 +105,7 @@ def _print_tables(event: Mapping[str, Any], column: str) -> None:
 
 def _remark(metric: str, event: Mapping[str, Any]) -> str:
     remarks = []
-    if metric == "wer":
+    if metric == "wer" and "words" in event:  # a task's own `wer` has no counts
         edits = ", ".join(counted(event[f"{kind}s"], kind) for kind in _EDITS)
         remarks.append(f"{edits} in {counted(event['words'], 'word')}")
     if metric == next(iter(event.get("intervals", ())), None):

@@ -71,7 +71,8 @@ class Ctc(lowres.Task):
         self.config = AutoConfig.from_pretrained(pretrained, layerdrop=0.0, mask_time_prob=0.0, mask_feature_prob=0.0)
         self.is_new = alphabet is not None or not has_vocabulary(pretrained)
         if self.is_new:
-            letters = [it for it in dict.fromkeys(normalize("NFC", alphabet or "")) if it != "|" and not it.isspace()]
+            # Sorted, so that a later stage gives each letter the same label, however it lists them.
+            letters = sorted({it for it in normalize("NFC", alphabet or "") if it != "|" and not it.isspace()})
             self.processor = new_processor(pretrained, letters)
             size = len(self.processor.tokenizer)
             self.config.update({"vocab_size": size, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None})
