@@ -127,6 +127,8 @@ def test_a_folder_must_say_what_it_holds(project):
     (other := project.folder / "hey_lowres").mkdir()
     with pytest.raises(LowresError, match=r"(?s)hey_lowres: its name matches neither.*task_args.positive"):
         project.plan(on_folders(project, other))
+    with pytest.raises(LowresError, match=r"negative: its name matches both `\*tive` and `negative\*`"):
+        project.plan(on_folders(project, task_args={"positive": "*tive"}))
 
 
 @pytest.mark.parametrize("package", [None, "without its models"])

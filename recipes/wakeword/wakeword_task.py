@@ -172,9 +172,10 @@ class WakeWord(lowres.Task):
         return self.clips(path) if path.is_dir() else self.arrays(path)
 
     def clips(self, folder: Path) -> Iterator[dict[str, Any]]:
-        if not (positive := folder.match(self.positive)) and not folder.match(self.negative):
+        if (positive := folder.match(self.positive)) == folder.match(self.negative):
+            matches = "both `{}` and `{}`" if positive else "neither `{}` nor `{}`"
             raise lowres.LowresError(
-                f"its name matches neither `{self.positive}` nor `{self.negative}`",
+                f"its name matches {matches.format(self.positive, self.negative)}",
                 where=str(folder),
                 fix="list the wake word's folders apart from the others, and rename them, or set "
                 "`task_args.positive` and `task_args.negative` to patterns of their names",
