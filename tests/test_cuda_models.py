@@ -7,12 +7,12 @@ from itertools import product
 import pytest
 
 import lowres
-from tests.support import shipped_tasks, tiny
+from tests.support import codec_oracle, shipped_tasks, tiny
 from tests.support.against_plain_loop import distance
 from tests.support.families import ALL_PARTS, COMPOSED, NATIVE, save_model, three_rows, trained_stock
 from tests.support.many_plans import launch_together
 from tests.support.on_gpu import gpu_profile, launch_on
-from tests.support.project import FIXED, Project, final_weights, log_lines
+from tests.support.project import FIXED, Project, final_weights, log_lines, merged
 from tests.support.selection import selected_parameters, slow
 
 # The relative error allowed in a step's loss and gradient norm.
@@ -95,3 +95,14 @@ def test_a_task_learns_what_it_does_on_the_cpu(runs, assets, name, dtype):
         sound = json.loads((on_gpu / "answers.json").read_text())
         same_on_cpu = lowres.load(on_gpu, cpu=True, trust_remote_code=True).generate(three_rows(assets)[0]["audio"])
         assert sound == pytest.approx(same_on_cpu.samples.tolist(), abs=1e-3 * max(sound))
+
+
+@pytest.mark.filterwarnings("ignore:the sound for text")
+def test_a_codec_lm_speaks_as_on_the_cpu(project, gpu):
+    changes = {"data": {"eval": str(project.assets / "eval.jsonl")}, "eval": {"samples": 2}, "max_steps": 1}
+    plan = project.plan(project.stage(**merged(codec_oracle.keys(project.assets), changes)), **gpu_profile(**FIXED))
+    asked = {"text": "low", "speaker": "ann", "seed": 1, "max_seconds": 0.4}
+    run = launch_on(gpu, [plan], {plan.run.path.name: {"ask": asked}})(plan).run
+    assert run.predictions(1).read_text().count("generated_flac") == 2
+    expected = lowres.load(run.path, cpu=True).speak(**asked).samples
+    assert json.loads((run.path / "answers.json").read_text()) == pytest.approx(expected.tolist(), abs=1e-4)

@@ -33,15 +33,17 @@ def launch_together(plans, environment=None, extras=None):
 
 
 def answer_and_export(run, row):
-    """Writes a task's sound, or the first tokens of the answers of the run and, if lowres opens it, of its export."""
+    """Writes a model's sound, or the first tokens of the answers of the run and, if lowres opens it, of its export."""
     import lowres
     from lowres.cli.export import export
     from lowres.run.folder import RunFolder
     from tests.support.families import MERGED_ONLY
 
     record = RunFolder(run).read_record()
-    if record.task:
-        samples, _ = lowres.load(run, trust_remote_code=True).generate(row["audio"])
+    if record.task or record.model.codec:
+        model = lowres.load(run, trust_remote_code=True)
+        with warnings.catch_warnings(action="ignore"):
+            samples, _ = model.generate(row["audio"]) if record.task else model.speak(**row)
         (run / "answers.json").write_text(json.dumps(samples.tolist()))
         return
     merge = "encoder" in record.learnt["train"] or (record.model.pretrained or "").endswith(MERGED_ONLY)

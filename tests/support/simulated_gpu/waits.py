@@ -21,7 +21,7 @@ _STOCK_CTC_MASK = ("ctc_task.py", "listen"), ("transformers/masking_utils.py", "
 _PASSES = {("torch/nn/modules/module.py", "_call_impl"), ("lowres/train/step.py", "forward_backward")}
 # These decode text, for which they need the values.
 _DECODING = {
-    ("lowres/models/composed.py", "_answer"),
+    ("lowres/models/causal_lm.py", "_answer"),
     ("lowres/models/whisper/decoding.py", "transcribe"),
     ("_task.py", "metrics"),
     ("lowres/inference/task.py", "_answer"),
