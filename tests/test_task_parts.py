@@ -27,6 +27,9 @@ from tests.support.project import FIXED, Project, final_weights, log_lines, merg
 CACHED = Settings(device="cpu", encoder_cache=True)
 NO_BUILD = ("return (Outside if", "raise ImportError('no runtime')\n        return (Outside if")
 
+# The made-up clips of planning are silent or quiet.
+REFUSES_CLIPS = ("(self, wave):\n", "(self, wave):\n        assert wave.std() < 0.1, 'too loud'\n")
+
 
 def own_stage(project, name="pitch", edit=("", ""), kind="Pitch", **changes):
     code = Path(pitch_task.__file__).read_text()
@@ -152,6 +155,7 @@ def test_the_cache_changes_with_the_features_and_with_nothing_else(project):
         (("samples // self.window, WIDTH", "samples / self.window, WIDTH"), "`shape` gave"),
         (("samples // self.window, WIDTH", "samples // 4000, WIDTH"), r"train.jsonl:\d+: the clip is too short"),
         (("Front(*self.front_end)", "Bands(80, None)"), "`frozen_front_end` gave a Bands"),
+        (REFUSES_CLIPS, r"pitch.py:\d+: AssertionError: too loud, for the clip .*\d.wav"),
         (NO_BUILD, r"pitch.py:\d+: ImportError: no runtime"),
     ],
 )
@@ -219,11 +223,11 @@ def test_scores_and_exports_come_from_the_trained_model_after_a_move(runs, asset
         assert float(run_command("generate", run, clip, "--trust-remote-code")) == model.generate(clip)
         run_command("generate", run, assets / "eval.jsonl", "--trust-remote-code", "--output", tmp_path / "out.jsonl")
         assert json.loads((tmp_path / "out.jsonl").read_text().splitlines()[1])["prediction"] == model.generate(clip)
-        run_command("export", run, tmp_path / "export", "--format", "onnx", "--trust-remote-code")
+        run_command("export", run, tmp_path / "export", "--format", "plain-json", "--trust-remote-code")
     finally:
         run.parent.rename(plan.run.path.parent)
     facts = json.loads((tmp_path / "export/model.json").read_text())
-    assert facts == {"format": "onnx", "training": False, "weight": weights["1.weight"].tolist()}
+    assert facts == {"format": "plain-json", "training": False, "weight": weights["1.weight"].tolist()}
 
 
 def test_generate_gets_a_manifests_text_and_goes_on_after_a_bad_clip(runs, assets, tmp_path, capsys):
@@ -271,8 +275,9 @@ def test_what_does_not_apply_is_refused(runs, assets, tmp_path, name, command, e
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [
+        (REFUSES_CLIPS, r"pitch.py:\d+: AssertionError: too loud, for the clip .*1.wav"),
         (("def generate", "def other"), "has no method `generate`"),
-        (("else scores.mean()", "else scores"), "gave a Tensor that is no result"),
+        (("else scores.mean()", "else scores"), "cannot use the Tensor that"),
         (("else scores.mean()", "else scores.mean() / 0"), r"1.wav: the task gave a score of -?inf"),
         (("nn.Linear(WIDTH, 1))", "nn.Linear(WIDTH, 1), nn.PReLU())"), r"did not train:\s+2.weight"),
     ],

@@ -255,5 +255,5 @@ def test_large_v3_fits(tmp_path, profile, tuning):
 
 
 def test_onnx_is_only_for_tasks(runs, tmp_path):
-    with pytest.raises(LowresError, match="onnx is only for a task"):
+    with pytest.raises(LowresError, match=r"(?s)no --format onnx.*ctranslate2"):
         exported(runs["whole"], tmp_path / "export", kind="onnx")

@@ -2,17 +2,19 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast, get_args
 
 import typer
 
 from lowres.cli.options import Run, Trusted
 from lowres.cli.output import note
-from lowres.errors import ExitCode, LowresError
+from lowres.errors import ExitCode, LowresError, suggest
 from lowres.files.atomic import atomic_write
 from lowres.files.locations import absolute, shown
 from lowres.launch.fetch import go_offline_if_fetched
 from lowres.run.exports import ExportFormat, find_trained, stage_of_task
+
+_FORMATS = get_args(ExportFormat)
 
 
 def export(
@@ -20,10 +22,12 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Add the adapters into the model's own weights.")] = False,
     kind: Annotated[
-        ExportFormat,
+        str,
         typer.Option(
             "--format",
-            help="gguf is for llama.cpp, ctranslate2 for faster-whisper, ggml for whisper.cpp, and onnx for tasks.",
+            metavar="FORMAT",
+            autocompletion=lambda: list(_FORMATS),
+            help="Or vllm, gguf (llama.cpp), ctranslate2 (faster-whisper), ggml (whisper.cpp), or a task's own.",
         ),
     ] = "transformers",
     trusted: Trusted = False,
@@ -37,9 +41,8 @@ def export(
         if merge:
             raise LowresError("--merge is for adapters, and this is the run of a task", fix="leave it out")
         go_offline_if_fetched([stage], note)
-    elif kind == "onnx":
-        problem = "--format onnx is only for a task, and this is a built-in model"
-        raise LowresError(problem, where=shown(saved.path), fix="leave out --format, or see docs/serving.md for others")
+    elif kind not in _FORMATS:
+        raise LowresError(f"a built-in model has no --format {kind}", fix=suggest(kind, _FORMATS))
 
     from safetensors import SafetensorError
 
@@ -55,7 +58,7 @@ def export(
             if stage:
                 export_task(saved, stage, partial, kind)
             else:
-                export_as(kind, saved, partial, note, merge=merge)
+                export_as(cast(ExportFormat, kind), saved, partial, note, merge=merge)
     except LowresError as error:
         error.where = error.where or shown(saved.path)
         raise

@@ -24,6 +24,7 @@ from lowres.inference.questions import Audio, Question, Sound, is_list, question
 from lowres.run.base_models import local_contents
 from lowres.run.lineage import require_match
 from lowres.run.saved_model import SavedModel
+from lowres.tasks.front_end_cache import naming_clip
 from lowres.tasks.protocol import changed_by_training
 from lowres.tasks.user.base import Task, defines, front_end_of
 from lowres.tasks.user.data import count_frames
@@ -88,7 +89,8 @@ class TrainedTask:
     ) -> Iterator[tuple[Question, Generated | LowresError]]:
         """Yield each question with its result, or with the reason why it has none."""
         for question in questions:
-            with locating_task_errors(self._stage), torch.no_grad(), cuda.cudnn_settings():
+            path = next((clip.path for clip in question.audio if isinstance(clip, Clip)), None)
+            with locating_task_errors(self._stage), naming_clip(path), torch.no_grad(), cuda.cudnn_settings():
                 result = self._answer(question)
             advance(1)
             yield question, result
@@ -163,7 +165,7 @@ def _checked(result: Any) -> Generated:
             raise BadRowError(f"the task gave a score of {score.item()}")
         return score.item()
     fix = "return text, one number, or `(samples, sample_rate)` with mono floats"
-    raise LowresError(f"the task's `generate` gave a {type(result).__name__} that is no result", fix=fix)
+    raise LowresError(f"lowres cannot use the {type(result).__name__} that the task's `generate` returned", fix=fix)
 
 
 def _as_array(value: Any) -> np.ndarray:

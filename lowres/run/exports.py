@@ -24,7 +24,7 @@ _EXPORTED_KEYS = {
     "data": ("prompt", "max_seconds", "max_tokens", "columns", "empty_responses"),
     "eval": ("metrics", "normalizer"),
 }
-ExportFormat = Literal["transformers", "ctranslate2", "ggml", "gguf", "vllm", "onnx"]
+ExportFormat = Literal["transformers", "ctranslate2", "ggml", "gguf", "vllm"]
 
 
 class ExportSettings(Schema):

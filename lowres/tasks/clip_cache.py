@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,10 +41,10 @@ class ClipCache(ABC):
         """Return the frames and the width of the output for a clip of this many samples at 16 kHz."""
 
     @abstractmethod
-    def read(self, entry: Clip) -> np.ndarray: ...
+    def read(self, entry: Clip) -> Any: ...
 
     @abstractmethod
-    def collate(self, read: Sequence[np.ndarray]) -> Any: ...
+    def collate(self, read: Sequence[Any]) -> Any: ...
 
     @abstractmethod
     def encode(self, module: nn.Module, inputs: Any) -> Tensor: ...
@@ -81,20 +80,20 @@ class ClipCache(ABC):
         if stored is not None:
             return torch.from_numpy(stored).view(self._stored_dtype)
         _require_main_thread()  # it also writes to the shards
-        wave = self.read(clip)
+        read = self.read(clip)
         print(f"{clip.path} or its cached frames changed, so it is encoded again", file=sys.stderr)
-        result = self.computed(clip, wave)
+        result = self.computed(clip, read)
         with suppress(LowresError):  # on a full disk, it is only encoded again when it is next used
             self.put(key, clip, result)
         return result
 
-    def computed(self, clip: Clip, wave: np.ndarray) -> Tensor:
+    def computed(self, clip: Clip, read: Any) -> Tensor:
         """Compute a clip's output without the cache. That is done on the CPU, since the device is full by now."""
         if self._cpu_module is None:
             _require_main_thread()  # loading a model changes settings that every thread shares
             with torch.random.fork_rng(devices=[]):
                 self._cpu_module = self._build_on_cpu()
-        return self._unpadded(clip, self.encode(self._cpu_module, self.collate([wave]))[0])
+        return self._unpadded(clip, self.encode(self._cpu_module, self.collate([read]))[0])
 
     def _unpadded(self, clip: Clip, result: Tensor) -> Tensor:
         # The frames are copied, or the shard would keep the whole batch in memory until it is written.

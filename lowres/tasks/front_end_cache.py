@@ -4,12 +4,13 @@ It runs in fp32, one clip at a time, and is never part of the trained model. Wit
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -21,6 +22,7 @@ from lowres.data.shards import Shards
 from lowres.device.cuda import send
 from lowres.engines.zero.deepspeed_internals import loading_whole
 from lowres.files import locations
+from lowres.files.locations import shown
 from lowres.files.stamps import digest
 from lowres.tasks.clip_cache import ClipCache
 
@@ -33,6 +35,22 @@ class FrontEndSpec(NamedTuple):
     shape: Callable[[int], tuple[int, int]]  # of the output, given the samples at `sample_rate`
     dtype: torch.dtype = torch.float32  # in which the output is stored
     samples: Callable[[Sizes], int] = itemgetter(0)  # at 16 kHz, in the clip of an example of these sizes
+
+
+class Wave(NamedTuple):
+    samples: Any  # an array, and a tensor once it is collated
+    path: str = ""
+
+
+@contextmanager
+def naming_clip(path: str | None) -> Iterator[None]:
+    """Add the clip's name to any exception, since a front end knows only its samples."""
+    try:
+        yield
+    except Exception as error:
+        if path:
+            error.add_note(f"for the clip {shown(Path(path))}")
+        raise
 
 
 class FrontEndCache(ClipCache):
@@ -81,19 +99,23 @@ class FrontEndCache(ClipCache):
     def _build_on_cpu(self) -> nn.Module:
         return self._build(torch.device("cpu"))
 
-    def read(self, entry: Clip) -> np.ndarray:
-        return read_clip(entry, self._spec.sample_rate)
+    def read(self, entry: Clip) -> Wave:
+        return Wave(read_clip(entry, self._spec.sample_rate), entry.path)
 
-    def collate(self, read: Sequence[np.ndarray]) -> list[Tensor]:
-        return [torch.tensor(wave) for wave in read]
+    def collate(self, read: Sequence[Wave]) -> list[Wave]:
+        return [Wave(torch.tensor(samples), path) for samples, path in read]
 
-    def dummy_inputs(self, sizes: Sizes, count: int) -> list[Tensor]:
-        return [torch.zeros(samples_at(self._spec.samples(sizes), self._spec.sample_rate)) for _ in range(count)]
+    def dummy_inputs(self, sizes: Sizes, count: int) -> list[Wave]:
+        samples = samples_at(self._spec.samples(sizes), self._spec.sample_rate)
+        return [Wave(torch.zeros(samples)) for _ in range(count)]
 
-    def compute(self, module: nn.Module, inputs: list[Tensor]) -> Tensor:
-        with torch.autocast("cpu" if inputs[0].is_meta else inputs[0].device.type, enabled=False):
-            return pad_sequence([module(wave).to(self._spec.dtype) for wave in inputs], batch_first=True)
+    def compute(self, module: nn.Module, inputs: list[Wave]) -> Tensor:
+        outputs = []
+        for samples, path in inputs:
+            with naming_clip(path), torch.autocast("cpu" if samples.is_meta else samples.device.type, enabled=False):
+                outputs.append(module(samples).to(self._spec.dtype))
+        return pad_sequence(outputs, batch_first=True)
 
-    def encode(self, module: nn.Module, inputs: list[Tensor]) -> Tensor:
+    def encode(self, module: nn.Module, inputs: list[Wave]) -> Tensor:
         with torch.no_grad():
             return self.compute(module, inputs if module is self._cpu_module else send(inputs, self._device))

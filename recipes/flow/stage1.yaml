@@ -1,7 +1,7 @@
 task: flow_task:Flow
 task_args: {codec: kyutai/mimi, width: 128, layers: 2}
 data:
-  train: train.jsonl             # any manifest; its text is not used
+  train: train.jsonl             # any manifest; it needs a column of text, which may be empty
   eval_fraction: 0.1
   empty_responses: keep
   max_seconds: 30                # this bounds the memory of an example

@@ -55,7 +55,7 @@ class Front(lowres.FrontEnd):
 class Pitch(lowres.Task):
     """Tells whether a row's text has `high` in it. Its first size is not a clip's samples."""
 
-    export_formats = ("onnx",)
+    export_formats = ("onnx", "plain-json")
 
     def __init__(self, window=80, weights=None, outside=False, gives="score"):
         self.front_end, self.gives = (window, weights, outside), gives

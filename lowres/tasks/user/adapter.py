@@ -22,6 +22,7 @@ from lowres.device.cuda import send
 from lowres.device.seeding import seed_from
 from lowres.errors import LowresError, suggest
 from lowres.files.locations import shown
+from lowres.tasks.front_end_cache import Wave
 from lowres.tasks.protocol import MetricSum, TaskOptions
 from lowres.tasks.user.base import defines, front_end_of
 from lowres.tasks.user.data import IndexWriter, read_examples, user_example
@@ -145,7 +146,7 @@ class UserTask:
         if settings.encoder_cache:
             features = cache.frames(clip)
         else:
-            features = cache.computed(clip, self._augmenter.read(clip, epoch, cache.sample_rate))
+            features = cache.computed(clip, Wave(self._augmenter.read(clip, epoch, cache.sample_rate), clip.path))
         return {"features": features, "frames": len(features)}
 
     def dummy_batch(self, sizes: Sizes, count: int, settings: Settings) -> UserBatch:

@@ -21,7 +21,7 @@ from lowres.data.shards import Shards
 from lowres.errors import LowresError
 from lowres.files.checksums import file_checksum
 from lowres.files.stamps import digest
-from lowres.tasks.front_end_cache import FrontEndCache, FrontEndSpec
+from lowres.tasks.front_end_cache import FrontEndCache, FrontEndSpec, Wave
 from lowres.tasks.user.base import FrontEnd, shape_of
 
 _PROBE, _PROBE_SECONDS = "probe", 2
@@ -82,7 +82,7 @@ class UserFrontEndCache(FrontEndCache):
         weights = [_described(it) for it in (*module.parameters(), *module.buffers())]
         identity = digest([self._kind.__qualname__, self._attributes, _code_of(kinds - {FrontEnd, _Checked}), weights])
         with torch.no_grad():
-            probe = self.compute(module, [self._probe_clip()])[0].contiguous().numpy()
+            probe = self.compute(module, [Wave(self._probe_clip())])[0].contiguous().numpy()
         for number in count():
             # The probe is written before any entry, so it is looked for after them.
             shards = self._open([identity, number])

@@ -55,7 +55,8 @@ def locating_task_errors(stage: Stage) -> Iterator[None]:
         if not in_task:
             raise
         where = f"{shown(in_task[-1][0])}:{in_task[-1][1]}"
-        raise LowresError(f"{type(error).__name__}: {error}", where=where, fix="fix the task's code") from error
+        problem = ", ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        raise LowresError(problem, where=where, fix="fix the task's code") from error
 
 
 def source_files(stage: Stage) -> list[Path]:
