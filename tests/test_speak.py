@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +104,7 @@ def test_speak_writes_a_file_for_each_text_and_overwrites_none(trained, model):
         assert f"text {number} was cut at 0.16 s" in done.stderr
         np.testing.assert_allclose(samples, sound.samples, atol=1e-4)
     assert "said/0.wav: something is there" in project.lowres("speak", run, "a", "--output", "said", code=2).stderr
+    assert "--output is a folder" in project.lowres("speak", run, "a", "--output", "a.wav", code=2).stderr
     assert "`lowres speak`" in project.lowres("generate", run, project.assets / "0.wav", code=2).stderr
 
 
@@ -115,6 +117,7 @@ def test_speak_writes_a_file_for_each_text_and_overwrites_none(trained, model):
         ("low " * 3000, {}, "leave no room for audio"),
         ("low", {"seed": -1}, "`seed` cannot be -1"),
         ("low", {"temperature": float("nan")}, "`temperature` cannot be nan"),
+        ("low", {"max_seconds": 1e308}, "`max_seconds` cannot be 1e"),
         ("low", {"topk": 3}, "did you mean `top_k`"),
     ],
     ids=lambda value: str(value)[:20],
@@ -183,15 +186,30 @@ def test_each_format_gives_its_speaker(project):
     for name, value in {"wav.scp": clip, "text": "low", "utt2spk": 7}.items():
         (kaldi / name).write_text(f"u {value}\n")
     files = ["a.csv", {"path": "b.tsv", "columns": {"speaker": "client_id"}}, "c.jsonl", "d.jsonl", "kaldi"]
+    (folder / "voices/7").mkdir(parents=True)
+    Path(shutil.copy(clip, folder / "voices/7")).with_suffix(".txt").write_text("low")
+    files.append({"path": "voices", "columns": {"speaker": "folder"}})
     task = task_of(project, data={"train": files})
     data = task.read("train")
-    prompts = [task.text_rules.spelling()(it["pieces"][0]) for it in data.index.take(range(5))]
-    assert prompts == ["<|speaker|>7<|text|>low<|audio|>"] * 5
+    prompts = [task.text_rules.spelling()(it["pieces"][0]) for it in data.index.take(range(6))]
+    assert prompts == ["<|speaker|>7<|text|>low<|audio|>"] * 6
     assert not [note for note in data.notes if "speaker" in note]
 
     (kaldi / "utt2spk").write_text("u 8\n")
     assert task.read("train").content != data.content
     assert "`data.columns.speaker`" in str(task_of(project, data={"train": "b.tsv"}).read("train").notes)
+    with pytest.raises(LowresError, match=r"(?s)voices: `data.columns.speaker` is `dir`.*folder"):
+        task_of(project, data={"train": "voices", "columns": {"speaker": "dir"}}).read("train")
+    with pytest.raises(LowresError, match=r"speaker` is for a model with `model.codec`"):
+        load_stage(project.stage("listens", data={"train": files[1:2]}))
+
+
+def test_data_check_counts_the_tokens_that_max_tokens_limits(project):
+    tiny.write_rows(project.folder / "a.jsonl", [{"audio": str(project.assets / "0.wav"), "text": "low"}])
+    done = project.lowres("data", "check", stage_of(project, data={"train": "a.jsonl"}), "--json")
+    most = json.loads(done.stdout)["most_tokens"]
+    limited = (task_of(project, data={"train": "a.jsonl", "max_tokens": limit}) for limit in (most, most - 1))
+    assert [bool(task.read("train").refusal()) for task in limited] == [False, True]
 
 
 def test_text_never_becomes_a_special_token(project):
@@ -213,6 +231,14 @@ def test_the_index_counts_the_targets_of_a_cut_or_perturbed_clip(project, data):
         ends.add(ended := targets[-1].item() == codec_oracle.END)
         assert ended == ("too_long" not in data or example["samples"] < 8000)
     assert len(ends) == 1 + ("too_long" in data)
+
+
+def test_a_clip_of_exactly_the_limit_keeps_its_end_token(project):
+    for samples in (8000, 8001):
+        soundfile.write(project.folder / f"{samples}.wav", tiny.tone(1)[:samples], 16_000)
+    tiny.write_rows(project.folder / "a.jsonl", [{"audio": f"{it}.wav", "text": "low"} for it in (8000, 8001)])
+    task = task_of(project, data={"train": "a.jsonl", "max_seconds": 0.5, "too_long": "truncate"})
+    assert [it["pieces"][1][1:] for it in task.read("train").index.take([0, 1])] == [[codec_oracle.END], []]
 
 
 def test_a_row_beyond_the_llms_positions_is_too_long(project):

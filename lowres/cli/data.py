@@ -53,15 +53,16 @@ def check(
     unchecked = [f"the text's length is not checked: {rules}"] if isinstance(rules, str) else []
     notes = [*unchecked, *(text for data in splits.values() for text in data.notes)]
     notes = list(dict.fromkeys([*notes, note_on_overlap(shared)] if shared else notes))
+    found = {name: statistics(data.index, text_targets=not file.stage.model.codec) for name, data in splits.items()}
     if as_json:
-        evaluation = asdict(statistics(splits["eval"].index)) if spec.has_eval else None
+        evaluation = asdict(found["eval"]) if spec.has_eval else None
         rows = [{"file": example["file"], "row": example["row"]} for example in shared]
-        summary = asdict(statistics(splits["train"].index)) | {"eval": evaluation, "in_both": rows, "notes": notes}
+        summary = asdict(found["train"]) | {"eval": evaluation, "in_both": rows, "notes": notes}
         of_stage = [{"file": str(file.path), "row": None, "reason": text, "kind": "note"} for text in unchecked]
         _print_json(summary, list(splits.values()), of_stage)
     else:
         for name, data in splits.items():
-            print(*_summary_lines(name, data, statistics(data.index)), sep="\n", flush=True)
+            print(*_summary_lines(name, data, found[name], has_tokens=not file.stage.task), sep="\n", flush=True)
     for text in notes:
         note(text)
     for data in splits.values():
@@ -124,7 +125,7 @@ def _print_json(summary: dict[str, object], splits: list[CheckedData], of_stage:
     print("}", flush=True)
 
 
-def _summary_lines(name: str, data: CheckedData, found: Statistics) -> Iterator[str]:
+def _summary_lines(name: str, data: CheckedData, found: Statistics, *, has_tokens: bool) -> Iterator[str]:
     has_audio = found.clips or data.manifests[0].format != TASK_FORMAT
     audio = f", with {_duration(found.seconds)} of audio" if has_audio else ""
     yield f"data.{name}: {counted(found.rows, 'usable row')}{audio}"
@@ -136,7 +137,7 @@ def _summary_lines(name: str, data: CheckedData, found: Statistics) -> Iterator[
     if not has_audio:
         return
     yield f"  clips    {found.clips:,} ({_duration(found.clip_seconds)}); {found.rows_per_clip:.1f} rows a clip"
-    if found.most_tokens:
+    if has_tokens and found.most_tokens:
         yield f"  text     up to {found.most_tokens:,} tokens"
     for number, bar in enumerate(found.histogram):
         length = -(-bar["rows"] * _BAR_WIDTH // max(other["rows"] for other in found.histogram))

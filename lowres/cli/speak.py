@@ -8,6 +8,7 @@ import typer
 from lowres.cli.options import Run, Trusted
 from lowres.cli.output import note, progress_bar
 from lowres.config.sampling import Sampling
+from lowres.data.audio_folders import has_audio_suffix
 from lowres.data.wav_files import write_wav
 from lowres.errors import LowresError
 from lowres.files.atomic import write_errors
@@ -38,7 +39,10 @@ def speak(
     sampling.require_valid()
     require_texts(texts)
     speaker = chosen_speaker(saved.record, speaker, note)
-    paths = [absolute(output) / f"{number}.wav" for number in range(len(texts))]
+    output = absolute(output)
+    if has_audio_suffix(output.name) and not output.is_dir():
+        raise LowresError("--output is a folder, with a file for each text", where=shown(output), fix="name a folder")
+    paths = [output / f"{number}.wav" for number in range(len(texts))]
     for path in filter(Path.exists, paths):  # recordings are often named like this too
         raise LowresError("something is there already", where=shown(path), fix="remove it, or name another --output")
     with write_errors(output, "name a folder that can be written to"):

@@ -1,10 +1,16 @@
 """How a model that makes audio draws its tokens."""
 
-import math
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from lowres.errors import LowresError
+
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "seed": (Integral, 0, 2**64 - 1),
+    "temperature": (Real, 0, 100),
+    "top_k": (Integral, 1, 1_000_000),
+    "max_seconds": (Real, 0.1, 86_400),
+}
 
 
 class Sampling(NamedTuple):
@@ -14,11 +20,8 @@ class Sampling(NamedTuple):
     max_seconds: float | None = None  # by default, the stage's `data.max_seconds`
 
     def require_valid(self) -> None:
-        rules: dict[str, tuple[Any, float]]
-        rules = {"seed": (Integral, 0), "temperature": (Real, 0), "top_k": (Integral, 1), "max_seconds": (Real, 0.1)}
-        for name, (kind, least) in rules.items():
+        for name, (kind, least, most) in _RANGES.items():
             value: Any = getattr(self, name)
-            is_valid = isinstance(value, kind) and least <= float(value) < math.inf
-            if not (is_valid or (value is None and name == "max_seconds")):
-                fix = f"give a {'whole ' * (kind is Integral)}number, {least} or more"
+            if not ((isinstance(value, kind) and least <= value <= most) or (value is None and name == "max_seconds")):
+                fix = f"give a {'whole ' * (kind is Integral)}number from {least} to {most:,}"
                 raise LowresError(f"`{name}` cannot be {value!r}", fix=fix)

@@ -251,9 +251,7 @@ class EvalSpec(Schema):
     patience: PositiveInt | None = None
     at_start: bool = dumped_if_set(False)
     normalizer: Normalizer = dumped_if_set("default")
-    samples: Annotated[int, Field(ge=0, le=64)] = dumped_if_set(
-        0
-    )  # with `model.codec`, the default is `CODEC_DEFAULTS`'s
+    samples: Annotated[int, Field(ge=0, le=64)] = dumped_if_set(0)  # `CODEC_DEFAULTS` raises it
 
     @property
     def generation_metrics(self) -> list[Metric]:
@@ -347,6 +345,10 @@ class Stage(Schema):
             raise LowresError("`data.features` is for `architecture: ltu-as`", key="data.features", fix="remove it")
         if data.features and data.augment != AugmentSpec():
             raise LowresError("`data.features` cannot be augmented", key="data.augment", fix="remove one of the two")
+        sources = [source for split in data.splits for source in data.sources(split)]
+        if not self.model.codec and any(it.columns and it.columns.speaker for it in sources):
+            fix = "remove it; `data.eval_split_by` and `lowres eval --by` take any column's own name"
+            raise LowresError("`data.columns.speaker` is for a model with `model.codec`", key="data.columns", fix=fix)
         if data.eval and data.eval_fraction:
             problem = "`data.eval` names a dev set, and `data.eval_fraction` holds out another"
             raise LowresError(problem, key="data.eval_fraction", fix="remove one, or set it to null")

@@ -220,6 +220,7 @@ class ExampleMaker:
             return audio, None
         # Such a row is tokenized too, so that the advice covers both of its limits.
         clip_too_long = audio.problem and not self.truncate
+        row = row._replace(is_cut=True) if audio.problem and self.truncate else row
         try:
             tokens = self.tokenizer(row, audio.clips) if self.tokenizer else Tokens([], 0, 0, len(audio.clips))
         except BadRowError as error:

@@ -57,10 +57,8 @@ def as_row(number: int, record: Record, layout: Layout | None, unread: UnreadKey
 
 def _open(source: Source, reading: Reading) -> Manifest:
     path, encoding = Path(source.path), source.encoding
-    choose, transcripts = (
-        partial(choose_layout, source=source, reading=reading),
-        Transcripts(source.prompt or "", reading),
-    )
+    choose = partial(choose_layout, source=source, reading=reading)
+    transcripts = Transcripts(source.prompt or "", reading, source.columns.speaker if source.columns else None)
     if path.name == "wav.scp":
         return kaldi.open_kaldi(path.parent, encoding, transcripts)
     if source.format == "kaldi":

@@ -53,6 +53,7 @@ class Row(NamedTuple):
     task: str | None = None
     columns: str | None = None  # the record's own fields, as JSON
     speaker: str | None = None
+    is_cut: bool = False  # `data.max_seconds` has shortened one of its clips; known once they are found
 
 
 class Reading(NamedTuple):

@@ -34,7 +34,8 @@ class Statistics:
     most_tokens: int
 
 
-def statistics(index: Index) -> Statistics:
+def statistics(index: Index, *, text_targets: bool = True) -> Statistics:
+    """Without `text_targets`, the targets are audio, and do not count in `most_tokens`."""
     samples = index.column("samples")
     nonzero = samples[samples > 0]
     lengths = _distinct_clips(index)["samples"].to_numpy()
@@ -59,7 +60,7 @@ def statistics(index: Index) -> Statistics:
         longest_outliers=[
             {"file": row["file"], "row": row["row"], "seconds": row["samples"] / SAMPLE_RATE} for row in longest
         ],
-        most_tokens=int((index.column("context") + index.column("targets")).max(initial=0)),
+        most_tokens=int((index.column("context") + index.column("targets") * text_targets).max(initial=0)),
     )
 
 

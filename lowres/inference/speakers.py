@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lowres.errors import LowresError, counted, suggest
+from lowres.errors import LowresError, suggest
 from lowres.run.folder import ModelRecord
 
 
@@ -11,14 +11,16 @@ def chosen_speaker(record: ModelRecord, speaker: str | None, note: Callable[[str
     """Return one of the speakers that the model was trained with, or "" for none."""
     known = record.speakers or [""]
     if speaker is None:
-        if len(known) > 1 and known[0]:
-            note(f"the speaker is `{known[0]}`, who had the most rows of {counted(len(known), 'speaker')}")
+        if len(known) > 1:
+            chosen = f"`{known[0]}`" if known[0] else "left unnamed"
+            note(f"the speaker is {chosen}, as in the most training rows; --speaker or `speaker=` chooses another")
         return known[0]
     if (name := str(speaker).strip()) in known:
         return name
     if not any(known):
         raise LowresError("this model was trained without speakers", fix="leave out the speaker")
-    raise LowresError(f"this model has no speaker `{name}`", fix=suggest(name, list(filter(None, known))))
+    problem = f"this model has no speaker `{name}`" if name else "every training row had a speaker, so one is needed"
+    raise LowresError(problem, fix=suggest(name, list(filter(None, known))))
 
 
 def require_texts(texts: Sequence[Any]) -> None:

@@ -12,6 +12,7 @@ from lowres.data.layouts.turns import around_clip
 from lowres.data.problems import Problem
 from lowres.data.row_columns import as_columns
 from lowres.data.rows import BadRowError, Exchange, Reading, Row, Segment
+from lowres.errors import LowresError, suggest
 
 # A record is JSON text, or fields, or the row or error that its container has already made of it.
 Record = str | Fields | Row | BadRowError
@@ -48,6 +49,7 @@ class Transcripts:
 
     prompt: str
     reading: Reading
+    speaker: str | None = None  # `data.columns.speaker`
 
     def row(self, segment: Segment, text: str | None, lack: str, columns: Fields, name: str = "") -> Row | BadRowError:
         """`lack` is the reason to give if the text is missing or empty."""
@@ -55,5 +57,12 @@ class Transcripts:
         if not (text or (text is not None and reading.keeps_empty) or reading.unanswered):
             return BadRowError(lack + KEEP_EMPTY_HINT * (text is not None)).about(segment)
         exchange = Exchange(around_clip(self.prompt), text or "")
-        row = Row((segment,), (exchange,), name=name, speaker=columns.get("speaker") if reading.speakers else None)
+        row = Row((segment,), (exchange,), name=name, speaker=self._speaker(columns) if reading.speakers else None)
         return row._replace(columns=as_columns(columns)) if reading.columns else row
+
+    def _speaker(self, columns: Fields) -> str | None:
+        names = dict.fromkeys([*columns, "speaker"])
+        if self.speaker and self.speaker not in names:
+            problem = f"`data.columns.speaker` is `{self.speaker}`, and there is no such column"
+            raise LowresError(problem, fix=suggest(self.speaker, names))
+        return columns.get(self.speaker or "speaker")

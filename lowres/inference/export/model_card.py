@@ -134,7 +134,7 @@ def _card(
         "dtype": record.dtype,
         "quantization": record.quantization,
     }
-    settings = "\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items())
+    settings = "\n".join(f"{key}: {_as_json(value)}" for key, value in facts.items())
     lines = [
         *("---", f"library_name: {library}", f"pipeline_tag: {pipeline}"),
         *([f"base_model: {json.dumps([Location.parse(name).path for name in on_hub])}"] if on_hub else []),
@@ -144,6 +144,11 @@ def _card(
         "The licences of the models that it was made from, and of its training data, still apply.",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _as_json(value: Any) -> str:
+    """Write a value on one line. Letters of any script stay readable, and what does not print is escaped."""
+    return "".join(it if it.isprintable() else json.dumps(it)[1:-1] for it in json.dumps(value, ensure_ascii=False))
 
 
 def _escaped(prompt: str) -> str:

@@ -83,8 +83,7 @@ class Prompter:
         vocabulary, spec, positions = self._rules.vocabulary, self._spec, self._rules.positions or math.inf
         prompt = prompt_ids(vocabulary, self._backend, row.exchanges[0].response, row.speaker)
         # A clip that was cut gets no end token, which would teach the model to stop in the middle.
-        is_cut = spec.too_long == "truncate" and clips[0].samples == round(spec.max_seconds * SAMPLE_RATE)
-        end = [] if is_cut else [vocabulary.mark("end")]
+        end = [] if row.is_cut else [vocabulary.mark("end")]
         targets, too_long, needs = vocabulary.count_codes(clips[0].samples) + len(end), None, len(prompt)
         if len(prompt) + targets > positions:
             too_long = f"its text and audio have {len(prompt) + targets} tokens, and the LLM has {positions} positions"
