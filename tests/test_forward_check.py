@@ -11,7 +11,7 @@ from lowres.config.settings import Settings
 from lowres.config.stage import LoraSpec, ModelSpec
 from lowres.device.precision import autocast
 from lowres.errors import LowresError
-from lowres.models import composed
+from lowres.models import causal_lm
 from lowres.models.batches import Questions
 from lowres.models.forward_check import require_stock_forward
 from lowres.models.model_builder import ModelBuilder
@@ -69,7 +69,7 @@ def test_logits_that_a_model_changes_after_its_head_are_noticed(assets):
 def test_dropping_gemmas_per_layer_embeddings_is_noticed(assets, tmp_path, monkeypatch, dtype):
     *_, check = built(assets, replicas.save("gemma3n", tmp_path / "gemma"), dtype=dtype, quantization="int8")
     check()
-    monkeypatch.setattr(composed, "with_token_ids", lambda *_: nullcontext())
+    monkeypatch.setattr(causal_lm, "with_token_ids", lambda *_: nullcontext())
     with pytest.raises(LowresError, match="embeddings in place of token ids, its last hidden states differ"):
         check()
 

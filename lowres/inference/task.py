@@ -58,7 +58,8 @@ class TrainedTask:
     def __init__(self, saved: SavedModel, stage: Stage, note: Callable[[str], None], *, cpu: bool) -> None:
         if not cpu and (mismatch := cuda.unusable_gpu()):
             note(mismatch.warning)
-        self._stage, self._device = stage, cuda.torch_device("cuda" if not cpu and cuda.visible_gpus() else "cpu")
+        self._stage = stage
+        self._device = cuda.torch_device("cpu" if cpu or not cuda.visible_gpus() else "cuda")
         with locating_task_errors(stage):
             self._task = make_task(stage)
             if not defines(self._task, "generate"):
