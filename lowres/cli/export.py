@@ -27,7 +27,8 @@ def export(
             "--format",
             metavar="FORMAT",
             autocompletion=lambda: list(_FORMATS),
-            help="Or vllm, gguf (llama.cpp), ctranslate2 (faster-whisper), ggml (whisper.cpp), or a task's own.",
+            help="transformers, vllm, gguf (llama.cpp), ctranslate2 (faster-whisper), ggml (whisper.cpp), "
+            "or one of a task's own formats.",
         ),
     ] = "transformers",
     trusted: Trusted = False,

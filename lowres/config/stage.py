@@ -251,7 +251,7 @@ class EvalSpec(Schema):
     patience: PositiveInt | None = None
     at_start: bool = dumped_if_set(False)
     normalizer: Normalizer = dumped_if_set("default")
-    samples: Annotated[int, Field(ge=0, le=64)] = dumped_if_set(0)  # `CODEC_DEFAULTS` raises it
+    samples: Annotated[int, Field(ge=0, le=64)] = dumped_if_set(0)  # a codec LM's default is in CODEC_DEFAULTS
 
     @property
     def generation_metrics(self) -> list[Metric]:

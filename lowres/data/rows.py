@@ -53,7 +53,7 @@ class Row(NamedTuple):
     task: str | None = None
     columns: str | None = None  # the record's own fields, as JSON
     speaker: str | None = None
-    is_cut: bool = False  # `data.max_seconds` has shortened one of its clips; known once they are found
+    is_cut: bool = False  # a clip was cut to `data.max_seconds`; set just before the row is tokenized
 
 
 class Reading(NamedTuple):
